@@ -1,0 +1,109 @@
+//! A Llama-architecture decoder. Its fields are named as in a Hugging Face checkpoint.
+
+use burn::nn::{
+    Embedding, EmbeddingConfig, Linear, LinearConfig, LinearLayout, RmsNorm, RmsNormConfig,
+};
+use burn::prelude::*;
+use burn::tensor::activation::silu;
+
+use super::{KvCache, LlamaConfig};
+
+#[derive(Module, Debug)]
+pub struct Llama<B: Backend> {
+    embed_tokens: Embedding<B>,
+    layers: Vec<Layer<B>>,
+    norm: RmsNorm<B>,
+    /// Absent when the embedding table serves as the head.
+    lm_head: Option<Linear<B>>,
+}
+
+#[derive(Module, Debug)]
+struct Layer<B: Backend> {
+    input_layernorm: RmsNorm<B>,
+    self_attn: Attention<B>,
+    post_attention_layernorm: RmsNorm<B>,
+    mlp: Mlp<B>,
+}
+
+#[derive(Module, Debug)]
+struct Attention<B: Backend> {
+    q_proj: Linear<B>,
+    k_proj: Linear<B>,
+    v_proj: Linear<B>,
+    o_proj: Linear<B>,
+}
+
+#[derive(Module, Debug)]
+struct Mlp<B: Backend> {
+    gate_proj: Linear<B>,
+    up_proj: Linear<B>,
+    down_proj: Linear<B>,
+}
+
+impl LlamaConfig {
+    pub fn init<B: Backend>(&self, device: &B::Device) -> Llama<B> {
+        let (width, hidden) = (self.hidden_size, self.intermediate_size);
+        let query_width = self.num_attention_heads * self.head_size();
+        let key_width = self.kv_heads() * self.head_size();
+        let norm = || RmsNormConfig::new(width).with_epsilon(self.rms_norm_eps).init(device);
+        // PyTorch stores `[out, in]`, so with this layout nothing is transposed at load.
+        let linear = |from, to, bias| {
+            LinearConfig::new(from, to).with_bias(bias).with_layout(LinearLayout::Col).init(device)
+        };
+        let layer = |_| Layer {
+            input_layernorm: norm(),
+            self_attn: Attention {
+                q_proj: linear(width, query_width, self.attention_bias),
+                k_proj: linear(width, key_width, self.attention_bias),
+                v_proj: linear(width, key_width, self.attention_bias),
+                o_proj: linear(query_width, width, self.attention_bias),
+            },
+            post_attention_layernorm: norm(),
+            mlp: Mlp {
+                gate_proj: linear(width, hidden, self.mlp_bias),
+                up_proj: linear(width, hidden, self.mlp_bias),
+                down_proj: linear(hidden, width, self.mlp_bias),
+            },
+        };
+        Llama {
+            embed_tokens: EmbeddingConfig::new(self.vocab_size, width).init(device),
+            layers: (0..self.num_hidden_layers).map(layer).collect(),
+            norm: norm(),
+            lm_head: (!self.tie_word_embeddings).then(|| linear(width, self.vocab_size, false)),
+        }
+    }
+}
+
+impl<B: Backend> Llama<B> {
+    /// Appends `tokens` to the sequence in `cache`, and gives the logits of the next token.
+    pub fn forward(&self, tokens: &[u32], cache: &mut KvCache<B>) -> Tensor<B, 1> {
+        let ids = TensorData::new(tokens.to_vec(), [1, tokens.len()]);
+        let ids = Tensor::from_data(ids, &self.embed_tokens.weight.device());
+        let mut x = self.embed_tokens.forward(ids).squeeze_dim::<2>(0);
+        let span = cache.advance(tokens.len());
+
+        for (index, layer) in self.layers.iter().enumerate() {
+            let Attention { q_proj, k_proj, v_proj, o_proj } = &layer.self_attn;
+            let normed = layer.input_layernorm.forward(x.clone());
+            let projections = [q_proj, k_proj, v_proj].map(|it| it.forward(normed.clone()));
+            x = x + o_proj.forward(cache.attend(index, &span, projections));
+
+            let Mlp { gate_proj, up_proj, down_proj } = &layer.mlp;
+            let normed = layer.post_attention_layernorm.forward(x.clone());
+            let gated = silu(gate_proj.forward(normed.clone())) * up_proj.forward(normed);
+            x = x + down_proj.forward(gated);
+        }
+
+        let last = self.norm.forward(x.narrow(0, tokens.len() - 1, 1));
+        let logits = match &self.lm_head {
+            Some(head) => head.forward(last),
+            None => last.matmul(self.embed_tokens.weight.val().transpose()),
+        };
+        logits.squeeze_dim(0)
+    }
+
+    /// The likeliest token after `tokens`.
+    pub fn next_token(&self, tokens: &[u32], cache: &mut KvCache<B>) -> u32 {
+        self.forward(tokens, cache).argmax(0).into_scalar().elem()
+    }
+}

@@ -1,0 +1,13 @@
+//! Ordinary Burn models, generic over the backend, for the examples, tests and benchmarks.
+
+mod kv_cache;
+mod llama;
+mod llama_config;
+mod stack;
+mod zoo;
+
+pub use kv_cache::KvCache;
+pub use llama::Llama;
+pub use llama_config::LlamaConfig;
+pub use stack::{Stack, StackConfig};
+pub use zoo::Zoo;

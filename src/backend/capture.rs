@@ -1,0 +1,83 @@
+//! A scope in which `from_data` makes handles, not device tensors.
+//!
+//! Every store and recorder ends in `from_data`, so within it any of them loads to the host. It
+//! must not panic there, as Burn's `ModuleSnapshot::apply` is not unwind-safe.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+
+use burn_backend::{Backend, Shape, TensorData};
+
+use super::{Lazy, OffloadTensor};
+use crate::Error;
+use crate::runtime::{Axes, Padding, Weight};
+
+/// Is told how many more elements have been loaded.
+pub(crate) type OnProgress = Box<dyn FnMut(u64)>;
+
+thread_local! {
+    static CAPTURE: RefCell<Option<Capture>> = const { RefCell::new(None) };
+}
+
+pub(crate) struct Capture {
+    padding: Padding,
+    on_progress: OnProgress,
+    error: Option<Error>,
+    /// A panic of the callback, held back until the loader has returned.
+    panic: Option<Box<dyn Any + Send>>,
+}
+
+/// Puts the enclosing scope back, also when the loader panics.
+struct Outer(Option<Capture>);
+
+impl Drop for Outer {
+    fn drop(&mut self) {
+        CAPTURE.set(self.0.take());
+    }
+}
+
+impl Capture {
+    pub fn run<T>(
+        padding: Padding,
+        on_progress: OnProgress,
+        load: impl FnOnce() -> T,
+    ) -> Result<T, Error> {
+        let _outer =
+            Outer(CAPTURE.replace(Some(Self { padding, on_progress, error: None, panic: None })));
+        let loaded = load();
+        let capture = CAPTURE.take().expect("the scope lasts until here");
+        if let Some(panic) = capture.panic {
+            resume_unwind(panic);
+        }
+        capture.error.map_or(Ok(loaded), Err)
+    }
+
+    fn keep<B: Backend>(&mut self, data: &TensorData, device: &B::Device) -> OffloadTensor<B> {
+        let elements = data.num_elements() as u64;
+        if self.panic.is_none() {
+            self.panic = catch_unwind(AssertUnwindSafe(|| (self.on_progress)(elements))).err();
+        }
+        match Weight::new(data, device, self.padding) {
+            Ok(weight) => OffloadTensor::lazy(Lazy::new(Arc::new(weight), Axes::default())),
+            Err(source) => {
+                let weight = format!("a tensor of shape {}", data.shape);
+                self.error.get_or_insert(Error::HostMemory { weight, source });
+                // The load has failed, and only needs something of the right shape to finish.
+                let one = Shape::from(vec![1; data.shape.num_dims()]);
+                let zero = B::float_zeros(one, device, data.dtype.into());
+                OffloadTensor::from_inner(B::float_expand(zero, data.shape.clone()))
+            }
+        }
+    }
+}
+
+pub(super) fn from_data<B: Backend>(data: TensorData, device: &B::Device) -> OffloadTensor<B> {
+    // Taken out meanwhile, so that a callback which makes tensors gets ordinary ones.
+    let mut scope = Outer(CAPTURE.take());
+    match scope.0.as_mut().filter(|_| data.num_elements() > 0) {
+        Some(capture) => capture.keep(&data, device),
+        None => OffloadTensor::from_inner(B::float_from_data(data, device)),
+    }
+}

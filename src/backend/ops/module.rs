@@ -1,0 +1,252 @@
+use burn_backend::Backend;
+use burn_backend::ops::{
+    AttentionModuleOptions, ConvOptions, ConvTransposeOptions, DeformConv2dBackward,
+    DeformConvOptions, InterpolateOptions, MaxPool1dBackward, MaxPool1dWithIndices,
+    MaxPool2dBackward, MaxPool2dWithIndices, ModuleOps, UnfoldOptions,
+};
+use burn_backend::tensor::{BoolTensor, IntTensor};
+
+use crate::backend::{Loan, lookup};
+use crate::{Aliasing, OffloadBackend, OffloadTensor};
+
+impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
+    forward! { Never:
+        embedding_backward(weights: Float, output_grad: Float, indices: Int) -> Float;
+        linear(x: Float, weight: Float, bias: MaybeFloat) -> Float;
+        linear_x_backward(weight: Float, output_grad: Float) -> Float;
+        linear_weight_backward(x: Float, output_grad: Float) -> Float;
+        conv1d(x: Float, weight: Float, bias: MaybeFloat, options: [ConvOptions<1>]) -> Float;
+        conv1d_x_backward(
+            x: Float, weight: Float, output_grad: Float, options: [ConvOptions<1>]
+        ) -> Float;
+        conv1d_weight_backward(
+            x: Float, weight: Float, output_grad: Float, options: [ConvOptions<1>]
+        ) -> Float;
+        conv2d(x: Float, weight: Float, bias: MaybeFloat, options: [ConvOptions<2>]) -> Float;
+        conv2d_x_backward(
+            x: Float, weight: Float, output_grad: Float, options: [ConvOptions<2>]
+        ) -> Float;
+        conv2d_weight_backward(
+            x: Float, weight: Float, output_grad: Float, options: [ConvOptions<2>]
+        ) -> Float;
+        deform_conv2d(
+            x: Float, offset: Float, weight: Float, mask: MaybeFloat, bias: MaybeFloat,
+            options: [DeformConvOptions<2>]
+        ) -> Float;
+        conv3d(x: Float, weight: Float, bias: MaybeFloat, options: [ConvOptions<3>]) -> Float;
+        conv3d_x_backward(
+            x: Float, weight: Float, output_grad: Float, options: [ConvOptions<3>]
+        ) -> Float;
+        conv3d_weight_backward(
+            x: Float, weight: Float, output_grad: Float, options: [ConvOptions<3>]
+        ) -> Float;
+        conv_transpose1d(
+            x: Float, weight: Float, bias: MaybeFloat, options: [ConvTransposeOptions<1>]
+        ) -> Float;
+        conv_transpose1d_x_backward(
+            weight: Float, output_grad: Float, options: [ConvTransposeOptions<1>]
+        ) -> Float;
+        conv_transpose1d_weight_backward(
+            x: Float, weight: Float, output_grad: Float, options: [ConvTransposeOptions<1>]
+        ) -> Float;
+        conv_transpose2d(
+            x: Float, weight: Float, bias: MaybeFloat, options: [ConvTransposeOptions<2>]
+        ) -> Float;
+        conv_transpose2d_x_backward(
+            weight: Float, output_grad: Float, options: [ConvTransposeOptions<2>]
+        ) -> Float;
+        conv_transpose2d_weight_backward(
+            x: Float, weight: Float, output_grad: Float, options: [ConvTransposeOptions<2>]
+        ) -> Float;
+        conv_transpose3d(
+            x: Float, weight: Float, bias: MaybeFloat, options: [ConvTransposeOptions<3>]
+        ) -> Float;
+        conv_transpose3d_x_backward(
+            weight: Float, output_grad: Float, options: [ConvTransposeOptions<3>]
+        ) -> Float;
+        conv_transpose3d_weight_backward(
+            x: Float, weight: Float, output_grad: Float, options: [ConvTransposeOptions<3>]
+        ) -> Float;
+        attention(
+            query: Float, key: Float, value: Float, mask: [Option<BoolTensor<B>>],
+            attn_bias: MaybeFloat, options: AttentionModuleOptions
+        ) -> Float;
+        layer_norm(tensor: Float, gamma: Float, beta: MaybeFloat, epsilon: f64) -> Float;
+        has_ctc_loss_backward() -> bool;
+    }
+
+    forward! { Possible:
+        linear_bias_backward(output_grad: Float) -> Float;
+        conv1d_bias_backward(x: Float, bias: Float, output_grad: Float) -> Float;
+        conv2d_bias_backward(x: Float, bias: Float, output_grad: Float) -> Float;
+        conv3d_bias_backward(x: Float, bias: Float, output_grad: Float) -> Float;
+        conv_transpose1d_bias_backward(x: Float, bias: Float, output_grad: Float) -> Float;
+        conv_transpose2d_bias_backward(x: Float, bias: Float, output_grad: Float) -> Float;
+        conv_transpose3d_bias_backward(x: Float, bias: Float, output_grad: Float) -> Float;
+        unfold4d(x: Float, kernel_size: [[usize; 2]], options: UnfoldOptions) -> Float;
+        avg_pool1d(
+            x: Float, kernel_size: usize, stride: usize, padding: usize, count_include_pad: bool,
+            ceil_mode: bool
+        ) -> Float;
+        avg_pool1d_backward(
+            x: Float, grad: Float, kernel_size: usize, stride: usize, padding: usize,
+            count_include_pad: bool, ceil_mode: bool
+        ) -> Float;
+        avg_pool2d(
+            x: Float, kernel_size: [[usize; 2]], stride: [[usize; 2]], padding: [[usize; 2]],
+            count_include_pad: bool, ceil_mode: bool
+        ) -> Float;
+        avg_pool2d_backward(
+            x: Float, grad: Float, kernel_size: [[usize; 2]], stride: [[usize; 2]],
+            padding: [[usize; 2]], count_include_pad: bool, ceil_mode: bool
+        ) -> Float;
+        adaptive_avg_pool2d(x: Float, output_size: [[usize; 2]]) -> Float;
+        adaptive_avg_pool2d_backward(x: Float, grad: Float) -> Float;
+        adaptive_avg_pool1d(x: Float, output_size: usize) -> Float;
+        adaptive_avg_pool1d_backward(x: Float, grad: Float) -> Float;
+        max_pool1d(
+            x: Float, kernel_size: usize, stride: usize, padding: usize, dilation: usize,
+            ceil_mode: bool
+        ) -> Float;
+        max_pool2d(
+            x: Float, kernel_size: [[usize; 2]], stride: [[usize; 2]], padding: [[usize; 2]],
+            dilation: [[usize; 2]], ceil_mode: bool
+        ) -> Float;
+        interpolate(x: Float, output_size: [[usize; 2]], options: InterpolateOptions) -> Float;
+        interpolate_backward(
+            x: Float, grad: Float, output_size: [[usize; 2]], options: InterpolateOptions
+        ) -> Float;
+        ctc_loss(
+            log_probs: Float, targets: Int, input_lengths: Int, target_lengths: Int, blank: usize
+        ) -> Float;
+        ctc_loss_backward(
+            log_probs: Float, targets: Int, input_lengths: Int, target_lengths: Int,
+            grad_loss: Float, blank: usize
+        ) -> Float;
+        rfft(signal: Float, dim: usize, n: [Option<usize>]) -> (Float, Float);
+        irfft(spectrum_re: Float, spectrum_im: Float, dim: usize, n: [Option<usize>]) -> Float;
+    }
+
+    fn embedding(weights: OffloadTensor<B>, indices: IntTensor<B>) -> OffloadTensor<B> {
+        lookup::rows(weights, indices, B::embedding)
+    }
+
+    fn deform_conv2d_backward(
+        x: OffloadTensor<B>,
+        offset: OffloadTensor<B>,
+        weight: OffloadTensor<B>,
+        mask: Option<OffloadTensor<B>>,
+        bias: Option<OffloadTensor<B>>,
+        output_grad: OffloadTensor<B>,
+        options: DeformConvOptions<2>,
+    ) -> DeformConv2dBackward<Self> {
+        let mut loan = Loan::of(
+            [&x, &offset, &weight, &output_grad].into_iter().chain(&mask).chain(&bias),
+            Aliasing::Possible,
+        );
+        let inner = B::deform_conv2d_backward(
+            loan.take(x),
+            loan.take(offset),
+            loan.take(weight),
+            mask.map(|it| loan.take(it)),
+            bias.map(|it| loan.take(it)),
+            loan.take(output_grad),
+            options,
+        );
+        DeformConv2dBackward::new(
+            OffloadTensor::from_inner(inner.x_grad),
+            OffloadTensor::from_inner(inner.offset_grad),
+            OffloadTensor::from_inner(inner.weight_grad),
+            inner.mask_grad.map(OffloadTensor::from_inner),
+            inner.bias_grad.map(OffloadTensor::from_inner),
+        )
+    }
+
+    fn max_pool1d_with_indices(
+        x: OffloadTensor<B>,
+        kernel_size: usize,
+        stride: usize,
+        padding: usize,
+        dilation: usize,
+        ceil_mode: bool,
+    ) -> MaxPool1dWithIndices<Self> {
+        let mut loan = Loan::of([&x].into_iter(), Aliasing::Possible);
+        let inner = B::max_pool1d_with_indices(
+            loan.take(x),
+            kernel_size,
+            stride,
+            padding,
+            dilation,
+            ceil_mode,
+        );
+        MaxPool1dWithIndices::new(OffloadTensor::from_inner(inner.output), inner.indices)
+    }
+
+    fn max_pool1d_with_indices_backward(
+        x: OffloadTensor<B>,
+        kernel_size: usize,
+        stride: usize,
+        padding: usize,
+        dilation: usize,
+        ceil_mode: bool,
+        output_grad: OffloadTensor<B>,
+        indices: IntTensor<B>,
+    ) -> MaxPool1dBackward<Self> {
+        let mut loan = Loan::of([&x, &output_grad].into_iter(), Aliasing::Possible);
+        let inner = B::max_pool1d_with_indices_backward(
+            loan.take(x),
+            kernel_size,
+            stride,
+            padding,
+            dilation,
+            ceil_mode,
+            loan.take(output_grad),
+            indices,
+        );
+        MaxPool1dBackward::new(OffloadTensor::from_inner(inner.x_grad))
+    }
+
+    fn max_pool2d_with_indices(
+        x: OffloadTensor<B>,
+        kernel_size: [usize; 2],
+        stride: [usize; 2],
+        padding: [usize; 2],
+        dilation: [usize; 2],
+        ceil_mode: bool,
+    ) -> MaxPool2dWithIndices<Self> {
+        let mut loan = Loan::of([&x].into_iter(), Aliasing::Possible);
+        let inner = B::max_pool2d_with_indices(
+            loan.take(x),
+            kernel_size,
+            stride,
+            padding,
+            dilation,
+            ceil_mode,
+        );
+        MaxPool2dWithIndices::new(OffloadTensor::from_inner(inner.output), inner.indices)
+    }
+
+    fn max_pool2d_with_indices_backward(
+        x: OffloadTensor<B>,
+        kernel_size: [usize; 2],
+        stride: [usize; 2],
+        padding: [usize; 2],
+        dilation: [usize; 2],
+        ceil_mode: bool,
+        output_grad: OffloadTensor<B>,
+        indices: IntTensor<B>,
+    ) -> MaxPool2dBackward<Self> {
+        let mut loan = Loan::of([&x, &output_grad].into_iter(), Aliasing::Possible);
+        let inner = B::max_pool2d_with_indices_backward(
+            loan.take(x),
+            kernel_size,
+            stride,
+            padding,
+            dilation,
+            ceil_mode,
+            loan.take(output_grad),
+            indices,
+        );
+        MaxPool2dBackward::new(OffloadTensor::from_inner(inner.x_grad))
+    }
+}

@@ -1,0 +1,83 @@
+//! The macro that turns a table of signatures into forwarding methods.
+//!
+//! A row is `name(argument: kind, ..) -> kind;`. A kind is one of the names in [`kind`], or any
+//! other type, in brackets if it is more than one word. A table begins with the [`Aliasing`] of
+//! its rows; when in doubt an op belongs under `Possible`.
+//!
+//! [`Aliasing`]: crate::Aliasing
+
+macro_rules! forward {
+    ($aliasing:ident: $($name:ident($($argument:ident: $kind:tt),*) -> $output:tt;)*) => {$(
+        fn $name($($argument: kind!($kind)),*) -> kind!($output) {
+            let operands = std::iter::empty()$(.chain(floats_in!($argument: $kind)))*;
+            #[allow(unused_mut, unused_variables, reason = "some ops have no float operand")]
+            let mut loan = $crate::backend::Loan::<B>::of(operands, $crate::Aliasing::$aliasing);
+            wrap!(B::$name($(unwrap!(loan, $argument: $kind)),*) => $output)
+        }
+    )*};
+}
+
+#[rustfmt::skip]
+macro_rules! kind {
+    (Float) => { $crate::OffloadTensor<B> };
+    (Floats) => { Vec<$crate::OffloadTensor<B>> };
+    (MaybeFloat) => { Option<$crate::OffloadTensor<B>> };
+    (Quant) => { $crate::OffloadQuantizedTensor<B> };
+    (Quants) => { Vec<$crate::OffloadQuantizedTensor<B>> };
+    (FloatOrQuant) => { burn_backend::TensorPrimitive<Self> };
+    (Int) => { B::IntTensorPrimitive };
+    (Bool) => { B::BoolTensorPrimitive };
+    (Device) => { &B::Device };
+    (($first:tt, $second:tt)) => { (kind!($first), kind!($second)) };
+    ([$other:ty]) => { $other };
+    ($other:ident) => { $other };
+}
+
+#[rustfmt::skip]
+macro_rules! floats_in {
+    ($value:ident: Float) => { std::iter::once(&$value) };
+    ($value:ident: Floats) => { $value.iter() };
+    ($value:ident: MaybeFloat) => { $value.iter() };
+    ($value:ident: FloatOrQuant) => {
+        match &$value {
+            burn_backend::TensorPrimitive::Float(float) => Some(float),
+            burn_backend::TensorPrimitive::QFloat(_) => None,
+        }
+    };
+    ($value:ident: $other:tt) => { None };
+}
+
+#[rustfmt::skip]
+macro_rules! unwrap {
+    ($loan:ident, $value:ident: Float) => { $loan.take($value) };
+    ($loan:ident, $value:ident: Floats) => { $value.into_iter().map(|it| $loan.take(it)).collect() };
+    ($loan:ident, $value:ident: MaybeFloat) => { $value.map(|it| $loan.take(it)) };
+    ($loan:ident, $value:ident: Quant) => { $value.0 };
+    ($loan:ident, $value:ident: Quants) => { $value.into_iter().map(|it| it.0).collect() };
+    ($loan:ident, $value:ident: FloatOrQuant) => {{
+        use burn_backend::TensorPrimitive::{Float, QFloat};
+        match $value {
+            Float(float) => Float($loan.take(float)),
+            QFloat(quantized) => QFloat(quantized.0),
+        }
+    }};
+    ($loan:ident, $value:ident: $other:tt) => { $value };
+}
+
+#[rustfmt::skip]
+macro_rules! wrap {
+    ($value:expr => Float) => { $crate::OffloadTensor::from_inner($value) };
+    ($value:expr => Quant) => { $crate::OffloadQuantizedTensor($value) };
+    ($value:expr => FloatOrQuant) => {{
+        use burn_backend::TensorPrimitive::{Float, QFloat};
+        match $value {
+            Float(float) => Float(wrap!(float => Float)),
+            QFloat(quantized) => QFloat(wrap!(quantized => Quant)),
+        }
+    }};
+    ($value:expr => ($first:tt, $second:tt)) => {{
+        let (first, second) = $value;
+        (wrap!(first => $first), wrap!(second => $second))
+    }};
+    ($value:expr => $other:tt) => { $value };
+}

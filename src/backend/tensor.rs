@@ -1,0 +1,155 @@
+//! The decorator's tensor primitives.
+
+use std::fmt;
+use std::sync::Arc;
+
+use burn_backend::quantization::QuantScheme;
+use burn_backend::tensor::{FloatTensor, QuantizedTensor};
+use burn_backend::{Backend, DType, QTensorPrimitive, Shape, TensorMetadata};
+use burn_std::quantization::{QuantAcc, QuantPropagation};
+
+use super::Lazy;
+use crate::runtime::{Axes, ModelClaim, View};
+
+/// The float primitive of [`OffloadBackend`](crate::OffloadBackend): a tensor of `B`, or a handle
+/// to a weight that rests on the host.
+#[derive(Clone)]
+pub struct OffloadTensor<B: Backend>(pub(crate) Repr<B>);
+
+#[derive(Clone)]
+pub(crate) enum Repr<B: Backend> {
+    Resident(Resident<B>),
+    Lazy(Arc<Lazy<B>>),
+}
+
+#[derive(Clone)]
+pub(crate) struct Resident<B: Backend> {
+    pub inner: FloatTensor<B>,
+    /// Set when the tensor was made by permuting another. Backends hide their strides, and a
+    /// weight that is offloaded later must get the same ones back to get the same kernels.
+    pub axes: Axes,
+    /// Set on a weight that a model keeps on the device.
+    pub claim: Option<Arc<ModelClaim<B>>>,
+}
+
+impl<B: Backend> OffloadTensor<B> {
+    /// Wraps a tensor of the inner backend. For the other direction, see
+    /// [`OffloadBackend::with_inner`](crate::OffloadBackend::with_inner).
+    pub fn from_inner(inner: FloatTensor<B>) -> Self {
+        Self(Repr::Resident(Resident { inner, axes: Axes::default(), claim: None }))
+    }
+
+    pub(crate) fn lazy(lazy: Lazy<B>) -> Self {
+        Self(Repr::Lazy(Arc::new(lazy)))
+    }
+
+    pub(crate) fn as_lazy(&self) -> Option<&Lazy<B>> {
+        match &self.0 {
+            Repr::Lazy(lazy) => Some(lazy),
+            Repr::Resident(_) => None,
+        }
+    }
+
+    pub(super) fn view(self, view: View) -> Self {
+        self.view_by(view, super::lazy::apply::<B>)
+    }
+
+    /// A handle only notes the view. Taking it now would hold the weight on the device.
+    pub(super) fn view_by(
+        self,
+        view: View,
+        op: impl FnOnce(FloatTensor<B>, View) -> FloatTensor<B>,
+    ) -> Self {
+        match self.0 {
+            Repr::Lazy(lazy) => Self::lazy(lazy.with_view(view)),
+            Repr::Resident(Resident { inner, axes, .. }) => {
+                let axes = view.permutation(inner.rank()).map(|order| axes.then(&order));
+                let inner = op(inner, view);
+                Self(Repr::Resident(Resident {
+                    inner,
+                    axes: axes.unwrap_or_default(),
+                    claim: None,
+                }))
+            }
+        }
+    }
+
+    /// For an op that changes neither values nor strides, and so means nothing to a handle.
+    pub(super) fn annotate(self, op: impl FnOnce(FloatTensor<B>) -> FloatTensor<B>) -> Self {
+        match self.0 {
+            Repr::Resident(it) => Self(Repr::Resident(Resident { inner: op(it.inner), ..it })),
+            Repr::Lazy(_) => self,
+        }
+    }
+}
+
+impl<B: Backend> TensorMetadata for OffloadTensor<B> {
+    fn dtype(&self) -> DType {
+        match &self.0 {
+            Repr::Resident(resident) => resident.inner.dtype(),
+            Repr::Lazy(lazy) => lazy.dtype(),
+        }
+    }
+
+    fn shape(&self) -> Shape {
+        match &self.0 {
+            Repr::Resident(resident) => resident.inner.shape(),
+            Repr::Lazy(lazy) => lazy.shape.clone(),
+        }
+    }
+
+    fn rank(&self) -> usize {
+        match &self.0 {
+            Repr::Resident(resident) => resident.inner.rank(),
+            Repr::Lazy(lazy) => lazy.shape.num_dims(),
+        }
+    }
+}
+
+impl<B: Backend> fmt::Debug for OffloadTensor<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Repr::Resident(resident) => resident.inner.fmt(f),
+            Repr::Lazy(lazy) => {
+                write!(f, "Offloaded({}, {:?}, {:?})", lazy.path(), lazy.shape, lazy.dtype())
+            }
+        }
+    }
+}
+
+/// The quantized primitive of [`OffloadBackend`](crate::OffloadBackend). It stays on the device.
+#[derive(Clone, Debug)]
+pub struct OffloadQuantizedTensor<B: Backend>(pub(crate) QuantizedTensor<B>);
+
+impl<B: Backend> TensorMetadata for OffloadQuantizedTensor<B> {
+    fn dtype(&self) -> DType {
+        self.0.dtype()
+    }
+
+    fn shape(&self) -> Shape {
+        self.0.shape()
+    }
+
+    fn rank(&self) -> usize {
+        self.0.rank()
+    }
+}
+
+#[deny(clippy::missing_trait_methods)]
+impl<B: Backend> QTensorPrimitive for OffloadQuantizedTensor<B> {
+    fn scheme(&self) -> &QuantScheme {
+        self.0.scheme()
+    }
+
+    fn acc_precision(&self) -> QuantAcc {
+        self.0.acc_precision()
+    }
+
+    fn propagation(&self) -> QuantPropagation {
+        self.0.propagation()
+    }
+
+    fn default_scheme() -> QuantScheme {
+        QuantizedTensor::<B>::default_scheme()
+    }
+}

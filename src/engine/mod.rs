@@ -1,0 +1,318 @@
+//! Decides what lies on the device and when. It is told "these groups are needed now" and answers
+//! with [`Action`]s. It has no clock, thread or device of its own.
+
+mod action;
+mod admission;
+mod convoy;
+mod groups;
+mod lookahead;
+mod order;
+mod plan;
+mod review;
+mod samples;
+#[cfg(test)]
+mod tests;
+mod timing;
+mod tracker;
+mod window;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+pub(crate) use action::{Action, BlockId, CopyId, FenceId, GroupId, ModelId, Site, Stream};
+pub(crate) use groups::GroupSpec;
+pub(crate) use review::Outlook;
+pub(crate) use timing::Stretch;
+
+use groups::Groups;
+use lookahead::Lookahead;
+use order::Observed;
+use review::Review;
+use timing::Timing;
+use tracker::Tracker;
+
+/// A stream that has used nothing for this long no longer holds its prefetches against others.
+const IDLE_AFTER: Duration = Duration::from_millis(20);
+/// Threads come and go, and only the latest are remembered.
+const MOST_STREAMS: usize = 16;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Counters {
+    /// Uses that found their group prefetched.
+    pub hits: u64,
+    /// Uses that had to ask for their group.
+    pub misses: u64,
+    pub wrong_guesses: u64,
+    pub wasted_copies: u64,
+    /// Allocations beyond the budget.
+    pub overflows: u64,
+    pub plans: u64,
+}
+
+/// Leave to read some groups once `ready_after` has finished.
+#[derive(Debug)]
+pub(crate) struct Grant {
+    /// One for each group asked for, with whether it lies in the window.
+    pub sites: Vec<(Site, bool)>,
+    pub ready_after: CopyId,
+}
+
+#[derive(Default)]
+pub(crate) struct Engine {
+    budget: u64,
+    prefetches: bool,
+    groups: Groups,
+    /// Groups have been removed, and histories still name them.
+    needs_purge: bool,
+    tracker: Tracker,
+    streams: BTreeMap<Stream, Lookahead>,
+    timing: Timing,
+    review: Review,
+    /// The window's planned size. The rest of the plan is each group's `resident`.
+    window_bytes: u64,
+    /// Groups with an allocation of their own that the plan does not give them.
+    strays: BTreeSet<GroupId>,
+    is_tidy: bool,
+    last_finished_copy: CopyId,
+    counters: Counters,
+}
+
+impl Engine {
+    /// Without `prefetches` the engine holds one op's groups at a time, whatever the budget.
+    pub fn new(budget: u64, prefetches: bool) -> Self {
+        Self { budget, prefetches, ..Self::default() }
+    }
+
+    /// Adds a model's groups, given in the order in which it declares them.
+    pub fn add_model(&mut self, model: ModelId, specs: &[GroupSpec]) -> Vec<GroupId> {
+        self.purge();
+        self.review.invalidate();
+        self.groups.add(model, specs)
+    }
+
+    /// The group must not be leased.
+    pub fn remove_group(&mut self, group: GroupId) {
+        self.evict(group);
+        self.groups.remove(group);
+        self.needs_purge = true;
+        self.review.invalidate();
+        if self.tracker.window().is_some_and(|window| window.tenants().next().is_none()) {
+            self.tracker.close_window();
+        }
+    }
+
+    /// Frees at once what exceeds the new budget, except for what is leased.
+    pub fn set_budget(&mut self, budget: u64) {
+        self.budget = budget;
+        self.review.invalidate();
+        self.purge();
+        self.replan_if_invalid();
+        self.tidy(&[]);
+    }
+
+    /// Takes note that the stream's next op needs these distinct groups.
+    pub fn announce(&mut self, stream: Stream, needed: &[GroupId], now: Duration) {
+        self.purge();
+        self.wake(stream, now);
+        self.note_width(needed);
+        self.replan_if_invalid();
+        for &group in needed {
+            self.observe(stream, group, now);
+        }
+    }
+
+    /// Leases the groups of an announced op, all at once. With `may_wait`, returns nothing when
+    /// other leases are in the way: ask again after a [`release`](Self::release).
+    pub fn grant(
+        &mut self,
+        stream: Stream,
+        needed: &[GroupId],
+        now: Duration,
+        may_wait: bool,
+    ) -> Option<Grant> {
+        self.purge();
+        self.wake(stream, now);
+        self.replan_if_invalid();
+        if !self.is_tidy {
+            self.tidy(needed);
+        }
+        let copies_before = self.tracker.last_copy();
+        if !self.admit(needed, may_wait) {
+            return None;
+        }
+
+        let mut grant = Grant { sites: Vec::new(), ready_after: CopyId::default() };
+        for &group in needed {
+            let placed = self.tracker.placement(group).expect("the group was admitted");
+            let in_window = placed.in_window;
+            self.counters.misses += u64::from(placed.copy > copies_before);
+            self.counters.hits += u64::from(placed.copy <= copies_before && !placed.ever_leased);
+            let (site, copy) = self.tracker.lease(group);
+            grant.sites.push((site, in_window));
+            grant.ready_after = grant.ready_after.max(copy);
+        }
+        self.lookahead(stream).leases += 1;
+
+        // A backend queues ops lazily. Unless a fence sends them off, they would sit out the stall.
+        let will_stall = grant.ready_after > self.last_finished_copy;
+        if std::mem::take(&mut self.lookahead(stream).probe_needs_fence) || will_stall {
+            self.tracker.fence(stream);
+        }
+        if self.prefetches {
+            self.prefetch(stream, now);
+        }
+        Some(grant)
+    }
+
+    /// Ends a lease whose op has been queued, or never will be. The op had its weights at `began`.
+    ///
+    /// A front end that is not told when ops end can call this just before the stream's next
+    /// `announce`.
+    pub fn release(&mut self, stream: Stream, groups: &[GroupId], began: Duration, now: Duration) {
+        let mut window_bytes = 0;
+        for &group in groups {
+            self.tracker.release(group, stream);
+            self.timing.used(stream, group, began);
+            let placed = self.tracker.placement(group).filter(|placed| placed.in_window);
+            window_bytes += placed.map_or(0, |placed| placed.bytes);
+        }
+        let lookahead = self.lookahead(stream);
+        lookahead.leases -= 1;
+        lookahead.last_active = now;
+        lookahead.unfenced_bytes += window_bytes;
+    }
+
+    /// What the calls so far have decided. Take it after each call.
+    pub fn take_actions(&mut self, now: Duration) -> Vec<Action> {
+        let actions = std::mem::take(&mut self.tracker.actions);
+        for action in &actions {
+            if let Action::Fence { stream, fence } = *action {
+                self.timing.fenced(stream, fence);
+                if let Some(lookahead) = self.streams.get_mut(&stream) {
+                    lookahead.last_fenced = now;
+                    lookahead.unfenced_bytes = 0;
+                }
+            }
+        }
+        actions
+    }
+
+    /// Returns the uses that ran up to this fence.
+    pub fn fence_passed(&mut self, fence: FenceId, at: Duration) -> Option<Stretch> {
+        self.timing.passed(fence, at, &mut self.groups)
+    }
+
+    /// `took` is absent where the copy says nothing about the link.
+    pub fn copy_finished(&mut self, copy: CopyId, bytes: u64, took: Option<Duration>) {
+        self.last_finished_copy = copy;
+        if let Some(took) = took {
+            self.timing.copied(bytes, took);
+        }
+    }
+
+    /// Whether the group is on the device, or is meant to stay there.
+    pub fn is_at_hand(&mut self, group: GroupId) -> bool {
+        self.purge();
+        self.replan_if_invalid();
+        self.groups[group].resident || self.tracker.placement(group).is_some()
+    }
+
+    pub fn is_resident(&self, group: GroupId) -> bool {
+        self.groups[group].resident
+    }
+
+    pub fn has_leases(&self) -> bool {
+        self.tracker.has_leases()
+    }
+
+    pub fn prefetches(&self) -> bool {
+        self.prefetches
+    }
+
+    pub fn budget(&self) -> u64 {
+        self.budget
+    }
+
+    /// The least memory that lets copies overlap compute: one group in use and two on their way.
+    pub fn lean_budget(&self) -> u64 {
+        (3 * self.groups.largest()).min(self.groups.total_bytes())
+    }
+
+    pub fn window_bytes(&self) -> u64 {
+        self.window_bytes
+    }
+
+    pub fn counters(&self) -> Counters {
+        Counters { wasted_copies: self.tracker.wasted_copies(), ..self.counters }
+    }
+
+    pub fn measured_step(&self) -> Option<Duration> {
+        self.timing.step.typical()
+    }
+
+    pub fn measured_link_speed(&self) -> Option<f64> {
+        self.timing.measured_link_speed()
+    }
+
+    fn observe(&mut self, stream: Stream, group: GroupId, now: Duration) {
+        let lookahead = self.streams.get_mut(&stream).expect("the stream is awake");
+        let Some(advance) = lookahead.advance(group, &mut self.groups) else { return };
+        // With nothing to stream there is nothing to plan, and so no call for exact times.
+        lookahead.probe(self.window_bytes > 0 && self.groups[group].compute.needs_probe());
+        self.counters.wrong_guesses += u64::from(advance.guessed_wrong);
+        match advance.observed {
+            Observed::Continued => {}
+            Observed::Diverged => self.timing.step_began(stream, now),
+            Observed::StepEnded => self.timing.step_ended(stream, now, &mut self.groups),
+        }
+        self.review_plan(stream, group, advance.observed == Observed::StepEnded, now);
+    }
+
+    fn lookahead(&mut self, stream: Stream) -> &mut Lookahead {
+        self.streams.get_mut(&stream).expect("the stream is awake")
+    }
+
+    /// Marks the stream as active, and stands down those that have gone quiet.
+    fn wake(&mut self, stream: Stream, now: Duration) {
+        if !self.streams.contains_key(&stream) {
+            let latest = self.streams.values().max_by_key(|it| it.last_active);
+            let lookahead = Lookahead::after(latest);
+            self.forget_oldest_stream();
+            self.streams.insert(stream, lookahead);
+        }
+        self.lookahead(stream).last_active = now;
+        for other in self.streams.values_mut() {
+            if other.leases == 0 && now > other.last_active + IDLE_AFTER {
+                other.stand_down(&mut self.groups);
+            }
+        }
+    }
+
+    fn forget_oldest_stream(&mut self) {
+        if self.streams.len() < MOST_STREAMS {
+            return;
+        }
+        let unleased = self.streams.iter_mut().filter(|(_, it)| it.leases == 0);
+        if let Some((&stream, lookahead)) = unleased.min_by_key(|(_, it)| it.last_active) {
+            lookahead.stand_down(&mut self.groups);
+            self.streams.remove(&stream);
+            self.timing.forget_stream(stream);
+            // Resident groups would otherwise list every thread that ever read them.
+            self.tracker.fence(stream);
+        }
+    }
+
+    /// Done once for a run of removals, since dropping a model removes its groups one by one.
+    fn purge(&mut self) {
+        if !std::mem::take(&mut self.needs_purge) {
+            return;
+        }
+        for lookahead in self.streams.values_mut() {
+            lookahead.stand_down(&mut self.groups);
+            lookahead.order.retain(|group| self.groups.contains(group));
+        }
+        self.groups.purge();
+        self.timing.forget_stretches();
+        self.review.retain(|group| self.groups.contains(group));
+    }
+}

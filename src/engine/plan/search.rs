@@ -1,0 +1,124 @@
+//! Tries a range of windows, then improves the best plans by small changes. With few groups it
+//! can afford to try every plan.
+
+use std::collections::BTreeSet;
+
+use super::forecast::{ADVERSE, USUAL, forecast_under};
+use super::spread::{resident_bytes, spread};
+use super::{Plan, Workload};
+
+/// Kernels switch to slower 64-bit indexing on views of a larger allocation.
+const LARGEST_WINDOW: u64 = (2 << 30) - (1 << 20);
+/// Ops wait while a plan is made. So small changes may be tried on this many uses in all for
+/// each second of a step, which takes a few percent of it, and on no more than the limit.
+const REFINEMENT_PER_SECOND: f64 = 100_000.0;
+const REFINEMENT_LIMIT: f64 = 40_000.0;
+const FEW_GROUPS: usize = 8;
+/// The weights of the two tie-breakers in a plan's cost.
+const ADVERSE_WEIGHT: f64 = 0.02;
+const STREAMED_WEIGHT: f64 = 0.002;
+
+/// The plan with the shortest step that the search finds. It never exceeds `budget`.
+pub(in crate::engine) fn choose(workload: &Workload, budget: u64) -> Plan {
+    let groups = workload.sizes.len();
+    if workload.sizes.iter().sum::<u64>() <= budget {
+        return Plan { resident: vec![true; groups], window: 0 };
+    }
+    if workload.sizes.iter().any(|&bytes| bytes > budget) {
+        // That group empties the device on every step, so nothing could stay.
+        return Plan { resident: vec![false; groups], window: budget.min(LARGEST_WINDOW) };
+    }
+    let search = Search { workload, budget };
+    if groups <= FEW_GROUPS {
+        let resident = |mask: usize| (0..groups).map(|group| mask >> group & 1 == 1).collect();
+        return cheapest((0..1 << groups).filter_map(|mask| search.rate(resident(mask))));
+    }
+
+    let mut starts = BTreeSet::from([vec![false; groups]]);
+    for window in search.windows() {
+        for (largest_streamed, reach) in
+            [(window, window as f64), (window / 2, window as f64), (window, f64::INFINITY)]
+        {
+            starts.extend(spread(workload, budget - window, largest_streamed, reach));
+        }
+    }
+    let mut ranked: Vec<_> = starts.into_iter().filter_map(|it| search.rate(it)).collect();
+    ranked.sort_by(|a, b| a.cost.total_cmp(&b.cost));
+
+    let work = (REFINEMENT_PER_SECOND * ranked[0].cost).min(REFINEMENT_LIMIT);
+    let mut trials = work as usize / workload.uses.len();
+    cheapest(ranked.into_iter().map(|start| search.refine(start, &mut trials)))
+}
+
+fn cheapest(plans: impl Iterator<Item = Rated>) -> Plan {
+    let best = plans.min_by(|a, b| a.cost.total_cmp(&b.cost));
+    best.expect("streaming everything is always a plan").plan
+}
+
+struct Rated {
+    plan: Plan,
+    cost: f64,
+}
+
+struct Search<'a> {
+    workload: &'a Workload,
+    budget: u64,
+}
+
+impl Search<'_> {
+    /// Small multiples of the largest sizes, and a geometric series for everything between.
+    fn windows(&self) -> BTreeSet<u64> {
+        let sizes: BTreeSet<_> = self.workload.sizes.iter().copied().collect();
+        let multiples = sizes.iter().rev().take(3).flat_map(|size| (1..=4).map(move |n| n * size));
+        let smallest = sizes.first().copied().unwrap_or(1);
+        let series = std::iter::successors(Some(self.budget.min(LARGEST_WINDOW)), |window| {
+            Some(window / 3 * 2).filter(|&next| next >= smallest)
+        });
+        multiples
+            .chain(series.take(16))
+            .map(|window| window.max(self.workload.least_window))
+            .filter(|&window| window <= self.budget)
+            .collect()
+    }
+
+    /// Gives the window all that the residents leave. Rejects a plan whose window is too small.
+    fn rate(&self, resident: Vec<bool>) -> Option<Rated> {
+        let sizes = &self.workload.sizes;
+        let left = self.budget.checked_sub(resident_bytes(sizes, resident.iter().copied()))?;
+        let streamed = (0..sizes.len()).filter(|&group| !resident[group]).map(|group| sizes[group]);
+        let largest = streamed.clone().max().unwrap_or(0);
+        let needed = largest.max(self.workload.least_window.min(self.budget));
+        if left < needed {
+            return None;
+        }
+        let plan =
+            Plan { window: left.min(LARGEST_WINDOW.max(3 * needed)), resident: resident.clone() };
+        let cost = forecast_under(self.workload, &plan, USUAL)
+            + ADVERSE_WEIGHT * forecast_under(self.workload, &plan, ADVERSE)
+            + STREAMED_WEIGHT * streamed.sum::<u64>() as f64 / self.workload.link_speed;
+        Some(Rated { plan, cost })
+    }
+
+    /// Flips one or two groups at a time for as long as that helps and `trials` last.
+    fn refine(&self, mut best: Rated, trials: &mut usize) -> Rated {
+        let groups = self.workload.sizes.len();
+        loop {
+            let cost_before = best.cost;
+            for distance in 0..groups {
+                for first in 0..groups - distance {
+                    let Some(left) = trials.checked_sub(1) else { return best };
+                    *trials = left;
+                    let mut resident = best.plan.resident.clone();
+                    resident[first] ^= true;
+                    resident[first + distance] ^= distance > 0;
+                    if let Some(better) = self.rate(resident).filter(|it| it.cost < best.cost) {
+                        best = better;
+                    }
+                }
+            }
+            if best.cost >= cost_before {
+                return best;
+            }
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! The last few times of things that repeat.
+
+use std::time::Duration;
+
+use super::GroupId;
+
+/// Enough for their median to ignore a first run spent compiling kernels.
+const PROBES: usize = 2;
+/// A group that follows more groups than this is timed after the latest of them only.
+const MOST_CONTEXTS: usize = 8;
+
+#[derive(Clone, Default)]
+pub(super) struct Samples {
+    latest: [Duration; 5],
+    count: usize,
+}
+
+impl Samples {
+    pub fn push(&mut self, sample: Duration) {
+        self.latest[self.count % self.latest.len()] = sample;
+        self.count += 1;
+    }
+
+    /// The lower median, which sets aside a first run spent compiling kernels.
+    pub fn typical(&self) -> Option<Duration> {
+        let mut latest = self.latest;
+        let taken = &mut latest[..self.count.min(self.latest.len())];
+        taken.sort_unstable();
+        taken.get(taken.len().checked_sub(1)? / 2).copied()
+    }
+}
+
+/// The time from a use of a group to the use of the next. A group that a step uses twice may
+/// lead into very different work, so its uses are told apart by the group before them.
+#[derive(Default)]
+pub(super) struct UseTimes {
+    /// The latest last.
+    contexts: Vec<(Option<GroupId>, Samples)>,
+}
+
+impl UseTimes {
+    pub fn push(&mut self, after: Option<GroupId>, sample: Duration) {
+        let known = self.contexts.iter().position(|context| context.0 == after);
+        let mut context = known.map_or((after, Samples::default()), |it| self.contexts.remove(it));
+        context.1.push(sample);
+        if self.contexts.len() == MOST_CONTEXTS {
+            self.contexts.remove(0);
+        }
+        self.contexts.push(context);
+    }
+
+    /// The latest use went on after a fence.
+    pub fn prolong(&mut self, more: Duration) {
+        if let Some((_, Samples { latest, count })) = self.contexts.last_mut() {
+            latest[(*count - 1) % latest.len()] += more;
+        }
+    }
+
+    pub fn typical(&self, after: Option<GroupId>) -> Option<Duration> {
+        let known = self.contexts.iter().find(|context| context.0 == after);
+        known.or(self.contexts.last())?.1.typical()
+    }
+
+    pub fn needs_probe(&self) -> bool {
+        self.contexts.iter().all(|(_, samples)| samples.count < PROBES)
+            && self.contexts.len() < MOST_CONTEXTS
+    }
+}

@@ -1,0 +1,7 @@
+//! Runs the engine against a simulated device with a clock of its own.
+
+mod device;
+mod host;
+mod planning;
+mod safety;
+mod streaming;

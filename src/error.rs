@@ -1,0 +1,246 @@
+//! What can go wrong at set-up.
+
+use std::path::PathBuf;
+use std::{fmt, io};
+
+use crate::MemorySize;
+use crate::size::Rounded;
+
+/// How many paths an error spells out.
+const PATHS_SHOWN: usize = 12;
+
+/// Why set-up failed. An op cannot return one, and panics with the weight's path instead.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A size could not be read, or could mean two things.
+    #[error("`{text}` is not a memory size: {cause}")]
+    #[non_exhaustive]
+    InvalidSize {
+        /// What was written.
+        text: String,
+        /// What is wrong with it.
+        cause: &'static str,
+    },
+
+    /// A percentage was given for a device whose size the backend does not tell.
+    #[error(
+        "this backend does not tell its memory size, so `{size}` means nothing; give a size such as `4GiB`"
+    )]
+    #[non_exhaustive]
+    UnknownDeviceMemory {
+        /// The percentage.
+        size: MemorySize,
+    },
+
+    /// A budget or headroom exceeds the device.
+    #[error("{size} is more than the device's {}; give a smaller size or a percentage", Rounded(*device_bytes))]
+    #[non_exhaustive]
+    LargerThanDevice {
+        /// What was asked for.
+        size: MemorySize,
+        /// The device's memory.
+        device_bytes: u64,
+    },
+
+    /// The budget cannot hold the largest group beside the kept weights.
+    #[error(
+        "a weight budget of {} is too small: `{weight}` takes {} and {} is kept on the device. \
+         The smallest budget that works is {smallest_budget}",
+        Rounded(*budget_bytes), Rounded(*weight_bytes), Rounded(*kept_bytes)
+    )]
+    #[non_exhaustive]
+    BudgetTooSmall {
+        /// The budget.
+        budget_bytes: u64,
+        /// The path of the largest weight or group.
+        weight: String,
+        /// Its size on the device.
+        weight_bytes: u64,
+        /// The size of the weights that never leave the device.
+        kept_bytes: u64,
+        /// What would be enough.
+        smallest_budget: MemorySize,
+    },
+
+    /// A pattern is not a regular expression.
+    #[error("the pattern `{pattern}` is not a regular expression: {cause}")]
+    #[non_exhaustive]
+    InvalidPattern {
+        /// The pattern.
+        pattern: String,
+        /// What the parser said.
+        cause: String,
+    },
+
+    /// A pattern matches nothing in the model.
+    #[error(
+        "the pattern `{pattern}` matches no module; the model's paths are like {}",
+        list(paths)
+    )]
+    #[non_exhaustive]
+    UnmatchedPattern {
+        /// The pattern.
+        pattern: String,
+        /// The paths of the model's weights.
+        paths: Vec<String>,
+    },
+
+    /// The grouping cannot be applied to this model.
+    #[error("cannot group by blocks: {cause}")]
+    #[non_exhaustive]
+    InvalidGrouping {
+        /// Why, and what to do.
+        cause: &'static str,
+    },
+
+    /// The model has been loaded or applied before.
+    #[error(
+        "the model is offloaded already (`{path}` is); call `restore` first to offload it anew"
+    )]
+    #[non_exhaustive]
+    AlreadyOffloaded {
+        /// One of its weights.
+        path: String,
+    },
+
+    /// The model was made for another device than the `Offload`.
+    #[error(
+        "`{path}` is on {found}, but this `Offload` serves {expected}; make both on one device"
+    )]
+    #[non_exhaustive]
+    WrongDevice {
+        /// One of its weights.
+        path: String,
+        /// That weight's device.
+        found: String,
+        /// The `Offload`'s device.
+        expected: String,
+    },
+
+    /// The store or recorder failed.
+    #[error("could not load the weights: {cause}")]
+    #[non_exhaustive]
+    Load {
+        /// What it said.
+        cause: String,
+    },
+
+    /// The checkpoint lacks weights, which would have been left random.
+    #[error(
+        "the checkpoint lacks {}; remap its keys, or name weights that should start fresh with \
+         `ModelOptions::allow_missing`",
+        list(paths)
+    )]
+    #[non_exhaustive]
+    MissingWeights {
+        /// All of them.
+        paths: Vec<String>,
+    },
+
+    /// A weight could not be put in host memory.
+    #[error("could not hold {weight} in host memory: {source}")]
+    #[non_exhaustive]
+    HostMemory {
+        /// The weight.
+        weight: String,
+        /// What the system said.
+        source: io::Error,
+    },
+
+    /// Weights that must be on the device do not fit there.
+    #[error(
+        "{} of weights must be on the device, which can give {}; free some memory or offload more",
+        Rounded(*needed_bytes), Rounded(*free_bytes)
+    )]
+    #[non_exhaustive]
+    DeviceFull {
+        /// Their size.
+        needed_bytes: u64,
+        /// The memory that could be had.
+        free_bytes: u64,
+    },
+
+    /// The device or its driver failed.
+    #[error("the device cannot be used: {cause}")]
+    #[non_exhaustive]
+    Device {
+        /// What it said.
+        cause: String,
+    },
+
+    /// A config file could not be read, or a trace could not be written.
+    #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong.
+        cause: String,
+    },
+
+    /// A trace was asked for and none has been recorded.
+    #[error("no timeline has been recorded; turn it on with `OffloadConfig::with_trace`")]
+    NoTrace,
+}
+
+impl Error {
+    pub(crate) fn device(cause: impl fmt::Display) -> Self {
+        Self::Device { cause: cause.to_string() }
+    }
+
+    pub(crate) fn load(cause: impl fmt::Display) -> Self {
+        Self::Load { cause: cause.to_string() }
+    }
+
+    pub(crate) fn file(path: impl Into<PathBuf>, cause: impl fmt::Display) -> Self {
+        Self::File { path: path.into(), cause: cause.to_string() }
+    }
+}
+
+fn list(paths: &[String]) -> String {
+    let shown = paths[..paths.len().min(PATHS_SHOWN)].join("`, `");
+    match paths.len().saturating_sub(PATHS_SHOWN) {
+        0 => format!("`{shown}`"),
+        more => format!("`{shown}` and {more} more"),
+    }
+}
+
+/// An [`Error`] together with the model that was passed in, which still works.
+pub struct Refused<M>(Box<(Error, M)>);
+
+impl<M> Refused<M> {
+    pub(crate) fn new(error: Error, model: M) -> Self {
+        Self(Box::new((error, model)))
+    }
+
+    /// Why the model was refused.
+    pub fn error(&self) -> &Error {
+        &self.0.0
+    }
+
+    /// Takes the model back.
+    pub fn into_model(self) -> M {
+        self.0.1
+    }
+}
+
+impl<M> From<Refused<M>> for Error {
+    fn from(refused: Refused<M>) -> Self {
+        refused.0.0
+    }
+}
+
+impl<M> fmt::Debug for Refused<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Refused").field(self.error()).finish_non_exhaustive()
+    }
+}
+
+impl<M> fmt::Display for Refused<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error().fmt(f)
+    }
+}
+
+impl<M> std::error::Error for Refused<M> {}

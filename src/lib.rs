@@ -1,0 +1,29 @@
+#![doc = include_str!("../README.md")]
+#![deny(missing_docs)]
+#![deny(clippy::undocumented_unsafe_blocks)]
+
+mod backend;
+mod config;
+mod engine;
+mod error;
+mod model;
+mod offload;
+mod report;
+mod runtime;
+mod size;
+mod storage;
+#[cfg(test)]
+mod tests;
+mod transport;
+
+pub use backend::{Aliasing, OffloadBackend, OffloadQuantizedTensor, OffloadTensor};
+pub use config::OffloadConfig;
+pub use error::{Error, Refused};
+pub use model::{
+    DryRun, Grouping, LoadProgress, Loader, ModelOptions, ModuleSize, Placement, WeightPlan,
+    WeightSource,
+};
+pub use offload::Offload;
+pub use report::{ModelReport, Report};
+pub use size::MemorySize;
+pub use transport::TransportKind;

@@ -1,0 +1,227 @@
+//! The ways in which a model joins an `Offload`.
+
+use std::any::type_name;
+use std::collections::HashSet;
+use std::fmt::{self, Display};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use burn::module::Module;
+use burn_backend::Backend;
+
+use super::arrangement::{Arrangement, Choices};
+use super::inventory::{Holds, Inventory};
+use super::options::Patterns;
+use super::residence::{keep_the_rest, move_to_host};
+use super::{dry_run, missing};
+use crate::backend::{Capture, OnProgress};
+use crate::runtime::{GroupContents, ModelContents, Runtime};
+use crate::{DryRun, Error, ModelOptions, OffloadBackend, Refused, WeightSource};
+
+/// How far a load has come, counted in the elements of the model's float weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LoadProgress {
+    /// Elements on the host so far.
+    pub done: u64,
+    /// Elements in all. The last call has `done == total`.
+    pub total: u64,
+}
+
+type Callback = Arc<dyn Fn(LoadProgress) + Send + Sync>;
+
+/// An [`Offload`](crate::Offload) together with the options for a model.
+#[derive(Clone)]
+pub struct Loader<B: Backend> {
+    runtime: Arc<Runtime<B>>,
+    options: ModelOptions,
+    on_progress: Callback,
+}
+
+impl<B: Backend> Loader<B> {
+    pub(crate) fn new(runtime: Arc<Runtime<B>>, options: ModelOptions) -> Self {
+        Self { runtime, options, on_progress: Arc::new(|_| ()) }
+    }
+
+    /// Calls `callback` as each weight is loaded or applied.
+    #[must_use]
+    pub fn on_progress(self, callback: impl Fn(LoadProgress) + Send + Sync + 'static) -> Self {
+        Self { on_progress: Arc::new(callback), ..self }
+    }
+
+    /// Fills a freshly initialised model from a store, straight into host memory.
+    ///
+    /// No initialiser runs for a weight that the store has. Of tied weights it need have only
+    /// one, if it is set to allow a partial load. Any other missing weight is an error.
+    pub fn load<M>(&self, model: M, source: impl WeightSource) -> Result<M, Error>
+    where
+        M: Module<OffloadBackend<B>>,
+    {
+        self.capture(model, |mut model| {
+            let skipped = source.load_into(&mut model)?;
+            Ok((model, skipped))
+        })
+    }
+
+    /// Like [`load`](Self::load), for a recorder or any other loading code. The tensors that
+    /// `load` makes from data on this thread go to host memory.
+    pub fn load_with<M, E: Display>(
+        &self,
+        model: M,
+        load: impl FnOnce(M) -> Result<M, E>,
+    ) -> Result<M, Error>
+    where
+        M: Module<OffloadBackend<B>>,
+    {
+        self.capture(model, |model| Ok((load(model).map_err(Error::load)?, HashSet::new())))
+    }
+
+    /// Offloads a model that has its weights already. Parameters that are not yet initialised
+    /// are initialised one at a time, so the model need never be whole on the device.
+    pub fn apply<M: Module<OffloadBackend<B>>>(&self, model: M) -> Result<M, Refused<M>> {
+        let checked = self.survey(&model).and_then(|(inventory, choices)| {
+            let others = self.runtime.commitments();
+            choices.pick(&others).joining(&others).check()?;
+            Ok(self.meter(&inventory))
+        });
+        match checked {
+            Ok(meter) => self.adopt(model, &meter).inspect(|_| self.free_pool()),
+            Err(error) => Err(Refused::new(error, model)),
+        }
+    }
+
+    /// Tells the model's sizes and where its weights would go, without loading or initialising
+    /// any. A weight that is not loaded yet is taken to have the device's default float type.
+    pub fn dry_run<M: Module<OffloadBackend<B>>>(&self, model: &M) -> Result<DryRun, Error> {
+        let (inventory, choices) = self.survey(model)?;
+        Ok(dry_run::describe(&self.runtime, self.name::<M>(), &inventory, choices))
+    }
+
+    /// Finds every mistake that can be found before any weight moves.
+    fn survey<M>(&self, model: &M) -> Result<(Inventory<B>, Choices), Error>
+    where
+        M: Module<OffloadBackend<B>>,
+    {
+        let inventory = Inventory::of(model, self.runtime.padding());
+        inventory.check_is_fresh_on(self.runtime.device())?;
+        let choices = Choices::new(&inventory, &self.options)?;
+        Ok((inventory, choices))
+    }
+
+    fn capture<M: Module<OffloadBackend<B>>>(
+        &self,
+        model: M,
+        load: impl FnOnce(M) -> Result<(M, HashSet<String>), Error>,
+    ) -> Result<M, Error> {
+        // The budget is checked afterwards, as only the checkpoint knows the weights' types.
+        let (inventory, _) = self.survey(&model)?;
+        let allowed = Patterns::new(&self.options.allow_missing, inventory.paths())?;
+        let meter = self.meter(&inventory);
+        drop(inventory);
+
+        let padding = self.runtime.padding();
+        let (model, skipped) = Capture::run(padding, meter.counter(), || load(model))??;
+        let model = missing::retie(model);
+        let inventory = Inventory::of(&model, padding);
+        inventory.check_is_fresh_on(self.runtime.device())?;
+        missing::check(&inventory, &skipped, &allowed)?;
+        drop(inventory);
+        Ok(self.adopt(model, &meter)?)
+    }
+
+    fn adopt<M: Module<OffloadBackend<B>>>(
+        &self,
+        model: M,
+        meter: &Meter,
+    ) -> Result<M, Refused<M>> {
+        let model = move_to_host(&self.runtime, model, &mut meter.counter())?;
+        let registered = self.survey(&model).and_then(|(inventory, choices)| {
+            let others = self.runtime.commitments();
+            let arrangement = choices.pick(&others);
+            arrangement.joining(&others).check()?;
+            self.runtime.make_room(arrangement.kept_bytes)?;
+            let has_matrices = inventory.0.iter().any(|it| it.is_offloadable && it.shape.len() > 1);
+            let contents = contents(self.name::<M>(), &inventory, arrangement);
+            Ok((self.runtime.register(contents)?, has_matrices))
+        });
+        match registered {
+            Ok((claim, has_matrices)) => {
+                let model = keep_the_rest(model, &claim, has_matrices);
+                (meter.callback)(LoadProgress { done: meter.total, total: meter.total });
+                tracing::info!(model = self.name::<M>(), "offloaded");
+                Ok(model)
+            }
+            Err(error) => Err(Refused::new(error, model)),
+        }
+    }
+
+    /// The backend's pool would otherwise hold on to the memory that the weights have left.
+    fn free_pool(&self) {
+        let device = self.runtime.device();
+        // The first sync sends queued drops off, and the second waits for the memory to go.
+        let freed = B::sync(device).and_then(|()| {
+            B::memory_cleanup(device);
+            B::sync(device)
+        });
+        if let Err(error) = freed {
+            self.runtime.defer_failure(error);
+        }
+    }
+
+    fn name<M>(&self) -> String {
+        let without_generics = type_name::<M>().split('<').next().unwrap_or_default();
+        let of_type = || without_generics.rsplit("::").next().unwrap_or_default().to_owned();
+        self.options.name.clone().unwrap_or_else(of_type)
+    }
+
+    fn meter(&self, inventory: &Inventory<B>) -> Meter {
+        let (callback, total) = (self.on_progress.clone(), inventory.float_elements());
+        Meter { callback, total, done: Arc::default() }
+    }
+}
+
+impl<B: Backend> fmt::Debug for Loader<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Loader").field("options", &self.options).finish_non_exhaustive()
+    }
+}
+
+#[derive(Clone)]
+struct Meter {
+    callback: Callback,
+    done: Arc<AtomicU64>,
+    total: u64,
+}
+
+impl Meter {
+    fn counter(&self) -> OnProgress {
+        let Self { callback, done, total } = self.clone();
+        Box::new(move |elements| {
+            let done = done.fetch_add(elements, Ordering::Relaxed) + elements;
+            callback(LoadProgress { done: done.min(total), total });
+        })
+    }
+}
+
+fn contents<B: Backend>(
+    name: String,
+    inventory: &Inventory<B>,
+    arrangement: Arrangement,
+) -> ModelContents<B> {
+    let entries = &inventory.0;
+    let weight = |&index: &usize| match &entries[index].holds {
+        Holds::HostWeight(weight) => (entries[index].path.clone(), weight.clone()),
+        _ => unreachable!("every offloadable weight has been moved to the host"),
+    };
+    let groups = arrangement.groups.into_iter().map(|group| GroupContents {
+        weights: group.members.iter().map(weight).collect(),
+        name: group.name,
+        is_table: group.is_table,
+    });
+    ModelContents {
+        name,
+        groups: groups.collect(),
+        kept_data_bytes: arrangement.kept.iter().map(|&index| entries[index].data_bytes).sum(),
+        kept_bytes: arrangement.kept_bytes,
+    }
+}

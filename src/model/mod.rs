@@ -1,0 +1,17 @@
+//! Walks a `Module`: its paths, sizes and groups, and loading, applying and restoring it.
+
+mod arrangement;
+mod dry_run;
+mod inventory;
+mod loader;
+mod missing;
+mod options;
+mod residence;
+mod source;
+mod walk;
+
+pub use dry_run::{DryRun, ModuleSize, Placement, WeightPlan};
+pub use loader::{LoadProgress, Loader};
+pub use options::{Grouping, ModelOptions};
+pub(crate) use residence::restore;
+pub use source::WeightSource;

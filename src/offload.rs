@@ -1,0 +1,102 @@
+//! The handle through which users reach everything else.
+
+use std::fmt::{self, Display};
+use std::path::Path;
+use std::sync::Arc;
+
+use burn::module::Module;
+use burn_backend::Backend;
+
+use crate::runtime::Runtime;
+use crate::{
+    DryRun, Error, Loader, MemorySize, ModelOptions, OffloadBackend, OffloadConfig, Refused,
+    Report, WeightSource, model,
+};
+
+/// Owns one device's weight budget, and shares it among any number of models.
+///
+/// Clones refer to the same one, its models keep it alive, and every method may be called from
+/// any thread at any time. `B` is the inner backend.
+#[derive(Clone)]
+pub struct Offload<B: Backend> {
+    pub(crate) runtime: Arc<Runtime<B>>,
+}
+
+impl<B: Backend> Offload<B> {
+    /// Opens `device` with the fastest transport that `B` can use.
+    pub fn new(device: &B::Device, config: OffloadConfig) -> Result<Self, Error> {
+        Ok(Self { runtime: Arc::new(Runtime::open(device, &config)?) })
+    }
+
+    /// Loads or applies a model with options of its own.
+    pub fn with_options(&self, options: ModelOptions) -> Loader<B> {
+        Loader::new(self.runtime.clone(), options)
+    }
+
+    /// [`Loader::load`] with the default options.
+    pub fn load<M>(&self, model: M, source: impl WeightSource) -> Result<M, Error>
+    where
+        M: Module<OffloadBackend<B>>,
+    {
+        self.with_options(ModelOptions::new()).load(model, source)
+    }
+
+    /// [`Loader::load_with`] with the default options.
+    pub fn load_with<M, E: Display>(
+        &self,
+        model: M,
+        load: impl FnOnce(M) -> Result<M, E>,
+    ) -> Result<M, Error>
+    where
+        M: Module<OffloadBackend<B>>,
+    {
+        self.with_options(ModelOptions::new()).load_with(model, load)
+    }
+
+    /// [`Loader::apply`] with the default options.
+    pub fn apply<M: Module<OffloadBackend<B>>>(&self, model: M) -> Result<M, Refused<M>> {
+        self.with_options(ModelOptions::new()).apply(model)
+    }
+
+    /// [`Loader::dry_run`] with the default options.
+    pub fn dry_run<M: Module<OffloadBackend<B>>>(&self, model: &M) -> Result<DryRun, Error> {
+        self.with_options(ModelOptions::new()).dry_run(model)
+    }
+
+    /// Turns the model's weights back into ordinary tensors on the device, outside the budget.
+    /// Clones of the model stay offloaded.
+    pub fn restore<M: Module<OffloadBackend<B>>>(&self, model: M) -> Result<M, Refused<M>> {
+        model::restore(&self.runtime, model)
+    }
+
+    /// Changes the weight budget, or with `None` makes it automatic. What a lower budget frees
+    /// is back with the driver when this returns. A budget that is too small changes nothing.
+    pub fn set_weight_budget(&self, budget: impl Into<Option<MemorySize>>) -> Result<(), Error> {
+        self.runtime.set_budget(budget.into())
+    }
+
+    /// Gives the device memory of all but the kept weights back to the driver. The models stay
+    /// usable, and bring their weights in again as they need them.
+    pub fn release(&self) {
+        self.runtime.vacate();
+    }
+
+    /// Where the weights are, what has moved, and where the time went.
+    pub fn report(&self) -> Report {
+        self.runtime.report()
+    }
+
+    /// Writes the latest copies, compute and stalls as a Chrome trace, which Perfetto opens.
+    /// Needs [`OffloadConfig::with_trace`].
+    pub fn write_trace(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        let trace = self.runtime.trace().ok_or(Error::NoTrace)?;
+        let path = path.as_ref();
+        std::fs::write(path, trace.to_json().to_string()).map_err(|error| Error::file(path, error))
+    }
+}
+
+impl<B: Backend> fmt::Debug for Offload<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Offload").field("device", self.runtime.device()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,228 @@
+//! An op's hold on its weights.
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use burn_backend::tensor::FloatTensor;
+use burn_backend::{Backend, StreamId};
+use parking_lot::MutexGuard;
+
+use super::actions::Setback;
+use super::models::GroupClaim;
+use super::trace::Lane;
+use super::{Home, Runtime, State};
+use crate::engine::{FenceId, Grant, GroupId, Site, Stream};
+use crate::storage::Axes;
+use crate::transport::{Block, Fault};
+
+/// How often an op lowers the budget and tries again when the device is full.
+const ALLOCATION_ATTEMPTS: usize = 3;
+/// A wait shorter than this is the cost of looking, not a stall.
+const SHORTEST_STALL: Duration = Duration::from_micros(5);
+/// How often a thread that waits for another looks whether that has gone quiet.
+const COMPANY_POLL: Duration = Duration::from_millis(2);
+
+thread_local! {
+    static LEASES_HELD: Cell<u32> = const { Cell::new(0) };
+}
+
+pub(super) fn is_held_by_this_thread() -> bool {
+    LEASES_HELD.get() > 0
+}
+
+/// A weight that an op needs, and the order in which it wants the axes.
+pub(crate) struct Request<'a, B: Backend> {
+    pub home: &'a Home<B>,
+    pub axes: &'a Axes,
+}
+
+/// Keeps groups in place. Drop it once the op has been handed to the backend.
+pub(crate) struct Lease<B: Backend> {
+    claims: Vec<Arc<GroupClaim<B>>>,
+    groups: Vec<GroupId>,
+    stream: Stream,
+    asked: Duration,
+    ready: Duration,
+}
+
+/// Where a requested tensor comes from.
+enum Source<B: Backend> {
+    Made(FloatTensor<B>),
+    Block { block: Arc<dyn Block<B>>, offset: u64 },
+}
+
+impl<B: Backend> Lease<B> {
+    /// Brings in one runtime's weights for an op whose other operands have `input_bytes`.
+    ///
+    /// # Panics
+    ///
+    /// If the device fails or is full, since an op has no other way to say so.
+    pub fn take(requests: &[Request<B>], input_bytes: u64) -> (Self, Vec<FloatTensor<B>>) {
+        Self::try_take(requests, input_bytes).unwrap_or_else(|fault| {
+            let paths: Vec<_> = requests.iter().map(|request| &*request.home.path).collect();
+            panic!("could not bring `{}` onto the device: {fault}", paths.join("`, `"))
+        })
+    }
+
+    fn try_take(
+        requests: &[Request<B>],
+        input_bytes: u64,
+    ) -> Result<(Self, Vec<FloatTensor<B>>), Fault> {
+        let runtime = requests[0].home.runtime();
+        let (mut claims, mut groups) = (Vec::new(), Vec::new());
+        for claim in requests.iter().map(|request| &request.home.group) {
+            if !groups.contains(&claim.id) {
+                groups.push(claim.id);
+                claims.push(claim.clone());
+            }
+        }
+        let stream = Stream(StreamId::current().value);
+
+        let mut turn = runtime.take_turn();
+        let mut state = runtime.state.lock();
+        runtime.catch_up(&mut state);
+        runtime.follow_free_memory(&mut state, &groups, input_bytes);
+        state.engine.announce(stream, &groups, runtime.workers.now());
+        runtime.wait_for_company(&mut state, &mut turn, stream, &groups);
+        let grant = runtime.admit(&mut state, stream, &groups, turn.is_some())?;
+        let site_of = |request: &Request<B>| {
+            let index = groups.iter().position(|&group| group == request.home.group.id);
+            grant.sites[index.expect("every request's group was asked for")]
+        };
+        let sites: Vec<_> = requests.iter().map(site_of).collect();
+        let sources: Vec<Source<B>> = std::iter::zip(requests, &sites)
+            .map(|(request, (site, _))| {
+                let held = &state.blocks[&site.block];
+                let offset = site.offset + request.home.offset;
+                let made = held.tensors.iter().find(|it| it.0 == offset && it.1 == *request.axes);
+                match made {
+                    Some((.., tensor)) => Source::Made(tensor.clone()),
+                    None => Source::Block { block: held.block.clone(), offset },
+                }
+            })
+            .collect();
+        drop((state, turn));
+
+        LEASES_HELD.set(LEASES_HELD.get() + 1);
+        let asked = runtime.workers.now();
+        let mut lease = Self { claims, groups, stream, asked, ready: asked };
+        runtime.workers.wait(FenceId::default(), grant.ready_after)?;
+        lease.ready = runtime.workers.now();
+
+        let make = |((request, (site, in_window)), source): ((&Request<B>, (Site, bool)), _)| {
+            let (block, offset) = match source {
+                Source::<B>::Made(tensor) => return tensor,
+                Source::Block { block, offset } => (block, offset),
+            };
+            let tensor = block.tensor(offset, &request.home.layout, request.axes);
+            if !in_window && let Some(held) = runtime.state.lock().blocks.get_mut(&site.block) {
+                held.tensors.push((offset, request.axes.clone(), tensor.clone()));
+            }
+            tensor
+        };
+        Ok((lease, requests.iter().zip(sites).zip(sources).map(make).collect()))
+    }
+
+    fn runtime(&self) -> &Runtime<B> {
+        &self.claims[0].model.runtime
+    }
+}
+
+impl<B: Backend> Drop for Lease<B> {
+    fn drop(&mut self) {
+        LEASES_HELD.set(LEASES_HELD.get() - 1);
+        let runtime = self.runtime();
+        let state = &mut *runtime.state.lock();
+        state.engine.release(self.stream, &self.groups, self.ready, runtime.workers.now());
+        state.note_stall(self.stream, self.groups[0], self.asked..self.ready);
+        runtime.lease_ended.notify_all();
+    }
+}
+
+impl<B: Backend> State<B> {
+    fn note_stall(&mut self, stream: Stream, group: GroupId, time: Range<Duration>) {
+        if time.end - time.start < SHORTEST_STALL {
+            return;
+        }
+        self.totals.stall += time.end - time.start;
+        if let Some(trace) = &mut self.trace {
+            trace.add(Lane::Stalls(stream), self.groups[&group].cargo.name.clone(), time);
+        }
+    }
+}
+
+impl<B: Backend> Runtime<B> {
+    /// Waits, out of everyone's way, while another thread is about to bring these groups in.
+    fn wait_for_company<'a>(
+        &'a self,
+        state: &mut MutexGuard<State<B>>,
+        turn: &mut Option<MutexGuard<'a, ()>>,
+        stream: Stream,
+        groups: &[GroupId],
+    ) {
+        let start = self.workers.now();
+        let may_wait = turn.is_some() && self.transport.copies_in_place();
+        if !(may_wait && state.engine.holds_back(stream, groups, start)) {
+            return;
+        }
+        *turn = None;
+        // Whoever was holding back for this thread must now go on.
+        self.lease_ended.notify_all();
+        while state.engine.holds_back(stream, groups, self.workers.now()) {
+            self.carry_out_quietly(state);
+            self.lease_ended.wait_for(state, COMPANY_POLL);
+        }
+        self.carry_out_quietly(state);
+        MutexGuard::unlocked(state, || *turn = self.take_turn());
+        self.catch_up(state);
+        state.note_stall(stream, groups[0], start..self.workers.now());
+    }
+
+    /// Gets the engine's grant and sets its copies going. On failure no lease is left behind.
+    fn admit(
+        &self,
+        state: &mut MutexGuard<State<B>>,
+        stream: Stream,
+        groups: &[GroupId],
+        may_wait: bool,
+    ) -> Result<Grant, Fault> {
+        if let Some(fault) = state.unreported.take() {
+            self.carry_out_quietly(state);
+            return Err(fault);
+        }
+        let mut attempts = 0;
+        loop {
+            let grant = state.engine.grant(stream, groups, self.workers.now(), may_wait);
+            let setback = match (self.carry_out(state), grant) {
+                (Ok(()), Some(grant)) => return Ok(grant),
+                (Ok(()), None) => {
+                    self.lease_ended.wait(state);
+                    None
+                }
+                (Err(setback), granted) => {
+                    if granted.is_some() {
+                        let now = self.workers.now();
+                        state.engine.release(stream, groups, now, now);
+                    }
+                    Some(setback)
+                }
+            };
+            match setback {
+                None => {}
+                Some(Setback::OpFailed(fault)) => return Err(fault),
+                Some(Setback::OutOfMemory(fault)) => {
+                    state.engine.vacate();
+                    self.carry_out_quietly(state);
+                    attempts += 1;
+                    if attempts == ALLOCATION_ATTEMPTS {
+                        return Err(Fault(format!("{fault}. Free some device memory")));
+                    }
+                    self.shrink_to_fit(state, &fault);
+                }
+            }
+            self.catch_up(state);
+        }
+    }
+}

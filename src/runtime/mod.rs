@@ -1,0 +1,168 @@
+//! Carries out the engine's actions. Owns the locks, the worker threads and the counters.
+//!
+//! Actions run under the state's lock, so they reach the workers in the engine's order. Workers
+//! never take that lock, which lets its holder wait for them.
+
+mod actions;
+mod budget;
+mod lease;
+mod models;
+mod reporting;
+mod trace;
+mod weight;
+mod workers;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use burn_backend::Backend;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+pub(crate) use crate::engine::GroupSpec;
+pub(crate) use crate::storage::{Axes, Layout, Padding, View};
+pub(crate) use crate::transport::arrange;
+pub(crate) use lease::{Lease, Request};
+pub(crate) use models::{Commitments, GroupContents, ModelClaim, ModelContents};
+pub(crate) use weight::{Home, Weight};
+
+use crate::engine::{BlockId, Engine, GroupId, ModelId};
+use crate::transport::{self, Fault, Transport};
+use crate::{Error, MemorySize, OffloadConfig};
+use actions::HeldBlock;
+use budget::Budget;
+use models::{GroupRecord, ModelRecord};
+use reporting::Totals;
+use trace::Trace;
+use workers::Workers;
+
+pub(crate) struct Runtime<B: Backend> {
+    device: B::Device,
+    transport: Arc<dyn Transport<B>>,
+    /// Held while waiting for leases to end, so that new ones cannot starve the waiter.
+    turnstile: Mutex<()>,
+    state: Mutex<State<B>>,
+    lease_ended: Condvar,
+    workers: Workers<B>,
+}
+
+struct State<B: Backend> {
+    engine: Engine,
+    budget: Budget,
+    blocks: HashMap<BlockId, HeldBlock<B>>,
+    /// The size of `blocks`.
+    block_bytes: u64,
+    groups: HashMap<GroupId, GroupRecord>,
+    models: BTreeMap<ModelId, ModelRecord>,
+    /// The weights of all models that never leave the device.
+    kept_bytes: u64,
+    totals: Totals,
+    trace: Option<Trace>,
+    /// A failure that came to light outside any op. The next op reports it.
+    unreported: Option<Fault>,
+}
+
+impl<B: Backend> State<B> {
+    fn note_peak(&mut self) {
+        let peak = &mut self.totals.peak_weight_bytes;
+        *peak = (*peak).max(self.kept_bytes + self.block_bytes);
+    }
+}
+
+impl<B: Backend> Runtime<B> {
+    pub fn open(device: &B::Device, config: &OffloadConfig) -> Result<Self, Error> {
+        let transport = transport::open::<B>(device).map_err(Error::device)?;
+        Self::over(transport, device, config)
+    }
+
+    pub fn over(
+        transport: Arc<dyn Transport<B>>,
+        device: &B::Device,
+        config: &OffloadConfig,
+    ) -> Result<Self, Error> {
+        let state = State {
+            engine: Engine::new(0, config.prefetch),
+            budget: Budget::new(config, transport.memory())?,
+            blocks: HashMap::new(),
+            block_bytes: 0,
+            groups: HashMap::new(),
+            models: BTreeMap::new(),
+            kept_bytes: 0,
+            totals: Totals::default(),
+            trace: config.trace.then(Trace::default),
+            unreported: None,
+        };
+        Ok(Self {
+            device: device.clone(),
+            workers: Workers::start(&transport).map_err(Error::device)?,
+            transport,
+            turnstile: Mutex::new(()),
+            state: Mutex::new(state),
+            lease_ended: Condvar::new(),
+        })
+    }
+
+    pub fn device(&self) -> &B::Device {
+        &self.device
+    }
+
+    pub fn padding(&self) -> Padding {
+        self.transport.padding()
+    }
+
+    /// Makes sure that the device has `bytes` free for ordinary tensors, vacating it if need be.
+    pub fn make_room(&self, needed_bytes: u64) -> Result<(), Error> {
+        let Some(memory) = self.transport.memory().filter(|it| it.free < needed_bytes) else {
+            return Ok(());
+        };
+        let free_bytes = memory.free + self.state.lock().block_bytes;
+        if free_bytes < needed_bytes {
+            return Err(Error::DeviceFull { needed_bytes, free_bytes });
+        }
+        self.vacate();
+        Ok(())
+    }
+
+    pub fn set_budget(&self, size: Option<MemorySize>) -> Result<(), Error> {
+        self.between_ops(|state| {
+            let budget = state.budget.with_size(size, self.transport.memory())?;
+            state.commitments(budget.fixed()).check()?;
+            state.budget = budget;
+            self.apply_budget(state);
+            Ok(())
+        })
+    }
+
+    /// Passes an earlier op's failure, which a sync has consumed, on to the next op.
+    pub fn defer_failure(&self, cause: impl ToString) {
+        self.state.lock().unreported.get_or_insert(Fault(cause.to_string()));
+    }
+
+    /// Frees all device memory except that of kept weights.
+    pub fn vacate(&self) {
+        self.between_ops(|state| state.engine.vacate());
+    }
+
+    /// Makes a change while no op holds a lease, so that all it frees is freed at once.
+    fn between_ops<T>(&self, change: impl FnOnce(&mut State<B>) -> T) -> T {
+        let turn = self.take_turn();
+        let mut state = self.state.lock();
+        while turn.is_some() && state.engine.has_leases() {
+            self.lease_ended.wait(&mut state);
+        }
+        let changed = change(&mut state);
+        self.carry_out_quietly(&mut state);
+        changed
+    }
+
+    /// Permission to wait for other threads. One that holds a lease never gets it, so no two
+    /// threads can wait for each other.
+    fn take_turn(&self) -> Option<MutexGuard<'_, ()>> {
+        (!lease::is_held_by_this_thread()).then(|| self.turnstile.lock())
+    }
+
+    /// Gives the engine what the budget leaves after the kept weights.
+    fn apply_budget(&self, state: &mut State<B>) {
+        let bytes = state.budget.for_groups(state.kept_bytes, state.engine.lean_budget());
+        state.engine.set_budget(bytes);
+    }
+}

@@ -1,0 +1,160 @@
+//! Gathers the counters into a report.
+
+use std::time::Duration;
+
+use burn_backend::Backend;
+
+use super::trace::Trace;
+use super::{Runtime, State};
+use crate::engine::{ModelId, Outlook};
+use crate::{MemorySize, ModelReport, Report};
+
+/// A step within this factor of its compute is not held up by the link.
+const COMPUTE_BOUND: f64 = 1.05;
+
+#[derive(Default)]
+pub(super) struct Totals {
+    pub models: u64,
+    pub peak_weight_bytes: u64,
+    pub streamed_bytes: u64,
+    pub transfers: u64,
+    pub lookups: u64,
+    pub temporary_copies: u64,
+    pub stall: Duration,
+}
+
+impl<B: Backend> Runtime<B> {
+    pub fn trace(&self) -> Option<Trace> {
+        let mut state = self.state.lock();
+        self.catch_up(&mut state);
+        state.trace.clone()
+    }
+
+    pub fn report(&self) -> Report {
+        let memory = self.transport.memory();
+        let mut state = self.state.lock();
+        self.catch_up(&mut state);
+        let outlook = state.engine.outlook();
+        let (engine, totals) = (&state.engine, &state.totals);
+        let counters = engine.counters();
+        let models: Vec<_> = state.models.keys().map(|&id| state.model_report(id)).collect();
+        let sum = |field: fn(&ModelReport) -> u64| models.iter().map(field).sum();
+        let (pinned_bytes, unpinned_bytes) = state.pinning();
+        let mut report = Report {
+            transport: self.transport.kind(),
+            model_bytes: sum(|model| model.model_bytes),
+            budget_bytes: state.kept_bytes + engine.budget(),
+            weight_bytes: state.kept_bytes + state.block_bytes,
+            peak_weight_bytes: totals.peak_weight_bytes,
+            kept_bytes: state.kept_bytes,
+            resident_bytes: sum(|model| model.resident_bytes),
+            window_bytes: engine.window_bytes(),
+            host_bytes: sum(|model| model.host_bytes),
+            pinned_bytes,
+            failed_pin_bytes: unpinned_bytes,
+            streamed_bytes: totals.streamed_bytes,
+            transfers: totals.transfers,
+            row_lookups: totals.lookups,
+            prefetch_hits: counters.hits,
+            prefetch_misses: counters.misses,
+            wrong_guesses: counters.wrong_guesses,
+            wasted_transfers: counters.wasted_copies,
+            over_budget_allocations: counters.overflows,
+            temporary_copies: totals.temporary_copies,
+            plans: counters.plans,
+            stall_seconds: totals.stall.as_secs_f64(),
+            link_bytes_per_second: engine.measured_link_speed(),
+            device_used_bytes: memory.map(|memory| memory.total - memory.free),
+            device_total_bytes: memory.map(|memory| memory.total),
+            predicted_step_seconds: None,
+            measured_step_seconds: engine.measured_step().map(|step| step.as_secs_f64()),
+            limit: String::new(),
+            models,
+        };
+        let prefetches = engine.prefetches();
+        drop(state);
+
+        // Forecasts take milliseconds, for which ops should not wait.
+        report.predicted_step_seconds = outlook.as_ref().map(|it| it.step().as_secs_f64());
+        report.limit = self.describe_limit(&report, outlook.as_ref(), prefetches);
+        report
+    }
+
+    fn describe_limit(
+        &self,
+        report: &Report,
+        outlook: Option<&Outlook>,
+        prefetches: bool,
+    ) -> String {
+        let all_weights = MemorySize::at_least(report.kept_bytes + self.group_bytes());
+        if report.models.iter().all(|model| model.offloaded_bytes == 0) {
+            return "Compute limits the run: every weight stays on the device.".to_owned();
+        }
+        if !prefetches {
+            return "Prefetch is off, so every op waits for its weights.".to_owned();
+        }
+        if !self.transport.copies_in_place() {
+            return format!(
+                "Uploads do not overlap compute on this backend. A budget of {all_weights} would end them."
+            );
+        }
+        let Some(outlook) = outlook else {
+            return "No step has repeated yet, so the limit is not known.".to_owned();
+        };
+        let compute = outlook.compute().as_secs_f64();
+        if outlook.step().as_secs_f64() <= COMPUTE_BOUND * compute {
+            return "Compute limits the run: a larger budget would gain little.".to_owned();
+        }
+        let for_groups = outlook.budget_for(COMPUTE_BOUND, report.budget_bytes - report.kept_bytes);
+        format!(
+            "The link limits the run. A budget of {} would bring a step to about {:.1} ms.",
+            MemorySize::at_least(report.kept_bytes + for_groups),
+            compute * 1e3
+        )
+    }
+
+    fn group_bytes(&self) -> u64 {
+        self.state.lock().groups.values().map(|record| record.spec.bytes).sum()
+    }
+}
+
+impl<B: Backend> State<B> {
+    fn model_report(&self, id: ModelId) -> ModelReport {
+        let model = &self.models[&id];
+        let mut report = ModelReport {
+            name: model.name.clone(),
+            model_bytes: model.kept_data_bytes,
+            kept_bytes: model.kept_bytes,
+            resident_bytes: 0,
+            offloaded_bytes: 0,
+            host_bytes: 0,
+            groups: 0,
+        };
+        for (&group, record) in self.groups.iter().filter(|(_, record)| record.model == id) {
+            let weights = record.cargo.weights();
+            report.model_bytes += weights.map(|it| it.layout().data_bytes() as u64).sum::<u64>();
+            report.host_bytes += record.cargo.bytes();
+            report.groups += 1;
+            match self.engine.is_resident(group) {
+                true => report.resident_bytes += record.spec.bytes,
+                false => report.offloaded_bytes += record.spec.bytes,
+            }
+        }
+        report
+    }
+
+    /// The bytes that are pinned, and those that should be and could not.
+    fn pinning(&self) -> (u64, u64) {
+        let (mut pinned, mut failed) = (0, 0);
+        for cargo in self.groups.values().map(|record| &record.cargo) {
+            for (weight, pin) in cargo.weights().zip(cargo.pins.get().into_iter().flatten()) {
+                match pin {
+                    Ok(Some(_)) => pinned += weight.bytes().len() as u64,
+                    Ok(None) => {}
+                    Err(_) => failed += weight.bytes().len() as u64,
+                }
+            }
+        }
+        (pinned, failed)
+    }
+}

@@ -1,0 +1,104 @@
+//! A device that lets the runtime down.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use burn_flex::Flex;
+
+use super::models::Zoo;
+use super::support::{assert_same_steps, zoo};
+use super::{Behaviour, Offloaded, budget, simulated};
+use crate::transport::simulated::Simulated;
+use crate::{Aliasing, Error, Offload};
+
+fn loaded(
+    bytes: u64,
+    behaviour: Behaviour,
+) -> (Offload<Flex>, Simulated, Zoo<Offloaded>, Zoo<Flex>) {
+    let (offload, device) = simulated(&budget(bytes), behaviour);
+    let (reference, weights) = zoo::<Flex>(&Default::default());
+    let model = offload.load(Zoo::new(&Default::default()), &mut weights.store()).unwrap();
+    (offload, device, model, reference)
+}
+
+fn panic_of<T>(run: impl FnOnce() -> T) -> String {
+    let panic = catch_unwind(AssertUnwindSafe(run)).err().expect("it should have panicked");
+    *panic.downcast().unwrap()
+}
+
+#[test]
+fn a_refused_pin_is_reported_and_changes_no_number() {
+    let behaviour = Behaviour { failing_pin: Some(3), ..Behaviour::default() };
+    let (offload, device, model, reference) = loaded(50_000, behaviour);
+    assert_same_steps(&model, &reference, 4);
+
+    let report = offload.report();
+    assert!(report.failed_pin_bytes > 0 && report.to_string().contains("failed for"), "{report}");
+    assert_eq!(device.races(), [""; 0]);
+}
+
+#[test]
+fn a_failed_copy_panics_with_the_path_and_the_cause_from_then_on() {
+    let behaviour = Behaviour { failing_copy: Some(5), ..Behaviour::default() };
+    let (_offload, _, model, _) = loaded(50_000, behaviour);
+    for step in 0..2 {
+        let message = panic_of(|| model.forward(step));
+        assert!(message.starts_with("could not bring `") && message.ends_with("the link is down"));
+    }
+}
+
+#[test]
+fn a_device_with_less_than_the_budget_lowers_it() {
+    let (offload, device, model, reference) = loaded(200_000, Behaviour::default());
+    device.ledger.lock().foreign = Behaviour::default().total_memory - 45_000;
+    assert_same_steps(&model, &reference, 4);
+    let report = offload.report();
+    assert!(report.budget_bytes - report.kept_bytes <= 45_000, "{report}");
+    assert_eq!(device.races(), [""; 0]);
+}
+
+#[test]
+fn a_full_device_fails_the_op_and_the_model_runs_once_there_is_room() {
+    let (_offload, device, model, reference) = loaded(50_000, Behaviour::default());
+    device.ledger.lock().foreign = Behaviour::default().total_memory;
+    let message = panic_of(|| model.forward(0));
+    assert!(message.contains("`positions`") && message.contains("out of memory"), "{message}");
+
+    device.ledger.lock().foreign = 0;
+    assert_same_steps(&model, &reference, 3);
+    assert_eq!(device.races(), [""; 0]);
+}
+
+#[test]
+fn a_restore_that_does_not_fit_hands_the_model_back() {
+    let (offload, device, model, reference) = loaded(50_000, Behaviour::default());
+    device.ledger.lock().foreign = Behaviour::default().total_memory - 50_000;
+    let refused = offload.restore(model).unwrap_err();
+    assert!(matches!(refused.error(), Error::DeviceFull { .. }), "{refused}");
+    assert_same_steps(&refused.into_model(), &reference, 2);
+}
+
+#[test]
+fn a_panic_inside_an_op_leaves_no_lease_behind() {
+    let (offload, device, model, reference) = loaded(50_000, Behaviour::default());
+    let weight = model.scales.val().into_primitive().tensor();
+    let kernel = "my kernel";
+    panic_of(|| Offloaded::with_inner([weight], Aliasing::Never, |_| panic!("{kernel} failed")));
+
+    offload.release();
+    assert_eq!(device.ledger.lock().allocated, 0);
+    assert_same_steps(&model, &reference, 2);
+}
+
+#[test]
+fn dropping_everything_with_copies_in_flight_frees_it_all() {
+    let behaviour = Behaviour { copy_delay: Duration::from_millis(20), ..Behaviour::default() };
+    let (offload, device, model, _) = loaded(70_000, behaviour);
+    drop(offload);
+    let _ = model.positions.val().sum();
+    drop(model);
+
+    assert_eq!(device.races(), [""; 0]);
+    let ledger = device.ledger.lock();
+    assert_eq!((ledger.allocated, ledger.pinned_bytes), (0, 0));
+}

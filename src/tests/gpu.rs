@@ -1,0 +1,234 @@
+//! The CUDA transport on a real card: `cargo test --lib gpu -- --ignored --test-threads 1`.
+
+use std::sync::Arc;
+use std::thread;
+
+use burn::prelude::*;
+use burn::tensor::Distribution;
+use burn_backend::StreamId;
+use burn_cubecl::CubeBackend;
+use cubecl::cuda::{CudaDevice, CudaRuntime};
+
+use super::aliases::check_kept_results;
+use super::budget;
+use super::models::{KvCache, LlamaConfig, StackConfig, Zoo};
+use super::support::{Weights, assert_same_steps, is_same, zoo};
+use crate::runtime::Runtime;
+use crate::storage::{HostWeight, Layout, Padding};
+use crate::transport::{self, Block, DeviceMemory, Fault, Pin, Signal, Transport, signalled};
+use crate::{Error, Grouping, MemorySize, ModelOptions, Offload, OffloadBackend, TransportKind};
+
+type Unfused = CubeBackend<CudaRuntime, f32, i32, u8>;
+type Fused = burn_fusion::Fusion<Unfused>;
+
+const DEVICE: CudaDevice = CudaDevice { index: 0 };
+const MIB: u64 = 1 << 20;
+
+macro_rules! fused_and_unfused {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[test]
+            #[ignore = "needs a CUDA card"]
+            fn fused() {
+                super::$test::<super::Fused>();
+            }
+
+            #[test]
+            #[ignore = "needs a CUDA card"]
+            fn unfused() {
+                super::$test::<super::Unfused>();
+            }
+        }
+    )*};
+}
+
+fused_and_unfused!(
+    the_release_fence_is_what_keeps_numbers_right,
+    every_grouping_gives_the_resident_numbers,
+    decoding_gives_the_resident_logits,
+    kept_results_do_not_change,
+    threads_share_a_tight_budget,
+    memory_goes_back_to_the_driver,
+);
+
+/// The real transport, except that its fences pass at once.
+struct Unfenced<B: Backend>(Arc<dyn Transport<B>>);
+
+impl<B: Backend> Transport<B> for Unfenced<B> {
+    fn fence(&self, stream: StreamId) -> Result<Signal, Fault> {
+        // Waiting elsewhere still sends the ops off, and leaks no event.
+        thread::spawn(self.0.fence(stream)?);
+        Ok(signalled())
+    }
+
+    fn kind(&self) -> TransportKind {
+        self.0.kind()
+    }
+
+    fn padding(&self) -> Padding {
+        self.0.padding()
+    }
+
+    fn copies_in_place(&self) -> bool {
+        self.0.copies_in_place()
+    }
+
+    fn lookup_cost(&self, bytes: u64) -> u64 {
+        self.0.lookup_cost(bytes)
+    }
+
+    fn memory(&self) -> Option<DeviceMemory> {
+        self.0.memory()
+    }
+
+    fn pin(&self, weight: &Arc<HostWeight>) -> Result<Option<Pin>, Fault> {
+        self.0.pin(weight)
+    }
+
+    fn allocate(&self, bytes: u64) -> Result<Arc<dyn Block<B>>, Fault> {
+        self.0.allocate(bytes)
+    }
+
+    fn reclaim(&self) {
+        self.0.reclaim();
+    }
+}
+
+fn the_release_fence_is_what_keeps_numbers_right<B: Backend<Device = CudaDevice>>() {
+    const STEPS: usize = 6;
+    // Kernels take far longer than copies here, and no matrix keeps its place in the window.
+    let config = StackConfig { blocks: 7, width: 1024, hidden: 1024 };
+    let weights = Weights::of(&config.init::<B>(&DEVICE));
+    let input = Tensor::<B, 2>::random([32_768, 1024], Distribution::Default, &DEVICE);
+    let expected = weights.fill(config.init::<B>(&DEVICE)).forward(input.clone());
+    let input = Tensor::<OffloadBackend<B>, 2>::from_data(input.into_data(), &DEVICE);
+
+    let wrong_steps = |transport| {
+        let runtime = Runtime::over(transport, &DEVICE, &budget(13 * MIB)).unwrap();
+        let offload = Offload { runtime: Arc::new(runtime) };
+        let model = offload.load(config.init(&DEVICE), &mut weights.store()).unwrap();
+        let outputs: Vec<_> = (0..STEPS).map(|_| model.forward(input.clone())).collect();
+        outputs.into_iter().filter(|output| !is_same(output.clone(), expected.clone())).count()
+    };
+    let cuda = transport::open::<B>(&DEVICE).unwrap();
+    assert_eq!(wrong_steps(cuda.clone()), 0);
+    assert!(wrong_steps(Arc::new(Unfenced(cuda))) > 0);
+}
+
+fn every_grouping_gives_the_resident_numbers<B: Backend<Device = CudaDevice>>() {
+    let (reference, weights) = zoo::<B>(&DEVICE);
+    for grouping in [Grouping::Auto, Grouping::Leaf, Grouping::Blocks(2)] {
+        for (bytes, prefetch) in [(48_000, true), (80_000, true), (MIB, true), (MIB, false)] {
+            let offload =
+                Offload::<B>::new(&DEVICE, budget(bytes).with_prefetch(prefetch)).unwrap();
+            let loader = offload.with_options(ModelOptions::new().with_grouping(grouping.clone()));
+            let model = loader.apply(weights.fill(Zoo::new(&DEVICE))).unwrap();
+            assert_same_steps(&model, &reference, 20);
+
+            let report = offload.report();
+            assert_eq!(report.transport, TransportKind::Cuda);
+            assert!(report.peak_weight_bytes <= bytes && report.failed_pin_bytes == 0, "{report}");
+            assert!(Weights::of(&model) == weights);
+            assert_same_steps(&offload.restore(model).unwrap(), &reference, 1);
+        }
+    }
+}
+
+fn decoding_gives_the_resident_logits<B: Backend<Device = CudaDevice>>() {
+    let config = LlamaConfig {
+        vocab_size: 32_768,
+        hidden_size: 128,
+        intermediate_size: 384,
+        num_hidden_layers: 4,
+        num_attention_heads: 4,
+        num_key_value_heads: Some(2),
+        ..LlamaConfig::default()
+    };
+    let weights = Weights::of(&config.init::<B>(&DEVICE));
+    let reference = weights.fill(config.init::<B>(&DEVICE));
+    let offload = Offload::<B>::new(&DEVICE, budget(17 * MIB)).unwrap();
+    let model = offload.load(config.init(&DEVICE), &mut weights.store()).unwrap();
+    let mut caches = (KvCache::new(&config, &DEVICE), KvCache::new(&config, &DEVICE));
+    for token in (0..100).map(|step| [step * 301]) {
+        let expected = reference.forward(&token, &mut caches.1);
+        assert!(is_same(model.forward(&token, &mut caches.0), expected), "token {token:?}");
+    }
+    assert_eq!(offload.report().row_lookups, 100);
+}
+
+fn kept_results_do_not_change<B: Backend<Device = CudaDevice>>() {
+    check_kept_results(&Offload::<B>::new(&DEVICE, budget(MIB).with_prefetch(false)).unwrap());
+}
+
+fn threads_share_a_tight_budget<B: Backend<Device = CudaDevice>>() {
+    let (reference, weights) = zoo::<B>(&DEVICE);
+    let expected: Vec<_> = (0..40).map(|step| reference.forward(step).into_data()).collect();
+    let offload = Offload::<B>::new(&DEVICE, budget(48_000)).unwrap();
+    let model = offload.load(Zoo::new(&DEVICE), &mut weights.store()).unwrap();
+    thread::scope(|scope| {
+        for (model, expected) in (0..4).map(|_| (model.clone(), &expected)) {
+            scope.spawn(move || {
+                for (step, expected) in expected.iter().enumerate() {
+                    assert!(model.forward(step).into_data() == *expected, "step {step}");
+                }
+            });
+        }
+    });
+    assert!(offload.report().peak_weight_bytes <= 48_000);
+}
+
+fn memory_goes_back_to_the_driver<B: Backend<Device = CudaDevice>>() {
+    /// The driver hands memory out in large pieces.
+    const SLACK: u64 = 80 * MIB;
+    let config = StackConfig { blocks: 8, width: 4096, hidden: 4096 };
+    let offload = Offload::<B>::new(&DEVICE, budget(1100 * MIB)).unwrap();
+    let input = Tensor::<OffloadBackend<B>, 2>::ones([16, 4096], &DEVICE);
+    let used = || offload.report().device_used_bytes.unwrap();
+    let model = config.init::<OffloadBackend<B>>(&DEVICE);
+    let expected = model.forward(input.clone()).into_data();
+    let run = |model: &super::models::Stack<_>| {
+        (0..4).for_each(|_| assert!(model.forward(input.clone()).into_data() == expected));
+    };
+
+    let resident = used();
+    let model = offload.apply(model).unwrap();
+    assert!(used() + 1024 * MIB <= resident + SLACK, "{} after {resident}", used());
+    run(&model);
+    let full = used();
+    let assert_holds = |mebibytes: u64| {
+        let expected = full - (1024 - mebibytes) * MIB;
+        assert!(used() <= expected + SLACK, "{} is in use, not {expected}", used());
+    };
+    offload.set_weight_budget(MemorySize::bytes(300 * MIB)).unwrap();
+    assert_holds(300);
+    run(&model);
+    assert_holds(300);
+    offload.release();
+    assert_holds(0);
+    run(&model);
+    drop(model);
+    assert_holds(0);
+}
+
+#[test]
+#[ignore = "needs a CUDA card"]
+fn weights_have_the_strides_that_an_upload_gives() {
+    let padding = transport::open::<Unfused>(&DEVICE).unwrap().padding();
+    for shape in
+        [&[5][..], &[3, 1], &[3, 3], &[7, 24], &[7, 44], &[3, 576], &[4, 5, 3], &[2, 3, 1, 1]]
+    {
+        for dtype in [burn::tensor::DType::F32, burn::tensor::DType::BF16] {
+            let data = TensorData::zeros::<f32, _>(shape.to_vec()).convert_dtype(dtype);
+            let layout = Layout::new(data.shape.clone(), dtype, padding);
+            let uploaded =
+                <Unfused as burn_backend::ops::FloatTensorOps<_>>::float_from_data(data, &DEVICE);
+            assert_eq!(uploaded.meta.strides().to_vec(), layout.strides(), "{shape:?} {dtype:?}");
+        }
+    }
+}
+
+#[test]
+fn a_card_that_is_not_there_is_an_error() {
+    let error = Offload::<Unfused>::new(&CudaDevice { index: 99 }, budget(MIB)).unwrap_err();
+    assert!(matches!(error, Error::Device { .. }), "{error}");
+}

@@ -1,0 +1,130 @@
+//! The calls that go straight to the CUDA driver. CubeCL copies every upload through pageable
+//! memory, which is why weights bypass it.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
+
+use crate::storage::HostWeight;
+use crate::transport::{DeviceMemory, Fault, Parcel, Signal};
+
+impl From<DriverError> for Fault {
+    fn from(error: DriverError) -> Self {
+        Self(format!("the CUDA driver reports {error}"))
+    }
+}
+
+/// Memory on the link's device.
+///
+/// # Safety
+///
+/// `span` must return the address and length of an allocation that lasts as long as `self`.
+pub(super) unsafe trait DeviceSpan: Send + Sync + 'static {
+    fn span(&self) -> (u64, u64);
+}
+
+/// A copy stream in the primary context, which is the one that CubeCL uses.
+pub(super) struct Link {
+    context: Arc<CudaContext>,
+    stream: Arc<CudaStream>,
+}
+
+impl Link {
+    pub fn open(ordinal: usize) -> Result<Self, Fault> {
+        // SAFETY: this only tries to load the driver's library, as every call below would.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(Fault("no CUDA driver is installed".to_owned()));
+        }
+        let context = CudaContext::new(ordinal)?;
+        // SAFETY: likewise, for the compiler that CubeCL needs for every kernel.
+        if !unsafe { cudarc::nvrtc::sys::is_culib_present() } {
+            return Err(Fault("NVRTC is missing; install the CUDA toolkit".to_owned()));
+        }
+        Ok(Self { stream: context.new_stream()?, context })
+    }
+
+    pub fn make_current(&self) -> Result<(), Fault> {
+        Ok(self.context.bind_to_thread()?)
+    }
+
+    pub fn memory(&self) -> Result<DeviceMemory, Fault> {
+        self.make_current()?;
+        let (free, total) = result::mem_get_info()?;
+        Ok(DeviceMemory { free: free as u64, total: total as u64 })
+    }
+
+    pub fn pin(&self, weight: &Arc<HostWeight>) -> Result<Pinned, Fault> {
+        self.make_current()?;
+        let bytes = weight.bytes();
+        // SAFETY: the range is the weight's own mapping, which `Pinned` keeps alive until it has
+        // been unregistered. Registering locks the pages and does not write to them.
+        unsafe { sys::cuMemHostRegister_v2(bytes.as_ptr().cast_mut().cast(), bytes.len(), 0) }
+            .result()?;
+        Ok(Pinned { context: self.context.clone(), weight: weight.clone() })
+    }
+
+    /// Starts the copies. Nothing may use those parts of `target` until the signal.
+    pub fn copy(
+        &self,
+        target: Arc<impl DeviceSpan>,
+        parcels: Vec<Parcel>,
+    ) -> Result<Signal, Fault> {
+        self.make_current()?;
+        let (address, length) = target.span();
+        let mut flight = InFlight { stream: Some(self.stream.clone()), _target: target, parcels };
+        for Parcel { offset, weight } in &flight.parcels {
+            let bytes = weight.bytes();
+            assert!(offset + bytes.len() as u64 <= length, "a weight must lie within its block");
+            // SAFETY: the destination is inside `target`, as just checked. `flight` owns both
+            // ends and does not let go of them before the copy ends. The source never changes.
+            unsafe { result::memcpy_htod_async(address + offset, bytes, self.stream.cu_stream()) }?;
+        }
+        let copied = self.stream.record_event(None)?;
+        Ok(Box::new(move || {
+            copied.synchronize()?;
+            flight.land();
+            Ok(())
+        }))
+    }
+}
+
+/// Both ends of copies that may still be running.
+struct InFlight<T> {
+    /// Absent once they are known to have ended.
+    stream: Option<Arc<CudaStream>>,
+    _target: Arc<T>,
+    parcels: Vec<Parcel>,
+}
+
+impl<T> InFlight<T> {
+    fn land(&mut self) {
+        self.stream = None;
+    }
+}
+
+impl<T> Drop for InFlight<T> {
+    fn drop(&mut self) {
+        if let Some(stream) = &self.stream {
+            // An error means that the context is dead, and then no copy is running either.
+            let _ = stream.synchronize();
+        }
+    }
+}
+
+pub(super) struct Pinned {
+    context: Arc<CudaContext>,
+    weight: Arc<HostWeight>,
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        let start = self.weight.bytes().as_ptr().cast_mut().cast();
+        let unpinned = self.context.bind_to_thread().and_then(|()| {
+            // SAFETY: `Link::pin` registered this address, and the mapping is still alive.
+            unsafe { sys::cuMemHostUnregister(start) }.result()
+        });
+        if let Err(error) = unpinned {
+            tracing::warn!(%error, "could not unpin a weight");
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Moves bytes to a device and makes fences.
+
+#[cfg(feature = "cuda")]
+mod cuda;
+mod portable;
+#[cfg(test)]
+pub(crate) mod simulated;
+
+use std::sync::Arc;
+
+use burn_backend::tensor::FloatTensor;
+use burn_backend::{Backend, StreamId};
+use serde::{Deserialize, Serialize};
+
+use crate::storage::{Axes, HostWeight, Layout, Padding};
+
+/// The way in which weights reach the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum TransportKind {
+    /// Pinned host memory and a copy stream, which overlaps copies with compute.
+    Cuda,
+    /// The backend's own `from_data`, called when an op needs the weight.
+    Portable,
+}
+
+/// Why the device, its driver or a worker failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Fault(pub String);
+
+impl Fault {
+    /// Runs code that reports failure by panicking.
+    pub fn catch<T>(run: impl FnOnce() -> Result<T, Self>) -> Result<T, Self> {
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(run)).unwrap_or_else(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied());
+            Err(Self(text.unwrap_or("a panic without a message").to_owned()))
+        })
+    }
+}
+
+/// Blocks until something on the device has finished.
+pub(crate) type Signal = Box<dyn FnOnce() -> Result<(), Fault> + Send>;
+
+pub(crate) fn signalled() -> Signal {
+    Box::new(|| Ok(()))
+}
+
+/// Host memory stays pinned for as long as this lives.
+pub(crate) type Pin = Box<dyn Send + Sync>;
+
+/// The driver's figures for the whole device, over all processes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DeviceMemory {
+    pub free: u64,
+    pub total: u64,
+}
+
+/// A weight, and where in a block it goes.
+pub(crate) struct Parcel {
+    pub offset: u64,
+    pub weight: Arc<HostWeight>,
+}
+
+pub(crate) trait Transport<B: Backend>: Send + Sync {
+    fn kind(&self) -> TransportKind;
+
+    fn padding(&self) -> Padding;
+
+    /// Whether blocks are real memory that copies overwrite. If so, a result that aliases a
+    /// weight is in danger, and the time that a copy takes tells the link's speed.
+    fn copies_in_place(&self) -> bool;
+
+    /// How many bytes could stream in the time it takes to look `bytes` up on the host instead.
+    fn lookup_cost(&self, bytes: u64) -> u64;
+
+    fn memory(&self) -> Option<DeviceMemory>;
+
+    /// Returns nothing where pinning would not help.
+    fn pin(&self, weight: &Arc<HostWeight>) -> Result<Option<Pin>, Fault>;
+
+    fn allocate(&self, bytes: u64) -> Result<Arc<dyn Block<B>>, Fault>;
+
+    /// Hands the memory of dropped blocks back to the driver.
+    fn reclaim(&self);
+
+    /// Sends off the stream's queued ops, and signals when they have run. An error may be an
+    /// earlier op's, in which case a second call succeeds.
+    fn fence(&self, stream: StreamId) -> Result<Signal, Fault>;
+}
+
+/// One device allocation.
+pub(crate) trait Block<B: Backend>: Send + Sync {
+    /// Starts copying, after all earlier copies. The signal keeps both ends alive until then.
+    fn write(self: Arc<Self>, parcels: Vec<Parcel>) -> Result<Signal, Fault>;
+
+    /// A tensor over a parcel whose copy has finished. No op will write to it in place.
+    fn tensor(&self, offset: u64, layout: &Layout, axes: &Axes) -> FloatTensor<B>;
+}
+
+/// The fastest transport that `B` can use.
+pub(crate) fn open<B: Backend>(device: &B::Device) -> Result<Arc<dyn Transport<B>>, Fault> {
+    #[cfg(feature = "cuda")]
+    if let Some(cuda) = cuda::Cuda::open::<B>(device)? {
+        return Ok(Arc::new(cuda));
+    }
+    Ok(Arc::new(portable::Portable::<B>::new(device.clone())))
+}
+
+/// Shows a tensor's stored axes in the order `axes`.
+pub(crate) fn arrange<B: Backend>(stored: FloatTensor<B>, axes: &Axes) -> FloatTensor<B> {
+    match axes.order() {
+        Some(order) => B::float_permute(stored, order),
+        None => stored,
+    }
+}

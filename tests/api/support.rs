@@ -1,0 +1,62 @@
+//! Gives a plain model and an offloaded one the same weights.
+
+use burn::module::{ModuleMapper, Param};
+use burn::prelude::*;
+use burn::tensor::Distribution;
+use burn_store::{ModuleSnapshot, SafetensorsStore};
+
+use super::models::Zoo;
+
+/// A model's weights as a safetensors file in memory.
+#[derive(Clone, PartialEq)]
+pub struct Weights(pub Vec<u8>);
+
+impl Weights {
+    pub fn of<B: Backend>(model: &impl Module<B>) -> Self {
+        let mut store = SafetensorsStore::from_bytes(None).clear_metadata();
+        model.save_into(&mut store).unwrap();
+        Self(store.get_bytes().unwrap())
+    }
+
+    pub fn store(&self) -> SafetensorsStore {
+        SafetensorsStore::from_bytes(Some(self.0.clone()))
+    }
+
+    pub fn fill<B: Backend, M: Module<B>>(&self, mut model: M) -> M {
+        model.load_from(&mut self.store()).unwrap();
+        model
+    }
+}
+
+/// A resident zoo in which no two weights are alike, except the tied ones.
+pub fn zoo<B: Backend>(device: &B::Device) -> (Zoo<B>, Weights) {
+    struct Jitter;
+
+    impl<B: Backend> ModuleMapper<B> for Jitter {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<B, D>>) -> Param<Tensor<B, D>> {
+            param.map(|it| it.random_like(Distribution::Uniform(0.0, 0.1)) + it)
+        }
+    }
+
+    let mut model = Zoo::<B>::new(device).map(&mut Jitter);
+    model.head = model.tokens.weight.clone();
+    let weights = Weights::of(&model);
+    (weights.fill(Zoo::new(device)), weights)
+}
+
+/// Bit for bit, and without the NaN that would hide a difference.
+pub fn is_same<A: Backend, B: Backend, const D: usize>(
+    found: Tensor<A, D>,
+    expected: Tensor<B, D>,
+) -> bool {
+    let expected = expected.into_data();
+    assert!(expected.iter::<f32>().all(f32::is_finite));
+    found.into_data() == expected
+}
+
+#[track_caller]
+pub fn assert_same_steps<A: Backend, B: Backend>(found: &Zoo<A>, expected: &Zoo<B>, steps: usize) {
+    for step in 0..steps {
+        assert!(is_same(found.forward(step), expected.forward(step)), "step {step} differs");
+    }
+}
