@@ -6,12 +6,15 @@
 use std::time::Duration;
 
 use super::lookahead::Lookahead;
-use super::{Engine, GroupId, Stream};
+use super::{Engine, GroupId, Stream, Streaming};
 
 impl Engine {
     /// Whether to put off asking for an announced op's groups. Ask again after a release, or a
     /// little later. It ends within one step of the other stream, or when that goes quiet.
     pub(crate) fn holds_back(&mut self, stream: Stream, needed: &[GroupId], now: Duration) -> bool {
+        if self.streaming == Streaming::Serial {
+            return false;
+        }
         self.purge();
         self.wake(stream, now);
         let is_coming =

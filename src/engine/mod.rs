@@ -57,10 +57,22 @@ pub(crate) struct Grant {
     pub ready_after: CopyId,
 }
 
+/// How copies relate to compute.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Streaming {
+    /// Copies run ahead of their ops, beside the compute.
+    #[default]
+    Overlapped,
+    /// The device cannot do both at once, so only residency saves time.
+    Serial,
+    /// One op's groups are on the device at a time, whatever the budget.
+    OnDemand,
+}
+
 #[derive(Default)]
 pub(crate) struct Engine {
     budget: u64,
-    prefetches: bool,
+    streaming: Streaming,
     groups: Groups,
     /// Groups have been removed, and histories still name them.
     needs_purge: bool,
@@ -78,9 +90,8 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    /// Without `prefetches` the engine holds one op's groups at a time, whatever the budget.
-    pub fn new(budget: u64, prefetches: bool) -> Self {
-        Self { budget, prefetches, ..Self::default() }
+    pub fn new(budget: u64, streaming: Streaming) -> Self {
+        Self { budget, streaming, ..Self::default() }
     }
 
     /// Adds a model's groups, given in the order in which it declares them.
@@ -158,7 +169,7 @@ impl Engine {
         if std::mem::take(&mut self.lookahead(stream).probe_needs_fence) || will_stall {
             self.tracker.fence(stream);
         }
-        if self.prefetches {
+        if self.streaming != Streaming::OnDemand {
             self.prefetch(stream, now);
         }
         Some(grant)
@@ -180,6 +191,13 @@ impl Engine {
         lookahead.leases -= 1;
         lookahead.last_active = now;
         lookahead.unfenced_bytes += window_bytes;
+    }
+
+    /// Gives back what an op took beyond the budget, once its lease has ended.
+    pub fn repay(&mut self) {
+        if self.tracker.allocated() > self.budget {
+            self.tidy(&[]);
+        }
     }
 
     /// What the calls so far have decided. Take it after each call.
@@ -225,8 +243,8 @@ impl Engine {
         self.tracker.has_leases()
     }
 
-    pub fn prefetches(&self) -> bool {
-        self.prefetches
+    pub fn streaming(&self) -> Streaming {
+        self.streaming
     }
 
     pub fn budget(&self) -> u64 {

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use super::plan::{self, Plan, Use, Workload};
-use super::{Engine, GroupId, ModelId, Stream};
+use super::{Engine, GroupId, ModelId, Stream, Streaming};
 
 /// A new plan must promise a step this much shorter, which keeps plans from oscillating.
 const WORTHWHILE: f64 = 0.98;
@@ -99,7 +99,11 @@ impl Engine {
     pub(crate) fn outlook(&mut self) -> Option<Outlook> {
         self.purge();
         self.replan_if_invalid();
-        let (workload, members) = self.workload(&self.review.cycle);
+        let (mut workload, members) = self.workload(&self.review.cycle);
+        if self.streaming == Streaming::Serial {
+            // Its copies were timed as a part of their ops.
+            workload.link_speed = f64::INFINITY;
+        }
         let plan = self.plan_over(&members);
         (workload.compute() > 0.0).then_some(Outlook { workload, plan })
     }
@@ -165,7 +169,7 @@ impl Engine {
         let models_before = std::mem::take(&mut self.review.models);
         self.review.cycle = self.concurrent_cycles(stream, now);
         self.review.models = self.models_of(&self.review.cycle);
-        if !self.prefetches || self.groups.total_bytes() <= self.budget {
+        if self.streaming == Streaming::OnDemand || self.groups.total_bytes() <= self.budget {
             return;
         }
         let (workload, members) = self.workload(&self.review.cycle);
@@ -183,7 +187,7 @@ impl Engine {
         self.review.basis = basis;
         let candidate = plan::choose(&workload, self.budget);
         let present = plan::forecast(&workload, &self.plan_over(&members));
-        if must_change || plan::forecast(&workload, &candidate) < WORTHWHILE * present {
+        if is_new || must_change || plan::forecast(&workload, &candidate) < WORTHWHILE * present {
             self.adopt(&members, candidate);
             self.tracker.clear_window();
         }
@@ -227,6 +231,7 @@ impl Engine {
             uses: cycle.iter().zip(before).map(&mut describe).collect(),
             sizes: members.iter().map(|&id| self.groups[id].bytes).collect(),
             link_speed: self.timing.link_speed(),
+            overlaps: self.streaming != Streaming::Serial,
             least_window: self.review.widest_op.min(self.budget),
         };
         (workload, members)
@@ -247,11 +252,12 @@ impl Engine {
     }
 
     fn adopt(&mut self, members: &[GroupId], plan: Plan) {
-        let everything_fits = self.prefetches && self.groups.total_bytes() <= self.budget;
+        let is_on_demand = self.streaming == Streaming::OnDemand;
+        let everything_fits = !is_on_demand && self.groups.total_bytes() <= self.budget;
         self.groups.iter_mut().for_each(|group| group.resident = everything_fits);
         if everything_fits {
             self.window_bytes = 0;
-        } else if !self.prefetches {
+        } else if is_on_demand {
             self.window_bytes = self.groups.largest().max(self.review.widest_op).min(self.budget);
         } else {
             for (&id, &resident) in members.iter().zip(&plan.resident) {

@@ -85,7 +85,7 @@ impl<B: Backend> Loader<B> {
             Ok(self.meter(&inventory))
         });
         match checked {
-            Ok(meter) => self.adopt(model, &meter).inspect(|_| self.free_pool()),
+            Ok(meter) => self.adopt(model, &meter),
             Err(error) => Err(Refused::new(error, model)),
         }
     }
@@ -104,6 +104,7 @@ impl<B: Backend> Loader<B> {
     {
         let inventory = Inventory::of(model, self.runtime.padding());
         inventory.check_is_fresh_on(self.runtime.device())?;
+        Patterns::new(&self.options.allow_missing, inventory.paths())?;
         let choices = Choices::new(&inventory, &self.options)?;
         Ok((inventory, choices))
     }
@@ -135,6 +136,8 @@ impl<B: Backend> Loader<B> {
         meter: &Meter,
     ) -> Result<M, Refused<M>> {
         let model = move_to_host(&self.runtime, model, &mut meter.counter())?;
+        // Done before the kept weights return, which would each hold a large piece in place.
+        self.free_pool();
         let registered = self.survey(&model).and_then(|(inventory, choices)| {
             let others = self.runtime.commitments();
             let arrangement = choices.pick(&others);

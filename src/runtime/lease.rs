@@ -137,6 +137,11 @@ impl<B: Backend> Drop for Lease<B> {
         let state = &mut *runtime.state.lock();
         state.engine.release(self.stream, &self.groups, self.ready, runtime.workers.now());
         state.note_stall(self.stream, self.groups[0], self.asked..self.ready);
+        // Fusion skips drops on a panicking thread, so then this is left to the next op.
+        if !std::thread::panicking() {
+            state.engine.repay();
+            runtime.carry_out_quietly(state);
+        }
         runtime.lease_ended.notify_all();
     }
 }
@@ -163,8 +168,7 @@ impl<B: Backend> Runtime<B> {
         groups: &[GroupId],
     ) {
         let start = self.workers.now();
-        let may_wait = turn.is_some() && self.transport.copies_in_place();
-        if !(may_wait && state.engine.holds_back(stream, groups, start)) {
+        if !(turn.is_some() && state.engine.holds_back(stream, groups, start)) {
             return;
         }
         *turn = None;

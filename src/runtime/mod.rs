@@ -25,7 +25,7 @@ pub(crate) use lease::{Lease, Request};
 pub(crate) use models::{Commitments, GroupContents, ModelClaim, ModelContents};
 pub(crate) use weight::{Home, Weight};
 
-use crate::engine::{BlockId, Engine, GroupId, ModelId};
+use crate::engine::{BlockId, Engine, GroupId, ModelId, Streaming};
 use crate::transport::{self, Fault, Transport};
 use crate::{Error, MemorySize, OffloadConfig};
 use actions::HeldBlock;
@@ -79,8 +79,13 @@ impl<B: Backend> Runtime<B> {
         device: &B::Device,
         config: &OffloadConfig,
     ) -> Result<Self, Error> {
+        let streaming = match (config.prefetch, transport.copies_in_place()) {
+            (true, true) => Streaming::Overlapped,
+            (true, false) => Streaming::Serial,
+            (false, _) => Streaming::OnDemand,
+        };
         let state = State {
-            engine: Engine::new(0, config.prefetch),
+            engine: Engine::new(0, streaming),
             budget: Budget::new(config, transport.memory())?,
             blocks: HashMap::new(),
             block_bytes: 0,

@@ -105,7 +105,7 @@ impl<B: Backend> Runtime<B> {
         let held = state.kept_bytes + state.block_bytes;
         let prospect = state.budget.prospect(self.transport.memory(), held);
         let kept_bytes = kept_bytes + state.kept_bytes;
-        let mut engine = Engine::new(0, state.engine.prefetches());
+        let mut engine = Engine::new(0, state.engine.streaming());
         drop(state);
 
         let groups = engine.add_model(ModelId(0), specs);

@@ -6,7 +6,7 @@ use burn_backend::Backend;
 
 use super::trace::Trace;
 use super::{Runtime, State};
-use crate::engine::{ModelId, Outlook};
+use crate::engine::{ModelId, Outlook, Streaming};
 use crate::{MemorySize, ModelReport, Report};
 
 /// A step within this factor of its compute is not held up by the link.
@@ -71,12 +71,12 @@ impl<B: Backend> Runtime<B> {
             limit: String::new(),
             models,
         };
-        let prefetches = engine.prefetches();
+        let streaming = engine.streaming();
         drop(state);
 
         // Forecasts take milliseconds, for which ops should not wait.
         report.predicted_step_seconds = outlook.as_ref().map(|it| it.step().as_secs_f64());
-        report.limit = self.describe_limit(&report, outlook.as_ref(), prefetches);
+        report.limit = self.describe_limit(&report, outlook.as_ref(), streaming);
         report
     }
 
@@ -84,16 +84,16 @@ impl<B: Backend> Runtime<B> {
         &self,
         report: &Report,
         outlook: Option<&Outlook>,
-        prefetches: bool,
+        streaming: Streaming,
     ) -> String {
         let all_weights = MemorySize::at_least(report.kept_bytes + self.group_bytes());
         if report.models.iter().all(|model| model.offloaded_bytes == 0) {
             return "Compute limits the run: every weight stays on the device.".to_owned();
         }
-        if !prefetches {
+        if streaming == Streaming::OnDemand {
             return "Prefetch is off, so every op waits for its weights.".to_owned();
         }
-        if !self.transport.copies_in_place() {
+        if streaming == Streaming::Serial {
             return format!(
                 "Uploads do not overlap compute on this backend. A budget of {all_weights} would end them."
             );

@@ -182,7 +182,7 @@ fn memory_goes_back_to_the_driver<B: Backend<Device = CudaDevice>>() {
     const SLACK: u64 = 80 * MIB;
     let config = StackConfig { blocks: 8, width: 4096, hidden: 4096 };
     let offload = Offload::<B>::new(&DEVICE, budget(1100 * MIB)).unwrap();
-    let input = Tensor::<OffloadBackend<B>, 2>::ones([16, 4096], &DEVICE);
+    let input = Tensor::<OffloadBackend<B>, 2>::random([16, 4096], Distribution::Default, &DEVICE);
     let used = || offload.report().device_used_bytes.unwrap();
     let model = config.init::<OffloadBackend<B>>(&DEVICE);
     let expected = model.forward(input.clone()).into_data();
@@ -231,4 +231,31 @@ fn weights_have_the_strides_that_an_upload_gives() {
 fn a_card_that_is_not_there_is_an_error() {
     let error = Offload::<Unfused>::new(&CudaDevice { index: 99 }, budget(MIB)).unwrap_err();
     assert!(matches!(error, Error::Device { .. }), "{error}");
+}
+
+#[test]
+#[ignore = "needs a CUDA card"]
+fn diag() {
+    let d = |a: &TensorData, b: &TensorData| a.iter::<f32>().zip(b.iter::<f32>()).map(|(a, b)| (a - b).abs()).fold(0f32, f32::max);
+    let (reference, weights) = zoo::<Fused>(&DEVICE);
+    let unfused = weights.fill(Zoo::<Unfused>::new(&DEVICE));
+    let run = |f: &dyn Fn(usize) -> TensorData| (0..12).map(f).collect::<Vec<_>>();
+    let first = run(&|s| reference.forward(s).into_data());
+    let show = |name: &str, found: Vec<TensorData>| println!("{name}: {:?}", found.iter().zip(&first).map(|(a, b)| d(a, b)).collect::<Vec<_>>());
+    println!("scale {}", first[0].iter::<f32>().fold(0f32, f32::max));
+    show("again", run(&|s| reference.forward(s).into_data()));
+    show("unfused", run(&|s| unfused.forward(s).into_data()));
+    for (bytes, prefetch) in [(48_000, true), (80_000, true), (MIB, true), (MIB, false)] {
+        let offload = Offload::<Fused>::new(&DEVICE, budget(bytes).with_prefetch(prefetch)).unwrap();
+        let model = offload.apply(weights.fill(Zoo::new(&DEVICE))).unwrap();
+        show(&format!("{bytes} {prefetch}"), run(&|s| model.forward(s).into_data()));
+        show("  again", run(&|s| model.forward(s).into_data()));
+    }
+    show("again", run(&|s| reference.forward(s).into_data()));
+    let moved = reference.clone();
+    show("thread", thread::spawn(move || (0..12).map(|s| moved.forward(s).into_data()).collect()).join().unwrap());
+    let drain = |x: Tensor<Fused, 2>| { Fused::sync(&DEVICE).unwrap(); x };
+    let ex = |cut: bool| { let b = &reference.trunk.blocks[0]; let mut x = reference.scales.val();
+        for _ in 0..3 { let c = |x| if cut { drain(x) } else { x }; x = x.clone() + b.down.forward(c(b.up.forward(c(b.norm.forward(x))).tanh())); } x.into_data() };
+    println!("plain cut {}", d(&ex(false), &ex(true)));
 }

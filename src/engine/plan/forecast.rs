@@ -31,6 +31,11 @@ pub(in crate::engine) fn forecast(workload: &Workload, plan: &Plan) -> f64 {
 }
 
 pub(super) fn forecast_under(workload: &Workload, plan: &Plan, conditions: Conditions) -> f64 {
+    if !workload.overlaps {
+        let streamed = workload.uses.iter().filter(|used| !plan.resident[used.group]);
+        let bytes: u64 = streamed.map(|used| workload.sizes[used.group]).sum();
+        return workload.compute() + bytes as f64 / workload.link_speed;
+    }
     let groups = vec![GroupState::default(); workload.sizes.len()];
     let window = Window::new(plan.window);
     let mut play = Play { workload, conditions, groups, window, link_free: 0.0, link_busy: 0.0 };

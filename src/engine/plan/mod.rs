@@ -21,6 +21,8 @@ pub(super) struct Workload {
     pub uses: Vec<Use>,
     /// In bytes a second.
     pub link_speed: f64,
+    /// Whether copies can run beside compute.
+    pub overlaps: bool,
     /// A window, if there is one, must be at least this large.
     pub least_window: u64,
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::device::{Device, Kernel, MIB};
-use crate::engine::{Engine, Grant, GroupId, GroupSpec, ModelId, Stream};
+use crate::engine::{Engine, Grant, GroupId, GroupSpec, ModelId, Stream, Streaming};
 
 const POLL: Duration = Duration::from_micros(500);
 const LAUNCH_TIME: Duration = Duration::from_micros(5);
@@ -66,7 +66,7 @@ pub struct Host {
 impl Host {
     /// Sizes here are in MiB.
     pub fn new(budget: u64) -> Self {
-        Self { engine: Engine::new(budget * MIB, true), ..Self::default() }
+        Self { engine: Engine::new(budget * MIB, Streaming::Overlapped), ..Self::default() }
     }
 
     pub fn add_model(&mut self, sizes: &[u64]) -> Vec<GroupId> {
@@ -134,6 +134,7 @@ impl Host {
                 let reads = groups.iter().copied().zip(grant.sites.iter().map(|it| it.0)).collect();
                 self.device.launch(stream, Kernel { reads, takes }, self.now);
                 self.engine.release(stream, &groups, self.now, self.now + LAUNCH_TIME);
+                self.engine.repay();
                 thread.wakes = self.now + LAUNCH_TIME;
             }
             (Command::Op { groups, .. }, phase) => {

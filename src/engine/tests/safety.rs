@@ -9,7 +9,7 @@ use proptest::test_runner::{Config, TestError, TestRunner};
 
 use super::device::{MIB, Schedule};
 use super::host::{Command, Host, op, repeated, step};
-use crate::engine::{Engine, GroupId};
+use crate::engine::{Engine, GroupId, Streaming};
 
 const LARGEST_GROUP: u64 = 8;
 const WIDEST_OP: usize = 3;
@@ -39,7 +39,7 @@ struct Case {
     models: Vec<Vec<u64>>,
     /// The budget beyond what the widest op needs.
     spare: u64,
-    prefetches: bool,
+    streaming: Streaming,
     threads: Vec<Script>,
     schedule: Schedule,
 }
@@ -62,12 +62,17 @@ fn cases() -> impl Strategy<Value = Case> {
     let delay = || prop_oneof![Just(0), 0..30_000u64].prop_map(Duration::from_micros);
     let schedule = (any::<u64>(), delay(), delay())
         .prop_map(|(seed, kernel_delay, copy_delay)| Schedule { seed, kernel_delay, copy_delay });
+    let streaming = prop_oneof![
+        8 => Just(Streaming::Overlapped),
+        1 => Just(Streaming::Serial),
+        1 => Just(Streaming::OnDemand),
+    ];
     let models = vec(vec(1..=LARGEST_GROUP, 1..12), 1..3);
-    (models, 0..30u64, prop::bool::weighted(0.9), vec(script, 1..4), schedule).prop_map(
-        |(models, spare, prefetches, threads, schedule)| Case {
+    (models, 0..30u64, streaming, vec(script, 1..4), schedule).prop_map(
+        |(models, spare, streaming, threads, schedule)| Case {
             models,
             spare,
-            prefetches,
+            streaming,
             threads,
             schedule,
         },
@@ -89,7 +94,7 @@ impl Case {
         let least = widths.chain(sizes.iter().copied()).max().unwrap_or(0);
 
         let mut host = Host::default();
-        host.engine = Engine::new((least + self.spare) * MIB, self.prefetches);
+        host.engine = Engine::new((least + self.spare) * MIB, self.streaming);
         host.device.schedule = self.schedule;
         sabotage(&mut host);
         let groups: Vec<_> = self.models.iter().flat_map(|sizes| host.add_model(sizes)).collect();

@@ -2,7 +2,7 @@
 
 use super::device::{LINK_SPEED, MIB};
 use super::host::{Command, Host, repeated, step};
-use crate::engine::Engine;
+use crate::engine::{Engine, Streaming};
 
 #[test]
 fn prefetch_runs_on_through_the_end_of_a_step() {
@@ -53,7 +53,7 @@ fn a_changed_order_costs_counted_misses_until_it_is_learned() {
 #[test]
 fn without_prefetch_one_group_is_on_the_device() {
     let mut host = Host::default();
-    host.engine = Engine::new(1000 * MIB, false);
+    host.engine = Engine::new(1000 * MIB, Streaming::OnDemand);
     let groups = host.add_model(&[5, 8, 6, 7]);
     host.run(repeated(&step(&groups, 1000), 4));
 

@@ -1,0 +1,172 @@
+//! Decoding one token at a time, with random weights.
+
+use std::sync::Barrier;
+use std::thread;
+use std::time::Instant;
+
+use anyhow::Result;
+use burn::prelude::*;
+use burn::tensor::DType;
+use burn_offload::MemorySize;
+use serde_json::json;
+
+use crate::measure::{Card, interleaved, per_step, seeded};
+use crate::models::{KvCache, Llama, LlamaConfig};
+use crate::table::{Table, millis};
+use crate::{Args, Offloaded, Plain};
+
+const THREADS: u32 = 4;
+
+/// A sequence that starts from one token, so that every step has the same shapes.
+struct Sequence<'a, B: Backend> {
+    model: &'a Llama<B>,
+    cache: KvCache<B>,
+    tokens: Vec<u32>,
+}
+
+impl<'a, B: Backend> Sequence<'a, B> {
+    fn new(model: &'a Llama<B>, config: &LlamaConfig, first: u32) -> Self {
+        Self { model, cache: KvCache::new(config, &Default::default()), tokens: vec![first] }
+    }
+
+    fn per_token(&mut self, tokens: usize) -> Result<f64> {
+        per_step(tokens, || {
+            let last = self.tokens.len() - 1;
+            self.tokens.push(self.model.next_token(&self.tokens[last..], &mut self.cache));
+            Ok(())
+        })
+    }
+}
+
+pub fn overhead(args: &Args) -> Result<Table> {
+    const TOKENS: usize = 8;
+    let config = LlamaConfig {
+        vocab_size: 49_152,
+        hidden_size: 576,
+        intermediate_size: 1536,
+        num_hidden_layers: 30,
+        num_attention_heads: 9,
+        num_key_value_heads: Some(3),
+        tie_word_embeddings: true,
+        ..LlamaConfig::default()
+    };
+    let device = Default::default();
+    let offload = args.offload(Some(args.budget_or(1024)))?;
+    let tight = args.offload(Some(MemorySize::bytes(96 << 20)))?;
+    let streaming = seeded(config.init(&device), |model| Ok(tight.apply(model)?))?;
+    let reference = seeded(config.init::<Plain>(&device), Ok)?;
+    let decorated = seeded(config.init::<Offloaded>(&device), Ok)?;
+    let applied = seeded(config.init(&device), |model| Ok(offload.apply(model)?))?;
+
+    let mut time_plain = || Sequence::new(&reference, &config, 1).per_token(TOKENS);
+    let mut time_decorated = || Sequence::new(&decorated, &config, 1).per_token(TOKENS);
+    let mut time_applied = || Sequence::new(&applied, &config, 1).per_token(TOKENS);
+    let mut time_streamed = || Sequence::new(&streaming, &config, 1).per_token(TOKENS);
+    let mut time =
+        |repeats| interleaved(repeats, [&mut time_plain, &mut time_decorated, &mut time_applied, &mut time_streamed]);
+    time(1)?;
+    // The host's noise is larger than what is being measured, so this takes more repeats.
+    let [plain, decorated, applied, streamed] = time(args.repeats.saturating_mul(3))?;
+    Ok(Table(vec![vec![
+        ("plain_ms", millis(plain)),
+        ("decorated_ms", millis(decorated)),
+        ("decorated_ratio", json!(decorated / plain)),
+        ("all_resident_ms", millis(applied)),
+        ("all_resident_ratio", json!(applied / plain)),
+        ("streamed_ms", millis(streamed)),
+        ("streamed_ratio", json!(streamed / plain)),
+        ("streamed_logit_difference", json!(logit_difference(&streaming, &reference, &config))),
+    ]]))
+}
+
+pub fn llama(args: &Args, card: &Card) -> Result<Table> {
+    const TOKENS: usize = 4;
+    let config = LlamaConfig {
+        vocab_size: 128_256,
+        intermediate_size: 14_336,
+        num_key_value_heads: Some(8),
+        rope_theta: 500_000.0,
+        ..LlamaConfig::default()
+    };
+    let device = Default::default();
+    let reference = seeded(config.init::<Plain>(&device), Ok)?;
+    let mut expected = Sequence::new(&reference, &config, 1);
+    expected.per_token(2 * TOKENS)?;
+
+    let offload = args.offload(Some(args.budget_or(4096)))?;
+    let start = Instant::now();
+    let model = seeded(config.init(&device), |model| Ok(offload.apply(model)?))?;
+    let mut sequence = Sequence::new(&model, &config, 1);
+    sequence.per_token(2 * TOKENS)?;
+    let set_up = start.elapsed().as_secs_f64();
+
+    let mut report = offload.report();
+    let [seconds_per_byte, resident, step] = interleaved(
+        args.repeats,
+        [&mut card.link()?, &mut || expected.per_token(TOKENS), &mut || {
+            sequence.per_token(TOKENS).inspect(|_| report = offload.report())
+        }],
+    )?;
+    let together = per_token_together(&model, &config, 2 * TOKENS)?;
+    args.write_trace(&offload)?;
+
+    // A step reads one row of the embedding table.
+    let table_bytes = config.vocab_size * config.hidden_size * DType::BF16.size();
+    let copied = (report.model_bytes - table_bytes as u64).saturating_sub(report.budget_bytes);
+    let floor = resident.max(copied as f64 * seconds_per_byte);
+    Ok(Table(vec![vec![
+        ("link_gb_per_s", json!(1e-9 / seconds_per_byte)),
+        ("resident_ms", millis(resident)),
+        ("floor_ms", millis(floor)),
+        ("step_ms", millis(step)),
+        ("predicted_ms", json!(report.predicted_step_seconds.map(millis))),
+        ("ratio_to_floor", json!(step / floor)),
+        ("logit_difference", json!(logit_difference(&model, &reference, &config))),
+        ("achieved_gb_per_s", json!(report.link_bytes_per_second.map(|it| it / 1e9))),
+        ("window_bytes", json!(report.window_bytes)),
+        ("peak_weight_bytes", json!(offload.report().peak_weight_bytes)),
+        ("set_up_and_warm_up_s", json!(set_up)),
+        ("one_thread_tokens_per_s", json!(1.0 / step)),
+        ("four_threads_tokens_per_s", json!(1.0 / together)),
+    ]]))
+}
+
+/// The largest difference over a few tokens, as a share of the largest logit.
+fn logit_difference(model: &Llama<Offloaded>, reference: &Llama<Plain>, config: &LlamaConfig) -> f32 {
+    fn logits<B: Backend>(model: &Llama<B>, config: &LlamaConfig) -> Vec<f32> {
+        let mut cache = KvCache::new(config, &Default::default());
+        let steps = (1..=3).map(|token| model.forward(&[token], &mut cache).into_data());
+        steps.flat_map(|logits| logits.iter().collect::<Vec<_>>()).collect()
+    }
+    let (found, expected) = (logits(model, config), logits(reference, config));
+    let largest = |values: Vec<f32>| values.into_iter().map(f32::abs).max_by(f32::total_cmp);
+    let differences = found.iter().zip(&expected).map(|(a, b)| a - b).collect();
+    largest(differences).zip(largest(expected)).map_or(f32::NAN, |(most, scale)| most / scale)
+}
+
+/// The wall time for each token when several threads decode their own sequences.
+fn per_token_together(
+    model: &Llama<Offloaded>,
+    config: &LlamaConfig,
+    tokens: usize,
+) -> Result<f64> {
+    let warmed_up = Barrier::new(THREADS as usize + 1);
+    thread::scope(|scope| {
+        let spawn = |first| {
+            let (model, warmed_up) = (model.clone(), &warmed_up);
+            scope.spawn(move || {
+                let mut sequence = Sequence::new(&model, config, first);
+                let warm_up = sequence.per_token(1);
+                warmed_up.wait();
+                warm_up.and_then(|_| sequence.per_token(tokens - 1))
+            })
+        };
+        let threads: Vec<_> = (1..=THREADS).map(spawn).collect();
+        warmed_up.wait();
+        let start = Instant::now();
+        for thread in threads {
+            thread.join().expect("a decoding thread panicked")?;
+        }
+        Ok(start.elapsed().as_secs_f64() / f64::from(THREADS) / tokens as f64)
+    })
+}

@@ -1,0 +1,106 @@
+//! Benchmarks on a CUDA card, in bf16. `docs/benchmarks.md` explains each.
+
+mod budgets;
+mod decode;
+mod measure;
+#[path = "../../examples/models/mod.rs"]
+pub mod models;
+mod stack;
+mod table;
+
+use anyhow::Result;
+use burn::tensor::bf16;
+use burn_offload::{MemorySize, Offload, OffloadBackend, OffloadConfig};
+use clap::{Parser, ValueEnum};
+use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
+
+use measure::Card;
+
+type Plain = burn_cuda::Cuda<bf16>;
+type Offloaded = OffloadBackend<Plain>;
+
+#[derive(Parser)]
+struct Args {
+    #[arg(value_enum, default_value = "stack")]
+    benchmarks: Vec<Benchmark>,
+    /// The stack's sequence lengths [default: 1024,4096,16384 for `stack`, otherwise 1024]
+    #[arg(long, value_delimiter = ',')]
+    tokens: Vec<usize>,
+    /// [default: 432MiB for `stack`, 4GiB for `llama`, 2GiB for `pipeline`]
+    #[arg(long)]
+    budget: Option<MemorySize>,
+    /// Interleaved repeats, of which the median counts
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    repeats: u8,
+    /// Print a line of JSON for each table
+    #[arg(long)]
+    json: bool,
+    /// Write the last offloaded run's timeline
+    #[arg(long, value_name = "FILE")]
+    trace: Option<std::path::PathBuf>,
+    /// `cargo bench` passes this
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Benchmark {
+    /// The stack under a small budget, at several lengths
+    Stack,
+    /// The stack under budgets from a tenth of its size to all of it
+    Curve,
+    /// What the decorator costs launch-bound decoding
+    Overhead,
+    /// Decoding with a Llama-3-8B shape, on one thread and on four
+    Llama,
+    /// An encoder, a loop and a decoder in one budget
+    Pipeline,
+    /// No budget, on a card that is nearly full
+    Crowded,
+}
+
+impl Args {
+    fn offload(&self, budget: Option<MemorySize>) -> Result<Offload<Plain>> {
+        let config = OffloadConfig::new().with_trace(self.trace.is_some());
+        let offload = Offload::new(&Default::default(), config)?;
+        offload.set_weight_budget(budget)?;
+        Ok(offload)
+    }
+
+    fn budget_or(&self, mebibytes: u64) -> MemorySize {
+        self.budget.unwrap_or(MemorySize::bytes(mebibytes << 20))
+    }
+
+    fn length(&self) -> usize {
+        self.tokens.first().copied().unwrap_or(1024)
+    }
+
+    fn write_trace(&self, offload: &Offload<Plain>) -> Result<()> {
+        Ok(self.trace.iter().try_for_each(|path| offload.write_trace(path))?)
+    }
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let mut config = CubeClRuntimeConfig::from_current_dir().override_from_env();
+    config.compilation.cache.get_or_insert_default();
+    CubeClRuntimeConfig::set(config);
+    // This is what says so if there is no GPU.
+    args.offload(None)?;
+
+    let card = Card::open()?;
+    for benchmark in &args.benchmarks {
+        let table = match benchmark {
+            Benchmark::Stack => stack::lengths(&args, &card),
+            Benchmark::Curve => stack::curve(&args, &card),
+            Benchmark::Overhead => decode::overhead(&args),
+            Benchmark::Llama => decode::llama(&args, &card),
+            Benchmark::Pipeline => budgets::pipeline(&args),
+            Benchmark::Crowded => budgets::crowded(&args, &card),
+        }?;
+        let name = benchmark.to_possible_value().expect("no benchmark is hidden");
+        table.print(name.get_name(), &card.name()?, args.json);
+        measure::free_pool()?;
+    }
+    Ok(())
+}

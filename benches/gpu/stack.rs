@@ -1,0 +1,164 @@
+//! The stack of residual blocks, against its floor.
+
+use anyhow::Result;
+use burn::prelude::*;
+use burn::tensor::Distribution;
+use burn_offload::{MemorySize, Offload, Report};
+use serde_json::json;
+
+use crate::measure::{Card, interleaved, per_step, seeded, sync};
+use crate::models::{Stack, StackConfig};
+use crate::table::{Row, Table, millis};
+use crate::{Args, Offloaded, Plain};
+
+const BLOCKS: usize = 24;
+const WIDTH: usize = 3072;
+const HIDDEN: usize = 12_288;
+/// Enough for the kernels to be tuned and the plan to settle.
+pub const WARM_UP_STEPS: usize = 8;
+/// A repeat has about this many tokens in all, and at least two steps.
+const TOKENS_TIMED: usize = 8192;
+
+pub fn resident(blocks: usize) -> Result<Stack<Plain>> {
+    seeded(StackConfig { blocks, width: WIDTH, hidden: HIDDEN }.init(&Default::default()), Ok)
+}
+
+pub fn offloaded(blocks: usize, offload: &Offload<Plain>) -> Result<Stack<Offloaded>> {
+    let model = StackConfig { blocks, width: WIDTH, hidden: HIDDEN }.init(&Default::default());
+    seeded(model, |model| Ok(offload.apply(model)?))
+}
+
+pub fn input<B: Backend>(tokens: usize) -> Tensor<B, 2> {
+    B::seed(&Default::default(), 11);
+    Tensor::random([tokens, WIDTH], Distribution::Normal(0.0, 1.0), &Default::default())
+}
+
+pub fn step<B: Backend>(model: &Stack<B>, input: &Tensor<B, 2>) -> Result<Tensor<B, 2>> {
+    let output = model.forward(input.clone());
+    sync()?;
+    Ok(output)
+}
+
+pub fn lengths(args: &Args, card: &Card) -> Result<Table> {
+    let lengths = if args.tokens.is_empty() { &[1024, 4096, 16_384] } else { &args.tokens[..] };
+    let offload = args.offload(Some(args.budget_or(432)))?;
+    let model = offloaded(BLOCKS, &offload)?;
+    // The driver's figure is taken before the resident model adds to it.
+    let mut driver_figures = Vec::new();
+    for &tokens in lengths {
+        per_step(1, || step(&model, &input(tokens)).map(drop))?;
+        driver_figures.push(offload.report().device_used_bytes);
+    }
+
+    let reference = resident(BLOCKS)?;
+    let mut rows = Vec::new();
+    for (&tokens, driver_figure) in lengths.iter().zip(driver_figures) {
+        let comparison = compare(args, card, tokens, &reference, &model, &offload)?;
+        let mut row = vec![("tokens", json!(tokens))];
+        row.extend(comparison.figures());
+        row.push(("driver_bytes", json!(driver_figure)));
+        rows.push(row);
+    }
+    args.write_trace(&offload)?;
+    Ok(Table(rows))
+}
+
+pub fn curve(args: &Args, card: &Card) -> Result<Table> {
+    let offload = args.offload(None)?;
+    let (model, reference) = (offloaded(BLOCKS, &offload)?, resident(BLOCKS)?);
+    let mut rows = Vec::new();
+    for percent in [10, 25, 50, 75, 100] {
+        let budget = offload.report().model_bytes * percent / 100;
+        offload.set_weight_budget(MemorySize::bytes(budget))?;
+        let comparison = compare(args, card, args.length(), &reference, &model, &offload)?;
+        let mut row = vec![("budget_percent", json!(percent))];
+        row.extend(comparison.figures());
+        rows.push(row);
+    }
+    args.write_trace(&offload)?;
+    Ok(Table(rows))
+}
+
+struct Comparison {
+    seconds_per_byte: f64,
+    resident: f64,
+    offloaded: f64,
+    is_identical: bool,
+    report: Report,
+}
+
+fn compare(
+    args: &Args,
+    card: &Card,
+    tokens: usize,
+    reference: &Stack<Plain>,
+    model: &Stack<Offloaded>,
+    offload: &Offload<Plain>,
+) -> Result<Comparison> {
+    let (plain_input, input) = (input::<Plain>(tokens), input::<Offloaded>(tokens));
+    let expected = step(reference, &plain_input)?.into_data();
+    let steps = (TOKENS_TIMED / tokens).clamp(2, 8);
+    per_step(WARM_UP_STEPS, || step(model, &input).map(drop))?;
+
+    // Streaming drains Fusion's queue as it goes, so the resident model may do that too.
+    let drained_step = || {
+        let blocks = reference.blocks.iter();
+        let output = blocks.fold(plain_input.clone(), |x, block| drained(block.forward(x)));
+        sync().map(|()| drop(output))
+    };
+    let (mut is_identical, mut report) = (true, offload.report());
+    let mut time_offloaded = || {
+        let mut outputs = Vec::new();
+        let seconds = per_step(steps, || step(model, &input).map(|output| outputs.push(output)))?;
+        report = offload.report();
+        is_identical &= outputs.into_iter().all(|output| output.into_data() == expected);
+        Ok(seconds)
+    };
+    let [seconds_per_byte, plain, drained, offloaded] = interleaved(
+        args.repeats,
+        [
+            &mut card.link()?,
+            &mut || per_step(steps, || step(reference, &plain_input).map(drop)),
+            &mut || per_step(steps, drained_step),
+            &mut time_offloaded,
+        ],
+    )?;
+    Ok(Comparison {
+        seconds_per_byte,
+        resident: plain.min(drained),
+        offloaded,
+        is_identical,
+        report,
+    })
+}
+
+/// Sends off the ops that Fusion has queued, without waiting for the device.
+fn drained(x: Tensor<Plain, 2>) -> Tensor<Plain, 2> {
+    #[cfg(feature = "fusion")]
+    x.clone().into_primitive().tensor().client.sync(|| ());
+    x
+}
+
+impl Comparison {
+    fn figures(&self) -> Row {
+        let Report { model_bytes, budget_bytes, peak_weight_bytes, .. } = self.report;
+        let copy_once = model_bytes as f64 * self.seconds_per_byte;
+        let least_copying = model_bytes.saturating_sub(budget_bytes) as f64 * self.seconds_per_byte;
+        let floor = self.resident.max(least_copying);
+        vec![
+            ("link_gb_per_s", json!(1e-9 / self.seconds_per_byte)),
+            ("resident_ms", millis(self.resident)),
+            ("copy_once_ms", millis(copy_once)),
+            ("floor_ms", millis(floor)),
+            ("step_ms", millis(self.offloaded)),
+            ("predicted_ms", json!(self.report.predicted_step_seconds.map(millis))),
+            ("ratio_to_floor", json!(self.offloaded / floor)),
+            ("ratio_to_copy_once_floor", json!(self.offloaded / self.resident.max(copy_once))),
+            ("identical", json!(self.is_identical)),
+            ("achieved_gb_per_s", json!(self.report.link_bytes_per_second.map(|it| it / 1e9))),
+            ("budget_bytes", json!(budget_bytes)),
+            ("window_bytes", json!(self.report.window_bytes)),
+            ("peak_weight_bytes", json!(peak_weight_bytes)),
+        ]
+    }
+}

@@ -1,0 +1,169 @@
+//! Loads the model on a backend and decodes.
+
+use std::io::{self, Write};
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use burn::prelude::*;
+use burn::tensor::{DType, IntDType, set_default_dtypes};
+use burn_offload::{DryRun, MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde_json::{Value, json};
+
+use crate::Args;
+use crate::checkpoint::Checkpoint;
+use crate::files::{Files, read_json};
+use crate::models::{KvCache, Llama, LlamaConfig};
+use crate::text::Vocabulary;
+
+pub struct Job {
+    args: Args,
+    files: Files,
+    config: LlamaConfig,
+}
+
+impl Job {
+    pub fn open(args: Args) -> Result<Self> {
+        let files = Files::open(&args.model)?;
+        let path = files.path("config.json")?;
+        let config: LlamaConfig = read_json(&path)?;
+        config.check().map_err(|cause| anyhow!("{}: {cause}", path.display()))?;
+        Ok(Self { args, files, config })
+    }
+
+    pub fn run<B: Backend>(&self, device: &B::Device) -> Result<()> {
+        let dtype = DType::from(self.args.dtype);
+        set_default_dtypes::<B>(device, dtype, IntDType::I32)?;
+        if self.args.no_offload {
+            return self.run_resident::<B>(device);
+        }
+
+        let settings = OffloadConfig::new().with_trace(self.args.trace.is_some());
+        let offload = Offload::<B>::new(device, settings)?;
+        let model = self.config.init::<OffloadBackend<B>>(device);
+        let sizes = offload.dry_run(&model)?;
+        offload.set_weight_budget(self.args.budget.unwrap_or(default_budget(&sizes)))?;
+        let plan = offload.dry_run(&model)?;
+        self.warn_of_tied_head(&plan);
+        if self.args.dry_run {
+            let text =
+                if self.args.json { serde_json::to_string(&plan)? } else { plan.to_string() };
+            return Ok(writeln!(io::stdout(), "{text}")?);
+        }
+        if let Some(path) = &self.args.trace {
+            // Better to hear of a bad path now than after the run.
+            offload.write_trace(path)?;
+        }
+
+        let (vocabulary, prompt) = self.prompt()?;
+        let checkpoint = Checkpoint::open(&self.files, dtype)?;
+        let style = ProgressStyle::with_template("Loading {wide_bar} {percent:>3}%")?;
+        let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+        let model = offload
+            .with_options(ModelOptions::new().with_name(&self.args.model))
+            .on_progress(move |progress| {
+                bar.set_length(progress.total);
+                bar.set_position(progress.done);
+            })
+            .load_with(model, |model| checkpoint.fill(model))?;
+        let tokens = self.decode(&model, &vocabulary, prompt, device)?;
+
+        let report = offload.report();
+        if let Some(path) = &self.args.trace {
+            offload.write_trace(path)?;
+        }
+        if self.args.json {
+            return print_json(&vocabulary, &tokens, serde_json::to_value(report)?);
+        }
+        Ok(writeln!(io::stdout(), "\n{report}")?)
+    }
+
+    fn run_resident<B: Backend>(&self, device: &B::Device) -> Result<()> {
+        let dtype = DType::from(self.args.dtype);
+        let (vocabulary, prompt) = self.prompt()?;
+        let model = Checkpoint::open(&self.files, dtype)?.fill(self.config.init::<B>(device))?;
+        let tokens = self.decode(&model, &vocabulary, prompt, device)?;
+        if !self.args.json {
+            return Ok(());
+        }
+        let bytes = model.num_params() * dtype.size();
+        let report = json!({
+            "transport": "none",
+            "model_bytes": bytes,
+            "budget_bytes": null,
+            "peak_weight_bytes": bytes,
+            "streamed_bytes": 0,
+        });
+        print_json(&vocabulary, &tokens, report)
+    }
+
+    /// A table does not count towards the smallest budget, since lookups need only its rows.
+    fn warn_of_tied_head(&self, plan: &DryRun) {
+        let table = &plan.weights[0];
+        if self.config.tie_word_embeddings && plan.budget_bytes < table.bytes {
+            eprintln!(
+                "The head is tied to `{}` and needs all {} MiB of it for each token. A smaller \
+                 budget is exceeded for that op.",
+                table.path,
+                table.bytes.div_ceil(1 << 20)
+            );
+        }
+    }
+
+    fn prompt(&self) -> Result<(Vocabulary, Vec<u32>)> {
+        let vocabulary = Vocabulary::open(&self.files)?;
+        let prompt = vocabulary.encode(&self.files, &self.args.prompt, self.args.raw)?;
+        let highest = *prompt.iter().max().context("the prompt is empty")?;
+        let LlamaConfig { vocab_size, max_position_embeddings: longest, .. } = self.config;
+        ensure!(
+            (highest as usize) < vocab_size,
+            "the prompt has token {highest}, but the model knows only {vocab_size}"
+        );
+        ensure!(
+            prompt.len() < longest,
+            "the prompt has {} tokens and the model takes {longest} in all; shorten it",
+            prompt.len()
+        );
+        Ok((vocabulary, prompt))
+    }
+
+    fn decode<B: Backend>(
+        &self,
+        model: &Llama<B>,
+        vocabulary: &Vocabulary,
+        mut unread: Vec<u32>,
+        device: &B::Device,
+    ) -> Result<Vec<u32>> {
+        let most = self.args.max_tokens.min(self.config.max_position_embeddings - unread.len());
+        let mut cache = KvCache::new(&self.config, device);
+        let mut pieces = vocabulary.tokenizer.decode_stream(true);
+        let (mut tokens, mut stdout, start) = (Vec::new(), io::stdout(), Instant::now());
+        while tokens.len() < most && !tokens.last().is_some_and(|&it| vocabulary.ends_text(it)) {
+            let token = model.next_token(&unread, &mut cache);
+            tokens.push(token);
+            unread = vec![token];
+            if !self.args.json {
+                let piece = pieces.step(token).map_err(anyhow::Error::from_boxed)?;
+                write!(stdout, "{}", piece.unwrap_or_default())?;
+                stdout.flush()?;
+            }
+        }
+        if !self.args.json {
+            writeln!(stdout)?;
+        }
+        eprintln!("{} tokens in {:.1?}", tokens.len(), start.elapsed());
+        Ok(tokens)
+    }
+}
+
+/// A third of the model, in whole MiB, unless its largest weight asks for more.
+fn default_budget(sizes: &DryRun) -> MemorySize {
+    let largest = sizes.weights.iter().map(|weight| weight.bytes).max().unwrap_or(0);
+    let bytes = (sizes.model_bytes / 3).max(largest + largest / 4).max(sizes.smallest_budget_bytes);
+    MemorySize::bytes(bytes.next_multiple_of(1 << 20))
+}
+
+fn print_json(vocabulary: &Vocabulary, tokens: &[u32], report: Value) -> Result<()> {
+    let object = json!({ "tokens": tokens, "text": vocabulary.decode(tokens)?, "report": report });
+    Ok(writeln!(io::stdout(), "{object}")?)
+}

@@ -1,0 +1,35 @@
+//! The public API on the CPU. The topics share one binary, since each would compile Burn anew.
+
+mod config;
+mod decorator;
+mod devices;
+mod embeddings;
+mod grouping;
+mod loading;
+#[path = "../../examples/models/mod.rs"]
+pub mod models;
+mod numbered;
+mod sizes;
+mod support;
+
+use burn_flex::{Flex, FlexDevice};
+use burn_offload::{MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig};
+
+use models::Zoo;
+
+type Offloaded = OffloadBackend<Flex>;
+
+const CPU: FlexDevice = FlexDevice;
+/// About a third of the zoo.
+const SMALL: u64 = 28_000;
+
+fn offload(bytes: u64) -> Offload<Flex> {
+    Offload::new(&CPU, OffloadConfig::new().with_weight_budget(MemorySize::bytes(bytes))).unwrap()
+}
+
+/// An offloaded zoo and its resident twin.
+fn twins(offload: &Offload<Flex>, options: ModelOptions) -> (Zoo<Offloaded>, Zoo<Flex>) {
+    let (reference, weights) = support::zoo::<Flex>(&CPU);
+    let model = offload.with_options(options).load(Zoo::new(&CPU), &mut weights.store());
+    (model.unwrap(), reference)
+}
