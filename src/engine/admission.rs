@@ -1,11 +1,13 @@
 //! Finds room on the device, for the op at hand and for the uses that are expected next.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{Engine, GroupId, Stream};
+use super::plan::FENCES_PER_WINDOW;
+use super::{Engine, GroupId, Stream, Streaming};
 
-/// A fence costs the model's thread a round trip, so a prefetch asks for one only when it frees
-/// or fills this many bytes, or a quarter of the window, or when the last is `FENCE_INTERVAL` old.
+/// While the link is busy, a prefetch asks for a fence when that frees or fills this many bytes,
+/// or when the last one is this old.
 const BYTES_WORTH_A_FENCE: u64 = 4 << 20;
 const FENCE_INTERVAL: Duration = Duration::from_millis(1);
 /// The window does not bound copies into resident blocks, and a miss would queue behind them.
@@ -71,11 +73,10 @@ impl Engine {
                     0 => queued < MOST_QUEUED_COPIES,
                     _ => lookahead.window_bytes_held + bytes <= self.window_share(stream, group),
                 };
-                let worth_a_fence = now >= lookahead.last_fenced + FENCE_INTERVAL
-                    || lookahead.unfenced_bytes + bytes
-                        >= BYTES_WORTH_A_FENCE.min(self.window_bytes / 4);
-                let pressure =
-                    if worth_a_fence { Pressure::Unwanted } else { Pressure::FencedOnly };
+                let pressure = match self.is_worth_a_fence(stream, bytes, now) {
+                    true => Pressure::Unwanted,
+                    false => Pressure::FencedOnly,
+                };
                 if !is_due || !self.place(group, pressure, &[]) {
                     return;
                 }
@@ -86,18 +87,28 @@ impl Engine {
         }
     }
 
+    /// A fence costs the model's thread a round trip, so small prefetches share one.
+    fn is_worth_a_fence(&self, stream: Stream, bytes: u64, now: Duration) -> bool {
+        let lookahead = &self.streams[&stream];
+        let at_stake = lookahead.unfenced_bytes + bytes;
+        let is_urgent =
+            at_stake >= BYTES_WORTH_A_FENCE || now >= lookahead.last_fenced + FENCE_INTERVAL;
+        at_stake >= self.window_bytes / FENCES_PER_WINDOW || (is_urgent && !self.link_has_slack)
+    }
+
     /// Frees what the plan has no place for, as far as leases allow.
     pub(super) fn tidy(&mut self, needed: &[GroupId]) {
         if self.tracker.window().is_some_and(|window| window.bytes != self.window_bytes) {
             self.tracker.close_window();
         }
-        for stray in self.strays.clone() {
+        let is_frugal = self.streaming == Streaming::OnDemand;
+        for stray in if is_frugal { self.strays.clone() } else { BTreeSet::new() } {
             if self.may_leave(stray, Pressure::Anything, needed) {
                 self.evict(stray);
             }
         }
-        self.make_room(0, Pressure::Anything, needed);
-        self.is_tidy = self.strays.is_empty()
+        self.is_tidy = self.make_room(0, Pressure::Anything, needed)
+            && (self.strays.is_empty() || !is_frugal)
             && self.tracker.window().is_none_or(|window| window.bytes == self.window_bytes);
     }
 
@@ -154,6 +165,8 @@ impl Engine {
             return true;
         }
         let mut candidates: Vec<_> = self.strays.iter().copied().collect();
+        // The runtime can hand a block on as it is to a group of the same size.
+        candidates.sort_by_key(|&group| self.groups[group].bytes != bytes);
         if pressure == Pressure::Anything {
             let owners = self.tracker.block_owners().rev();
             candidates.extend(owners.filter(|&group| self.groups[group].resident));

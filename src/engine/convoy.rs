@@ -35,6 +35,13 @@ impl Engine {
         self.window_bytes / (1 + rivals.count() as u64)
     }
 
+    /// Whether to fence the stream's reads of the window now, between two of its ops. A fence made
+    /// by another thread would cut a fused chain anywhere, and each new cut compiles new kernels.
+    pub(super) fn fences_for_company(&self, stream: Stream) -> bool {
+        self.streams[&stream].unfenced_bytes > 0
+            && self.streams.iter().any(|(&other, it)| other != stream && it.is_active())
+    }
+
     fn others_running(&self, stream: Stream) -> impl Iterator<Item = &Lookahead> {
         let is_held =
             |it: &Lookahead| it.awaits.is_some_and(|it| self.tracker.placement(it).is_none());

@@ -7,6 +7,7 @@ mod convoy;
 mod groups;
 mod lookahead;
 mod order;
+mod outlook;
 mod plan;
 mod review;
 mod samples;
@@ -21,7 +22,7 @@ use std::time::Duration;
 
 pub(crate) use action::{Action, BlockId, CopyId, FenceId, GroupId, ModelId, Site, Stream};
 pub(crate) use groups::GroupSpec;
-pub(crate) use review::Outlook;
+pub(crate) use outlook::Outlook;
 pub(crate) use timing::Stretch;
 
 use groups::Groups;
@@ -82,7 +83,10 @@ pub(crate) struct Engine {
     review: Review,
     /// The window's planned size. The rest of the plan is each group's `resident`.
     window_bytes: u64,
-    /// Groups with an allocation of their own that the plan does not give them.
+    /// Whether the link is idle for most of a step, so that copies can wait for a later fence.
+    link_has_slack: bool,
+    /// Groups with an allocation of their own that the plan does not give them. They stay until
+    /// their memory is needed.
     strays: BTreeSet<GroupId>,
     is_tidy: bool,
     last_finished_copy: CopyId,
@@ -121,7 +125,8 @@ impl Engine {
         self.tidy(&[]);
     }
 
-    /// Takes note that the stream's next op needs these distinct groups.
+    /// Takes note that the stream's next op needs these distinct groups. Carry out the actions, and
+    /// then call [`review`](Self::review).
     pub fn announce(&mut self, stream: Stream, needed: &[GroupId], now: Duration) {
         self.purge();
         self.wake(stream, now);
@@ -129,6 +134,9 @@ impl Engine {
         self.replan_if_invalid();
         for &group in needed {
             self.observe(stream, group, now);
+        }
+        if std::mem::take(&mut self.lookahead(stream).probe_needs_fence) {
+            self.tracker.fence(stream);
         }
     }
 
@@ -166,7 +174,7 @@ impl Engine {
 
         // A backend queues ops lazily. Unless a fence sends them off, they would sit out the stall.
         let will_stall = grant.ready_after > self.last_finished_copy;
-        if std::mem::take(&mut self.lookahead(stream).probe_needs_fence) || will_stall {
+        if will_stall || self.fences_for_company(stream) {
             self.tracker.fence(stream);
         }
         if self.streaming != Streaming::OnDemand {
@@ -283,7 +291,7 @@ impl Engine {
             Observed::Diverged => self.timing.step_began(stream, now),
             Observed::StepEnded => self.timing.step_ended(stream, now, &mut self.groups),
         }
-        self.review_plan(stream, group, advance.observed == Observed::StepEnded, now);
+        self.schedule_review(stream, group, advance.observed == Observed::StepEnded);
     }
 
     fn lookahead(&mut self, stream: Stream) -> &mut Lookahead {

@@ -8,8 +8,12 @@ use super::{Engine, GroupId, ModelId, Stream, Streaming};
 
 /// A new plan must promise a step this much shorter, which keeps plans from oscillating.
 const WORTHWHILE: f64 = 0.98;
-/// Timings that have moved by less than this share are not looked at again.
-const DRIFT: f64 = 0.05;
+/// A search holds ops up, so it is repeated only once the present plan's cost, or a step's
+/// compute, has moved by this share.
+const COST_DRIFT: f64 = 0.02;
+const COMPUTE_DRIFT: f64 = 0.3;
+/// How often one turn of a loop may use a group and still be recognised.
+const MOST_USES_IN_A_TURN: usize = 8;
 /// Reviews come at most this many steps apart, once a run has settled.
 const LONGEST_PAUSE: u32 = 64;
 /// Streams that were active this recently share the plan.
@@ -18,8 +22,10 @@ const CONCURRENT: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub(super) struct Review {
     is_valid: bool,
-    /// The observed cycle that was last planned for, and its models.
+    is_due: bool,
+    /// The observed cycle that was last planned for.
     cycle: Vec<GroupId>,
+    /// Its models, and those that run between its turns.
     models: BTreeSet<ModelId>,
     /// The timings that the last search went by.
     basis: Basis,
@@ -29,31 +35,19 @@ pub(super) struct Review {
     steps_to_next: u32,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Basis {
-    /// Each group's compute in a step.
-    compute: HashMap<GroupId, f64>,
-    copy_time: f64,
-}
-
-impl Basis {
-    fn of(workload: &Workload, members: &[GroupId]) -> Self {
-        let mut compute = HashMap::new();
-        for used in &workload.uses {
-            *compute.entry(members[used.group]).or_default() += used.compute;
-        }
-        Self { compute, copy_time: workload.copy_time() }
-    }
-
-    fn has_drifted_from(&self, earlier: &Self) -> bool {
-        let change =
-            |(group, now): (_, &f64)| (now - earlier.compute.get(group).unwrap_or(&0.0)).abs();
-        self.compute.iter().map(change).sum::<f64>() > DRIFT * self.compute.values().sum::<f64>()
-            || (self.copy_time - earlier.copy_time).abs() > DRIFT * earlier.copy_time
-    }
+    cost: f64,
+    compute: f64,
+    /// Whether every use had been timed.
+    is_complete: bool,
 }
 
 impl Review {
+    pub fn cycle(&self) -> &[GroupId] {
+        &self.cycle
+    }
+
     pub fn invalidate(&mut self) {
         self.is_valid = false;
     }
@@ -63,51 +57,7 @@ impl Review {
     }
 }
 
-/// A copy of what a forecast needs, so that a report can work it out without holding the engine.
-pub(crate) struct Outlook {
-    workload: Workload,
-    plan: Plan,
-}
-
-impl Outlook {
-    pub fn step(&self) -> Duration {
-        Duration::from_secs_f64(plan::forecast(&self.workload, &self.plan))
-    }
-
-    pub fn compute(&self) -> Duration {
-        Duration::from_secs_f64(self.workload.compute())
-    }
-
-    /// About the least budget above `budget` whose step is within `slack` times the compute.
-    pub fn budget_for(&self, slack: f64, budget: u64) -> u64 {
-        let (mut too_small, mut enough) = (budget, self.workload.sizes.iter().sum::<u64>());
-        while enough.saturating_sub(too_small) > enough / 32 {
-            let middle = too_small.midpoint(enough);
-            let step = plan::forecast(&self.workload, &plan::choose(&self.workload, middle));
-            if step <= slack * self.workload.compute() {
-                enough = middle;
-            } else {
-                too_small = middle;
-            }
-        }
-        enough.max(budget)
-    }
-}
-
 impl Engine {
-    /// The present plan against the latest cycle, once one has been timed.
-    pub(crate) fn outlook(&mut self) -> Option<Outlook> {
-        self.purge();
-        self.replan_if_invalid();
-        let (mut workload, members) = self.workload(&self.review.cycle);
-        if self.streaming == Streaming::Serial {
-            // Its copies were timed as a part of their ops.
-            workload.link_speed = f64::INFINITY;
-        }
-        let plan = self.plan_over(&members);
-        (workload.compute() > 0.0).then_some(Outlook { workload, plan })
-    }
-
     /// Whether the plan rests on a cycle in which this group's model ran.
     fn is_looping(&self, group: GroupId) -> bool {
         self.review.models.contains(&self.groups[group].model)
@@ -144,14 +94,8 @@ impl Engine {
         self.adopt(&members, plan::choose(&workload, self.budget));
     }
 
-    /// Looks for a better plan when another model starts to loop, or when timings have moved.
-    pub(super) fn review_plan(
-        &mut self,
-        stream: Stream,
-        group: GroupId,
-        step_ended: bool,
-        now: Duration,
-    ) {
+    /// A review is due when another model starts to loop, and after more and more steps.
+    pub(super) fn schedule_review(&mut self, stream: Stream, group: GroupId, step_ended: bool) {
         let is_repeat = self.streams[&stream].order.period().is_some();
         if is_repeat && !self.is_looping(group) {
             self.review.reviews = 0;
@@ -165,46 +109,83 @@ impl Engine {
         self.review.steps_to_next =
             2u32.saturating_pow(self.review.reviews / 3).min(LONGEST_PAUSE) - 1;
         self.review.reviews += 1;
+        self.review.is_due = true;
+    }
 
-        let models_before = std::mem::take(&mut self.review.models);
-        self.review.cycle = self.concurrent_cycles(stream, now);
-        self.review.models = self.models_of(&self.review.cycle);
+    /// Looks for a better plan if a review is due. It can take milliseconds, which is why the
+    /// fence that times the last op goes out first.
+    pub(crate) fn review(&mut self, stream: Stream, now: Duration) {
+        if !std::mem::take(&mut self.review.is_due) {
+            return;
+        }
+        let looped_before = self.models_of(&self.review.cycle);
+        (self.review.cycle, self.review.models) = self.concurrent_cycles(stream, now);
         if self.streaming == Streaming::OnDemand || self.groups.total_bytes() <= self.budget {
             return;
         }
         let (workload, members) = self.workload(&self.review.cycle);
-        let basis = Basis::of(&workload, &members);
-        let is_new = models_before != self.review.models;
         // A group that fits neither home would push residents out on every step.
         let is_homeless = |&id: &GroupId| {
             let group = &self.groups[id];
             !group.resident && (self.window_bytes + 1..=self.budget).contains(&group.bytes)
         };
-        let must_change = members.iter().any(is_homeless);
-        if !(is_new || must_change || basis.has_drifted_from(&self.review.basis)) {
-            return;
+        let must_change =
+            members.iter().any(is_homeless) || looped_before != self.models_of(&members);
+        let present = self.present_cost(&workload, &members);
+        let has_moved = |now: f64, then: f64, share: f64| (now - then).abs() > share * then;
+        let Basis { cost, compute, is_complete } = self.review.basis;
+        if must_change
+            || !is_complete
+            || has_moved(present, cost, COST_DRIFT)
+            || has_moved(workload.compute(), compute, COMPUTE_DRIFT)
+        {
+            let candidate = plan::choose(&workload, self.budget);
+            let is_complete = workload.uses.iter().all(|used| used.compute > 0.0);
+            self.review.basis = Basis { cost: present, compute: workload.compute(), is_complete };
+            let cost = plan::cost(&workload, &candidate);
+            if must_change || cost < WORTHWHILE * present {
+                self.review.basis.cost = cost;
+                self.adopt(&members, candidate);
+                self.tracker.clear_window();
+            }
         }
-        self.review.basis = basis;
-        let candidate = plan::choose(&workload, self.budget);
-        let present = plan::forecast(&workload, &self.plan_over(&members));
-        if is_new || must_change || plan::forecast(&workload, &candidate) < WORTHWHILE * present {
-            self.adopt(&members, candidate);
-            self.tracker.clear_window();
-        }
+        self.link_has_slack =
+            workload.link_time(&self.plan_over(&members)) < workload.compute() / 4.0;
     }
 
-    /// The stream's cycle, then those of streams that are running other models.
-    fn concurrent_cycles(&self, stream: Stream, now: Duration) -> Vec<GroupId> {
-        let mut cycle: Vec<_> = self.streams[&stream].order.round().collect();
-        // A ring can settle into several rhythms. Like a new window, the forecast starts here.
-        cycle.rotate_right(1);
-        for other in self.streams.values().filter(|it| now < it.last_active + CONCURRENT) {
-            let covered = self.models_of(&cycle);
-            cycle.extend(
-                other.order.round().filter(|&id| !covered.contains(&self.groups[id].model)),
-            );
+    /// A ring can settle into several rhythms, so this goes by the one that it is in. If that is
+    /// poor, the same plan wins the review and starts afresh.
+    fn present_cost(&self, workload: &Workload, members: &[GroupId]) -> f64 {
+        let plan = self.plan_over(members);
+        let index_of = |id| members.iter().position(|&member| member == id).map(GroupId);
+        let window = self.tracker.window().filter(|window| window.bytes == plan.window);
+        let lag = window.map_or(0.0, |window| {
+            plan::forecast_from(workload, &plan, window.renumbered(index_of))
+                - plan::forecast(workload, &plan)
+        });
+        plan::cost(workload, &plan) + lag
+    }
+
+    /// The stream's loop, then those of streams that are running other models; and every model
+    /// that those streams come back to.
+    fn concurrent_cycles(
+        &self,
+        stream: Stream,
+        now: Duration,
+    ) -> (Vec<GroupId>, BTreeSet<ModelId>) {
+        let (mut cycle, mut models) = (Vec::new(), BTreeSet::new());
+        let recent = self.streams.values().filter(|it| now < it.last_active + CONCURRENT);
+        for lookahead in [&self.streams[&stream]].into_iter().chain(recent) {
+            let round = lookahead.order.round();
+            let mut round: Vec<_> =
+                round.filter(|&id| !models.contains(&self.groups[id].model)).collect();
+            // Like a new window, the forecast starts at the present use.
+            let present = round.len().min(1);
+            round.rotate_right(present);
+            models.extend(self.models_of(&round));
+            cycle.extend(main_loop(&round));
         }
-        cycle
+        (cycle, models)
     }
 
     fn models_of(&self, groups: &[GroupId]) -> BTreeSet<ModelId> {
@@ -212,7 +193,7 @@ impl Engine {
     }
 
     /// Describes a cycle to the planner, with the groups that its indices stand for.
-    fn workload(&self, cycle: &[GroupId]) -> (Workload, Vec<GroupId>) {
+    pub(super) fn workload(&self, cycle: &[GroupId]) -> (Workload, Vec<GroupId>) {
         let mut members = Vec::new();
         let mut index_of = HashMap::new();
         let before = cycle.last().into_iter().chain(cycle).copied();
@@ -237,7 +218,7 @@ impl Engine {
         (workload, members)
     }
 
-    fn plan_over(&self, members: &[GroupId]) -> Plan {
+    pub(super) fn plan_over(&self, members: &[GroupId]) -> Plan {
         let resident = members.iter().map(|&id| self.groups[id].resident).collect();
         Plan { resident, window: self.window_bytes }
     }
@@ -271,7 +252,7 @@ impl Engine {
 
         let owners = self.tracker.block_owners();
         self.strays = owners.filter(|&id| !self.groups[id].resident).collect();
-        self.is_tidy = false;
+        (self.is_tidy, self.link_has_slack) = (false, false);
         for lookahead in self.streams.values_mut() {
             lookahead.unarrange(usize::MAX, &mut self.groups);
         }
@@ -294,4 +275,20 @@ impl Engine {
             }
         }
     }
+}
+
+/// A pipeline that is run again is one long cycle. If most of it is a loop, gives one turn of that.
+fn main_loop(cycle: &[GroupId]) -> &[GroupId] {
+    // Unless the cycle begins inside that loop, its middle does. If it does, so does its start.
+    let starts = [cycle.len() / 2, 0];
+    let repeats = |&period: &usize| {
+        let alike = cycle.iter().zip(&cycle[period..]).filter(|(a, b)| a == b).count();
+        4 * alike >= 3 * cycle.len()
+    };
+    let turn_from = |start: usize| {
+        let periods =
+            (1..cycle.len() - start).filter(|period| cycle[start + period] == cycle[start]);
+        Some(&cycle[start..][..periods.take(MOST_USES_IN_A_TURN).find(repeats)?])
+    };
+    starts.into_iter().find_map(turn_from).unwrap_or(cycle)
 }

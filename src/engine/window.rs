@@ -72,6 +72,13 @@ impl Window {
         self.tenants.splice(vacancy.tenants, [tenant]).map(|tenant| tenant.group)
     }
 
+    /// A copy in which groups have other ids. Those that get none are left out.
+    pub fn renumbered(&self, new_id: impl Fn(GroupId) -> Option<GroupId>) -> Self {
+        let tenant =
+            |it: &Tenant| Some(Tenant { place: it.place.clone(), group: new_id(it.group)? });
+        Self { tenants: self.tenants.iter().filter_map(tenant).collect(), ..*self }
+    }
+
     pub fn remove(&mut self, group: GroupId) {
         self.tenants.retain(|tenant| tenant.group != group);
     }

@@ -1,6 +1,7 @@
 //! Passes the engine's actions to the transport, and the workers' news to the engine.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, StreamId};
@@ -8,36 +9,26 @@ use burn_backend::{Backend, StreamId};
 use super::trace::Lane;
 use super::workers::{CopyJob, Event};
 use super::{Runtime, State};
-use crate::engine::{Action, BlockId, FenceId, Stream};
+use crate::engine::{Action, BlockId};
 use crate::storage::Axes;
-use crate::transport::{Block, Fault, Signal};
+use crate::transport::{Block, Fault};
 
-/// Something went wrong that the op at hand must hear of. Every action was still accounted for.
-pub(super) enum Setback {
-    /// A block is missing, so nothing may be leased until the engine has vacated.
-    OutOfMemory(Fault),
-    /// A fence brought an earlier op's failure to light.
-    OpFailed(Fault),
-}
+const SHORTEST_UPKEEP: Duration = Duration::from_micros(200);
 
 impl<B: Backend> Runtime<B> {
-    pub(super) fn carry_out(&self, state: &mut State<B>) -> Result<(), Setback> {
-        let mut setback = None;
-        let mut awaits_reclaim = false;
+    /// Fails if a block could not be allocated. Every action is accounted for even so, but nothing
+    /// may be leased until the engine has vacated.
+    pub(super) fn carry_out(&self, state: &mut State<B>) -> Result<(), Fault> {
+        let mut outcome = Ok(());
+        let mut freed = Vec::new();
         for action in state.engine.take_actions(self.workers.now()) {
             match action {
                 Action::Allocate { block, bytes } => {
-                    if std::mem::take(&mut awaits_reclaim) {
-                        self.transport.reclaim();
-                    }
-                    if let Err(fault) = self.allocate(state, block, bytes) {
-                        setback = Some(Setback::OutOfMemory(fault));
-                    }
+                    outcome = outcome.and(self.allocate(state, block, bytes, &mut freed));
                 }
                 Action::Fence { stream, fence } => {
-                    if let Err(fault) = self.fence(stream, fence) {
-                        setback.get_or_insert(Setback::OpFailed(fault));
-                    }
+                    let made = Fault::catch(|| self.transport.fence(StreamId { value: stream.0 }));
+                    self.workers.watch(fence, made.unwrap_or_else(|fault| Box::new(|| Err(fault))));
                 }
                 Action::Fill { copy, group, site, after } => self.workers.copy(CopyJob {
                     copy,
@@ -50,21 +41,20 @@ impl<B: Backend> Runtime<B> {
                 Action::Free { block, after, last_copy } => {
                     // A failure is reported by the next lease. The wait is over either way.
                     let _ = self.workers.wait(after, last_copy);
-                    state.block_bytes -= state.blocks.remove(&block).map_or(0, |held| held.bytes);
-                    awaits_reclaim = true;
+                    if let Some(HeldBlock { block, bytes, .. }) = state.blocks.remove(&block) {
+                        state.block_bytes -= bytes;
+                        freed.push((block, bytes));
+                    }
                 }
             }
         }
-        if awaits_reclaim {
-            self.transport.reclaim();
-        }
-        setback.map_or(Ok(()), Err)
+        self.give_back(state, &mut freed);
+        outcome
     }
 
-    /// For changes that only free memory, and have no op to fail.
+    /// For changes that allocate nothing.
     pub(super) fn carry_out_quietly(&self, state: &mut State<B>) {
-        if let Err(Setback::OpFailed(fault) | Setback::OutOfMemory(fault)) = self.carry_out(state) {
-            tracing::error!(%fault, "an earlier op failed");
+        if let Err(fault) = self.carry_out(state) {
             state.unreported.get_or_insert(fault);
         }
     }
@@ -96,24 +86,54 @@ impl<B: Backend> Runtime<B> {
         }
     }
 
-    fn allocate(&self, state: &mut State<B>, id: BlockId, bytes: u64) -> Result<(), Fault> {
-        let block = Fault::catch(|| self.transport.allocate(bytes))?;
+    /// The driver takes milliseconds to free and to allocate, so a block just freed is reused.
+    fn allocate(
+        &self,
+        state: &mut State<B>,
+        id: BlockId,
+        bytes: u64,
+        freed: &mut Freed<B>,
+    ) -> Result<(), Fault> {
+        let block = match freed.iter().position(|&(_, size)| size == bytes) {
+            Some(index) => freed.swap_remove(index).0,
+            None => {
+                self.give_back(state, freed);
+                self.timed(state, "allocate", |_| Fault::catch(|| self.transport.allocate(bytes)))?
+            }
+        };
         state.blocks.insert(id, HeldBlock { block, bytes, tensors: Vec::new() });
         state.block_bytes += bytes;
         state.note_peak();
         Ok(())
     }
 
-    fn fence(&self, stream: Stream, fence: FenceId) -> Result<(), Fault> {
-        let attempt = || Fault::catch(|| self.transport.fence(StreamId { value: stream.0 }));
-        let (signal, outcome): (Signal, _) = match attempt() {
-            Ok(signal) => (signal, Ok(())),
-            Err(first) => (attempt().unwrap_or_else(|fault| Box::new(|| Err(fault))), Err(first)),
-        };
-        self.workers.watch(fence, signal);
-        outcome
+    fn give_back(&self, state: &mut State<B>, freed: &mut Freed<B>) {
+        if !freed.is_empty() {
+            freed.clear();
+            self.timed(state, "free", |_| self.transport.reclaim());
+        }
+    }
+
+    /// Shows `work` in the timeline, if it takes long enough to hold ops up.
+    pub(super) fn timed<T>(
+        &self,
+        state: &mut State<B>,
+        name: &str,
+        work: impl FnOnce(&mut State<B>) -> T,
+    ) -> T {
+        let start = self.workers.now();
+        let result = work(state);
+        if let Some(trace) = &mut state.trace
+            && let end = self.workers.now()
+            && end - start >= SHORTEST_UPKEEP
+        {
+            trace.add(Lane::Upkeep, name.into(), start..end);
+        }
+        result
     }
 }
+
+type Freed<B> = Vec<(Arc<dyn Block<B>>, u64)>;
 
 pub(super) struct HeldBlock<B: Backend> {
     pub block: Arc<dyn Block<B>>,

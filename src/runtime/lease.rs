@@ -9,7 +9,6 @@ use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, StreamId};
 use parking_lot::MutexGuard;
 
-use super::actions::Setback;
 use super::models::GroupClaim;
 use super::trace::Lane;
 use super::{Home, Runtime, State};
@@ -83,8 +82,14 @@ impl<B: Backend> Lease<B> {
         let mut turn = runtime.take_turn();
         let mut state = runtime.state.lock();
         runtime.catch_up(&mut state);
-        runtime.follow_free_memory(&mut state, &groups, input_bytes);
-        state.engine.announce(stream, &groups, runtime.workers.now());
+        runtime.timed(&mut state, "plan", |state| {
+            runtime.follow_free_memory(state, &groups, input_bytes);
+            state.engine.announce(stream, &groups, runtime.workers.now());
+        });
+        runtime.carry_out_quietly(&mut state);
+        runtime.timed(&mut state, "review", |state| {
+            state.engine.review(stream, runtime.workers.now())
+        });
         runtime.wait_for_company(&mut state, &mut turn, stream, &groups);
         let grant = runtime.admit(&mut state, stream, &groups, turn.is_some())?;
         let site_of = |request: &Request<B>| {
@@ -199,24 +204,14 @@ impl<B: Backend> Runtime<B> {
         let mut attempts = 0;
         loop {
             let grant = state.engine.grant(stream, groups, self.workers.now(), may_wait);
-            let setback = match (self.carry_out(state), grant) {
+            match (self.carry_out(state), grant) {
                 (Ok(()), Some(grant)) => return Ok(grant),
-                (Ok(()), None) => {
-                    self.lease_ended.wait(state);
-                    None
-                }
-                (Err(setback), granted) => {
+                (Ok(()), None) => self.lease_ended.wait(state),
+                (Err(fault), granted) => {
                     if granted.is_some() {
                         let now = self.workers.now();
                         state.engine.release(stream, groups, now, now);
                     }
-                    Some(setback)
-                }
-            };
-            match setback {
-                None => {}
-                Some(Setback::OpFailed(fault)) => return Err(fault),
-                Some(Setback::OutOfMemory(fault)) => {
                     state.engine.vacate();
                     self.carry_out_quietly(state);
                     attempts += 1;

@@ -15,6 +15,8 @@ const MOST_SPANS: usize = 200_000;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Lane {
     Copies,
+    /// Planning, allocating and freeing.
+    Upkeep,
     Compute(Stream),
     Stalls(Stream),
 }
@@ -23,14 +25,16 @@ impl Lane {
     fn id(self) -> u64 {
         match self {
             Self::Copies => 1,
-            Self::Compute(stream) => stream.0.wrapping_mul(2).wrapping_add(2),
-            Self::Stalls(stream) => stream.0.wrapping_mul(2).wrapping_add(3),
+            Self::Upkeep => 2,
+            Self::Compute(stream) => stream.0.wrapping_mul(2).wrapping_add(3),
+            Self::Stalls(stream) => stream.0.wrapping_mul(2).wrapping_add(4),
         }
     }
 
     fn category(self) -> &'static str {
         match self {
             Self::Copies => "copy",
+            Self::Upkeep => "upkeep",
             Self::Compute(_) => "compute",
             Self::Stalls(_) => "stall",
         }
@@ -39,6 +43,7 @@ impl Lane {
     fn title(self) -> String {
         match self {
             Self::Copies => "copies".to_owned(),
+            Self::Upkeep => "upkeep".to_owned(),
             Self::Compute(stream) => format!("compute, stream {}", stream.0),
             Self::Stalls(stream) => format!("stalls, stream {}", stream.0),
         }

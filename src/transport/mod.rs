@@ -86,8 +86,7 @@ pub(crate) trait Transport<B: Backend>: Send + Sync {
     /// Hands the memory of dropped blocks back to the driver.
     fn reclaim(&self);
 
-    /// Sends off the stream's queued ops, and signals when they have run. An error may be an
-    /// earlier op's, in which case a second call succeeds.
+    /// Sends off the stream's queued ops, and signals when they have run.
     fn fence(&self, stream: StreamId) -> Result<Signal, Fault>;
 }
 

@@ -30,14 +30,21 @@ pub(in crate::engine) fn forecast(workload: &Workload, plan: &Plan) -> f64 {
     forecast_under(workload, plan, USUAL)
 }
 
+/// Like [`forecast`], from a window that is in use. Its ids are the workload's indices.
+pub(in crate::engine) fn forecast_from(workload: &Workload, plan: &Plan, window: Window) -> f64 {
+    play(workload, plan, USUAL, window)
+}
+
 pub(super) fn forecast_under(workload: &Workload, plan: &Plan, conditions: Conditions) -> f64 {
+    play(workload, plan, conditions, Window::new(plan.window))
+}
+
+fn play(workload: &Workload, plan: &Plan, conditions: Conditions, window: Window) -> f64 {
     if !workload.overlaps {
-        let streamed = workload.uses.iter().filter(|used| !plan.resident[used.group]);
-        let bytes: u64 = streamed.map(|used| workload.sizes[used.group]).sum();
-        return workload.compute() + bytes as f64 / workload.link_speed;
+        return workload.compute() + workload.link_time(plan);
     }
-    let groups = vec![GroupState::default(); workload.sizes.len()];
-    let window = Window::new(plan.window);
+    let mut groups = vec![GroupState::default(); workload.sizes.len()];
+    window.tenants().for_each(|GroupId(tenant)| groups[tenant].ready = Some(0.0));
     let mut play = Play { workload, conditions, groups, window, link_free: 0.0, link_busy: 0.0 };
     let period = workload.uses.len();
     let timed_steps = (LEAST_TIMED_USES / period.max(1)).max(LEAST_TIMED_STEPS);

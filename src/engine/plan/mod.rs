@@ -4,8 +4,11 @@ mod forecast;
 mod search;
 mod spread;
 
-pub(super) use forecast::forecast;
-pub(super) use search::choose;
+pub(super) use forecast::{forecast, forecast_from};
+pub(super) use search::{choose, cost};
+
+/// With time to spare, a stream is fenced this often on its way round the window.
+pub(super) const FENCES_PER_WINDOW: u64 = 4;
 
 /// One use of a group, and the seconds of compute from it to the next use.
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +33,16 @@ pub(super) struct Workload {
 impl Workload {
     pub fn compute(&self) -> f64 {
         self.uses.iter().map(|used| used.compute).sum()
+    }
+
+    /// The size of each use that the plan leaves to the window.
+    pub fn streamed<'a>(&'a self, plan: &'a Plan) -> impl Iterator<Item = u64> + 'a {
+        let streamed = self.uses.iter().filter(|used| !plan.resident[used.group]);
+        streamed.map(|used| self.sizes[used.group])
+    }
+
+    pub fn link_time(&self, plan: &Plan) -> f64 {
+        self.streamed(plan).sum::<u64>() as f64 / self.link_speed
     }
 
     /// The link's time for a step in which nothing is resident.

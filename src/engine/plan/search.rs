@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use super::forecast::{ADVERSE, USUAL, forecast_under};
 use super::spread::{resident_bytes, spread};
-use super::{Plan, Workload};
+use super::{FENCES_PER_WINDOW, Plan, Workload};
 
 /// Kernels switch to slower 64-bit indexing on views of a larger allocation.
 const LARGEST_WINDOW: u64 = (2 << 30) - (1 << 20);
@@ -14,6 +14,7 @@ const LARGEST_WINDOW: u64 = (2 << 30) - (1 << 20);
 const REFINEMENT_PER_SECOND: f64 = 100_000.0;
 const REFINEMENT_LIMIT: f64 = 40_000.0;
 const FEW_GROUPS: usize = 8;
+const FENCE_COST: f64 = 50e-6;
 /// The weights of the two tie-breakers in a plan's cost.
 const ADVERSE_WEIGHT: f64 = 0.02;
 const STREAMED_WEIGHT: f64 = 0.002;
@@ -48,6 +49,17 @@ pub(in crate::engine) fn choose(workload: &Workload, budget: u64) -> Plan {
     let work = (REFINEMENT_PER_SECOND * ranked[0].cost).min(REFINEMENT_LIMIT);
     let mut trials = work as usize / workload.uses.len();
     cheapest(ranked.into_iter().map(|start| search.refine(start, &mut trials)))
+}
+
+/// A plan's step time in seconds, with a little added for what else counts against it.
+pub(in crate::engine) fn cost(workload: &Workload, plan: &Plan) -> f64 {
+    let between_fences = (plan.window / FENCES_PER_WINDOW).max(1) as f64;
+    let fences = workload.streamed(plan).map(|bytes| (bytes as f64 / between_fences).min(1.0));
+    let fences = if workload.overlaps { fences.sum() } else { 0.0 };
+    // Compute may be limited by the host, which fences then slow down.
+    forecast_under(workload, plan, USUAL).max(workload.compute() + FENCE_COST * fences)
+        + ADVERSE_WEIGHT * forecast_under(workload, plan, ADVERSE)
+        + STREAMED_WEIGHT * workload.link_time(plan)
 }
 
 fn cheapest(plans: impl Iterator<Item = Rated>) -> Plan {
@@ -86,17 +98,13 @@ impl Search<'_> {
         let sizes = &self.workload.sizes;
         let left = self.budget.checked_sub(resident_bytes(sizes, resident.iter().copied()))?;
         let streamed = (0..sizes.len()).filter(|&group| !resident[group]).map(|group| sizes[group]);
-        let largest = streamed.clone().max().unwrap_or(0);
+        let largest = streamed.max().unwrap_or(0);
         let needed = largest.max(self.workload.least_window.min(self.budget));
         if left < needed {
             return None;
         }
-        let plan =
-            Plan { window: left.min(LARGEST_WINDOW.max(3 * needed)), resident: resident.clone() };
-        let cost = forecast_under(self.workload, &plan, USUAL)
-            + ADVERSE_WEIGHT * forecast_under(self.workload, &plan, ADVERSE)
-            + STREAMED_WEIGHT * streamed.sum::<u64>() as f64 / self.workload.link_speed;
-        Some(Rated { plan, cost })
+        let plan = Plan { window: left.min(LARGEST_WINDOW.max(3 * needed)), resident };
+        Some(Rated { cost: cost(self.workload, &plan), plan })
     }
 
     /// Flips one or two groups at a time for as long as that helps and `trials` last.

@@ -140,6 +140,8 @@ impl Host {
             (Command::Op { groups, .. }, phase) => {
                 if matches!(phase, Phase::Free) {
                     self.engine.announce(stream, &groups, self.now);
+                    self.carry_out();
+                    self.engine.review(stream, self.now);
                 }
                 if !matches!(phase, Phase::Waiting)
                     && self.engine.holds_back(stream, &groups, self.now)

@@ -47,6 +47,10 @@ impl Link {
         Ok(self.context.bind_to_thread()?)
     }
 
+    pub fn wait_for_every_stream(&self) -> Result<(), Fault> {
+        Ok(self.context.synchronize()?)
+    }
+
     pub fn memory(&self) -> Result<DeviceMemory, Fault> {
         self.make_current()?;
         let (free, total) = result::mem_get_info()?;

@@ -5,17 +5,17 @@ mod driver;
 mod front;
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use burn_backend::tensor::FloatTensor;
-use burn_backend::{Backend, StreamId};
+use burn_backend::{Backend, Device, DeviceHandle, StreamId};
 use burn_cubecl::tensor::CubeTensor;
 use burn_std::Metadata;
 use cubecl::Runtime;
 use cubecl::client::ComputeClient;
 use cubecl::cuda::{CudaDevice, CudaRuntime};
 use cubecl::future::block_on;
-use cubecl::server::{Handle, ServerError};
+use cubecl::server::{ComputeServer, Handle, ServerError};
 
 use super::{Block, DeviceMemory, Fault, Parcel, Pin, Signal, Transport, TransportKind};
 use crate::storage::{Axes, HostWeight, Layout, Padding};
@@ -42,6 +42,7 @@ impl From<ServerError> for Fault {
 pub(super) struct Cuda {
     device: CudaDevice,
     client: ComputeClient<CudaRuntime>,
+    server: DeviceHandle<<CudaRuntime as Runtime>::Server>,
     front: Front,
     link: Arc<Link>,
 }
@@ -54,7 +55,8 @@ impl Cuda {
         // Opened first, as it reports a missing driver or card where CubeCL would panic.
         let link = Arc::new(Link::open(device.index)?);
         let client = CudaRuntime::client(device);
-        Ok(Some(Self { device: device.clone(), client, front: Front::of::<B>(device), link }))
+        let (server, front) = (DeviceHandle::new(device.to_id()), Front::of::<B>(device));
+        Ok(Some(Self { device: device.clone(), client, server, front, link }))
     }
 
     fn allocate_block(&self, bytes: u64) -> Result<CudaBlock, Fault> {
@@ -119,19 +121,25 @@ impl<B: Backend> Transport<B> for Cuda {
     }
 
     fn fence(&self, stream: StreamId) -> Result<Signal, Fault> {
-        let client = self.client.clone();
-        let recorded = self.front.drained(stream, move || {
-            // `sync` would swallow a failed op's error until its future is polled. Asking for the
-            // pool's usage shows at once that there is one, and `flush` then hands it over.
-            if client.memory_usage().is_err() {
-                client.flush()?;
-            }
-            Ok::<_, Fault>(client.sync())
-        })?;
+        let (sender, receiver) = mpsc::channel();
+        let server = self.server.clone();
+        // Queued behind the stream's launches. `client.sync` would wait for them to be made.
+        self.front.drained(stream, move || {
+            server.submit(move |server| {
+                // `sync` would take a failed op's error, which is for its own reader to get.
+                let is_healthy = server.memory_usage(stream).is_ok();
+                let _ = sender.send(is_healthy.then(|| server.sync(stream)));
+            });
+            server.flush_queue();
+        });
         let link = self.link.clone();
         Ok(Box::new(move || {
             link.make_current()?;
-            Ok(block_on(recorded)?)
+            match receiver.recv() {
+                Ok(Some(recorded)) => Ok(block_on(recorded)?),
+                Ok(None) => link.wait_for_every_stream(),
+                Err(_) => Err(Fault("CubeCL's thread failed while making a fence".to_owned())),
+            }
         }))
     }
 }
