@@ -29,17 +29,34 @@ impl<'a, B: Backend> Sequence<'a, B> {
         Self { model, cache: KvCache::new(config, &Default::default()), tokens: vec![first] }
     }
 
+    fn advance(&mut self) {
+        let last = self.tokens.len() - 1;
+        self.tokens.push(self.model.next_token(&self.tokens[last..], &mut self.cache));
+    }
+
     fn per_token(&mut self, tokens: usize) -> Result<f64> {
         per_step(tokens, || {
-            let last = self.tokens.len() - 1;
-            self.tokens.push(self.model.next_token(&self.tokens[last..], &mut self.cache));
+            self.advance();
             Ok(())
         })
     }
 }
 
+/// Times one token at each call, in sequences too short for the cache to grow.
+fn token_timer<B: Backend>(model: &Llama<B>, config: &LlamaConfig) -> impl FnMut() -> Result<f64> {
+    const LONGEST: usize = 100;
+    let mut sequence = Sequence::new(model, config, 1);
+    move || {
+        if sequence.tokens.len() == LONGEST {
+            sequence = Sequence::new(model, config, 1);
+        }
+        let start = Instant::now();
+        sequence.advance();
+        Ok(start.elapsed().as_secs_f64())
+    }
+}
+
 pub fn overhead(args: &Args) -> Result<Table> {
-    const TOKENS: usize = 8;
     let config = LlamaConfig {
         vocab_size: 49_152,
         hidden_size: 576,
@@ -58,15 +75,14 @@ pub fn overhead(args: &Args) -> Result<Table> {
     let decorated = seeded(config.init::<Offloaded>(&device), Ok)?;
     let applied = seeded(config.init(&device), |model| Ok(offload.apply(model)?))?;
 
-    let mut time_plain = || Sequence::new(&reference, &config, 1).per_token(TOKENS);
-    let mut time_decorated = || Sequence::new(&decorated, &config, 1).per_token(TOKENS);
-    let mut time_applied = || Sequence::new(&applied, &config, 1).per_token(TOKENS);
-    let mut time_streamed = || Sequence::new(&streaming, &config, 1).per_token(TOKENS);
-    let mut time =
-        |repeats| interleaved(repeats, [&mut time_plain, &mut time_decorated, &mut time_applied, &mut time_streamed]);
-    time(1)?;
-    // The host's noise is larger than what is being measured, so this takes more repeats.
-    let [plain, decorated, applied, streamed] = time(args.repeats.saturating_mul(3))?;
+    let mut time_plain = token_timer(&reference, &config);
+    let mut time_decorated = token_timer(&decorated, &config);
+    let mut time_applied = token_timer(&applied, &config);
+    // The host's speed drifts by more than what is being measured, so turns are one token long.
+    let turns = 40 * usize::from(args.repeats);
+    let [plain, decorated, applied] =
+        interleaved(turns, [&mut time_plain, &mut time_decorated, &mut time_applied])?;
+    let [streamed] = interleaved(turns / 4, [&mut token_timer(&streaming, &config)])?;
     Ok(Table(vec![vec![
         ("plain_ms", millis(plain)),
         ("decorated_ms", millis(decorated)),
@@ -132,7 +148,11 @@ pub fn llama(args: &Args, card: &Card) -> Result<Table> {
 }
 
 /// The largest difference over a few tokens, as a share of the largest logit.
-fn logit_difference(model: &Llama<Offloaded>, reference: &Llama<Plain>, config: &LlamaConfig) -> f32 {
+fn logit_difference(
+    model: &Llama<Offloaded>,
+    reference: &Llama<Plain>,
+    config: &LlamaConfig,
+) -> f32 {
     fn logits<B: Backend>(model: &Llama<B>, config: &LlamaConfig) -> Vec<f32> {
         let mut cache = KvCache::new(config, &Default::default());
         let steps = (1..=3).map(|token| model.forward(&[token], &mut cache).into_data());

@@ -59,9 +59,12 @@ impl Card {
 pub type Timer<'a> = &'a mut dyn FnMut() -> Result<f64>;
 
 /// The median of each timer, over rounds in which they take turns.
-pub fn interleaved<const N: usize>(repeats: u8, mut timers: [Timer; N]) -> Result<[f64; N]> {
+pub fn interleaved<const N: usize>(
+    repeats: impl Into<usize>,
+    mut timers: [Timer; N],
+) -> Result<[f64; N]> {
     let mut samples = [const { Vec::new() }; N];
-    for _ in 0..repeats {
+    for _ in 0..repeats.into() {
         for (timer, samples) in timers.iter_mut().zip(&mut samples) {
             samples.push(timer()?);
         }

@@ -81,7 +81,8 @@ pub fn curve(args: &Args, card: &Card) -> Result<Table> {
 
 struct Comparison {
     seconds_per_byte: f64,
-    resident: f64,
+    plain: f64,
+    drained: f64,
     offloaded: f64,
     is_identical: bool,
     report: Report,
@@ -123,13 +124,7 @@ fn compare(
             &mut time_offloaded,
         ],
     )?;
-    Ok(Comparison {
-        seconds_per_byte,
-        resident: plain.min(drained),
-        offloaded,
-        is_identical,
-        report,
-    })
+    Ok(Comparison { seconds_per_byte, plain, drained, offloaded, is_identical, report })
 }
 
 /// Sends off the ops that Fusion has queued, without waiting for the device.
@@ -142,18 +137,20 @@ fn drained(x: Tensor<Plain, 2>) -> Tensor<Plain, 2> {
 impl Comparison {
     fn figures(&self) -> Row {
         let Report { model_bytes, budget_bytes, peak_weight_bytes, .. } = self.report;
+        let resident = self.plain.min(self.drained);
         let copy_once = model_bytes as f64 * self.seconds_per_byte;
         let least_copying = model_bytes.saturating_sub(budget_bytes) as f64 * self.seconds_per_byte;
-        let floor = self.resident.max(least_copying);
+        let floor = resident.max(least_copying);
         vec![
             ("link_gb_per_s", json!(1e-9 / self.seconds_per_byte)),
-            ("resident_ms", millis(self.resident)),
+            ("resident_ms", millis(self.plain)),
+            ("resident_drained_ms", millis(self.drained)),
             ("copy_once_ms", millis(copy_once)),
             ("floor_ms", millis(floor)),
             ("step_ms", millis(self.offloaded)),
             ("predicted_ms", json!(self.report.predicted_step_seconds.map(millis))),
             ("ratio_to_floor", json!(self.offloaded / floor)),
-            ("ratio_to_copy_once_floor", json!(self.offloaded / self.resident.max(copy_once))),
+            ("ratio_to_copy_once_floor", json!(self.offloaded / resident.max(copy_once))),
             ("identical", json!(self.is_identical)),
             ("achieved_gb_per_s", json!(self.report.link_bytes_per_second.map(|it| it / 1e9))),
             ("budget_bytes", json!(budget_bytes)),

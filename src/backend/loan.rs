@@ -22,7 +22,7 @@ pub enum Aliasing {
 pub(super) struct Loan<B: Backend> {
     /// One for each handle among the operands, last first.
     tensors: Vec<FloatTensor<B>>,
-    _leases: Vec<Lease<B>>,
+    leases: Vec<Lease<B>>,
 }
 
 impl<B: Backend> Loan<B> {
@@ -34,7 +34,7 @@ impl<B: Backend> Loan<B> {
         if operands.clone().any(|operand| operand.as_lazy().is_some()) {
             return Self::of_weights(&operands.collect::<Vec<_>>(), aliasing);
         }
-        Self { tensors: Vec::new(), _leases: Vec::new() }
+        Self { tensors: Vec::new(), leases: Vec::new() }
     }
 
     /// Operands must be taken in the order in which they were listed.
@@ -44,6 +44,16 @@ impl<B: Backend> Loan<B> {
             Repr::Resident(resident) => resident.inner,
             Repr::Lazy(_) => self.tensors.pop().expect("every handle was listed"),
         }
+    }
+
+    #[inline]
+    pub fn has_leases(&self) -> bool {
+        !self.leases.is_empty()
+    }
+
+    /// Sends the op off as soon as it has been queued.
+    pub fn fence_afterwards(&mut self) {
+        self.leases.iter_mut().for_each(|lease| lease.ends_with_fence = true);
     }
 
     fn of_weights(operands: &[&OffloadTensor<B>], aliasing: Aliasing) -> Self {
@@ -89,7 +99,7 @@ impl<B: Backend> Loan<B> {
             .map(|(handle, whole)| handle.replay(whole.expect("every handle was served")));
         let mut tensors: Vec<_> = viewed.collect();
         tensors.reverse();
-        Self { tensors, _leases: leases }
+        Self { tensors, leases }
     }
 }
 

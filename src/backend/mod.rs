@@ -6,6 +6,7 @@ mod loan;
 mod lookup;
 #[deny(clippy::missing_trait_methods)]
 mod ops;
+mod product;
 mod tensor;
 
 use std::marker::PhantomData;

@@ -201,6 +201,11 @@ impl Engine {
         lookahead.unfenced_bytes += window_bytes;
     }
 
+    /// Sends off the stream's ops now, and not when their weights' memory is wanted.
+    pub fn fence(&mut self, stream: Stream) {
+        self.tracker.fence(stream);
+    }
+
     /// Gives back what an op took beyond the budget, once its lease has ended.
     pub fn repay(&mut self) {
         if self.tracker.allocated() > self.budget {
@@ -223,9 +228,14 @@ impl Engine {
         actions
     }
 
-    /// Returns the uses that ran up to this fence.
-    pub fn fence_passed(&mut self, fence: FenceId, at: Duration) -> Option<Stretch> {
-        self.timing.passed(fence, at, &mut self.groups)
+    /// Returns the uses that ran up to this fence. The device was given the last at `launched`.
+    pub fn fence_passed(
+        &mut self,
+        fence: FenceId,
+        launched: Duration,
+        at: Duration,
+    ) -> Option<Stretch> {
+        self.timing.passed(fence, launched, at, &mut self.groups)
     }
 
     /// `took` is absent where the copy says nothing about the link.

@@ -25,7 +25,8 @@ impl Outlook {
         let (mut too_small, mut enough) = (budget, self.workload.sizes.iter().sum::<u64>());
         while enough.saturating_sub(too_small) > enough / 32 {
             let middle = too_small.midpoint(enough);
-            let step = plan::forecast(&self.workload, &plan::choose(&self.workload, middle));
+            let step =
+                plan::forecast(&self.workload, &plan::choose(&self.workload, middle, &self.plan));
             if step <= slack * self.workload.compute() {
                 enough = middle;
             } else {

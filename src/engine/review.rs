@@ -91,7 +91,7 @@ impl Engine {
             }
         }
         let (workload, members) = self.workload(&cycle);
-        self.adopt(&members, plan::choose(&workload, self.budget));
+        self.adopt(&members, plan::choose(&workload, self.budget, &self.plan_over(&members)));
     }
 
     /// A review is due when another model starts to loop, and after more and more steps.
@@ -139,7 +139,7 @@ impl Engine {
             || has_moved(present, cost, COST_DRIFT)
             || has_moved(workload.compute(), compute, COMPUTE_DRIFT)
         {
-            let candidate = plan::choose(&workload, self.budget);
+            let candidate = plan::choose(&workload, self.budget, &self.plan_over(&members));
             let is_complete = workload.uses.iter().all(|used| used.compute > 0.0);
             self.review.basis = Basis { cost: present, compute: workload.compute(), is_complete };
             let cost = plan::cost(&workload, &candidate);
@@ -212,6 +212,7 @@ impl Engine {
             uses: cycle.iter().zip(before).map(&mut describe).collect(),
             sizes: members.iter().map(|&id| self.groups[id].bytes).collect(),
             link_speed: self.timing.link_speed(),
+            latency: self.timing.latency.as_secs_f64(),
             overlaps: self.streaming != Streaming::Serial,
             least_window: self.review.widest_op.min(self.budget),
         };

@@ -4,6 +4,9 @@
 //! pause for weights. They begin when the first has its weights and the earlier fence has passed.
 //! A group's first few uses get fences of their own, and those times then say how to split the
 //! time of a longer stretch.
+//!
+//! A stretch that finds the device idle takes the host's time to launch it and then the device's
+//! to run it. In a busy queue the two overlap, so the shorter is latency and not compute.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -16,6 +19,10 @@ use super::{FenceId, GroupId, Stream};
 const ASSUMED_LINK_SPEED: f64 = 12e9;
 /// The weight that the link's past keeps at each copy.
 const LINK_MEMORY: f64 = 0.99;
+/// Likewise for the latency.
+const LATENCY_MEMORY: f64 = 0.95;
+/// Anything longer is work: many launches, or a kernel being compiled.
+const LONGEST_LATENCY: Duration = Duration::from_millis(1);
 /// A stream that is never fenced must not pile up uses.
 const LONGEST_STRETCH: usize = 1 << 16;
 
@@ -44,6 +51,8 @@ pub(super) struct Timing {
     awaiting_fence: VecDeque<(FenceId, Stretch)>,
     link_bytes: f64,
     link_seconds: f64,
+    /// From a weight's arrival to its op's start on an idle device.
+    pub latency: Duration,
     pub step: Samples,
 }
 
@@ -66,13 +75,27 @@ impl Timing {
     }
 
     /// Returns the stretch that ended `at` this fence.
-    pub fn passed(&mut self, fence: FenceId, at: Duration, groups: &mut Groups) -> Option<Stretch> {
+    pub fn passed(
+        &mut self,
+        fence: FenceId,
+        launched: Duration,
+        at: Duration,
+        groups: &mut Groups,
+    ) -> Option<Stretch> {
         self.awaiting_fence.front().filter(|(awaited, _)| *awaited == fence)?;
         let (_, mut stretch) = self.awaiting_fence.pop_front()?;
-        if let Some(clock) = self.streams.get_mut(&stretch.stream) {
-            stretch.start = stretch.start.max(clock.last_passed);
-            clock.last_passed = at;
+        let clock = self.streams.get_mut(&stretch.stream);
+        let idle_from =
+            clock.map_or(Duration::ZERO, |it| std::mem::replace(&mut it.last_passed, at));
+        if idle_from <= stretch.start {
+            let (on_host, on_device) =
+                (launched.saturating_sub(stretch.start), at.saturating_sub(launched));
+            let latency = on_host.min(on_device).min(LONGEST_LATENCY);
+            self.latency =
+                self.latency.mul_f64(LATENCY_MEMORY) + latency.mul_f64(1.0 - LATENCY_MEMORY);
+            stretch.start += latency;
         }
+        stretch.start = stretch.start.max(idle_from);
         stretch.groups.retain(|&group| groups.contains(group));
         share_out(&stretch, at, groups);
         Some(stretch)

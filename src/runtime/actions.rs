@@ -63,8 +63,8 @@ impl<B: Backend> Runtime<B> {
     pub(super) fn catch_up(&self, state: &mut State<B>) {
         for event in self.workers.take_events() {
             match event {
-                Event::FencePassed { fence, at } => {
-                    let stretch = state.engine.fence_passed(fence, at);
+                Event::FencePassed { fence, launched, at } => {
+                    let stretch = state.engine.fence_passed(fence, launched, at);
                     if let (Some(trace), Some(stretch)) = (&mut state.trace, stretch)
                         && let Some(first) = stretch.groups.first()
                     {

@@ -44,6 +44,7 @@ pub(crate) struct Lease<B: Backend> {
     stream: Stream,
     asked: Duration,
     ready: Duration,
+    pub ends_with_fence: bool,
 }
 
 /// Where a requested tensor comes from.
@@ -112,7 +113,8 @@ impl<B: Backend> Lease<B> {
 
         LEASES_HELD.set(LEASES_HELD.get() + 1);
         let asked = runtime.workers.now();
-        let mut lease = Self { claims, groups, stream, asked, ready: asked };
+        let mut lease =
+            Self { claims, groups, stream, asked, ready: asked, ends_with_fence: false };
         runtime.workers.wait(FenceId::default(), grant.ready_after)?;
         lease.ready = runtime.workers.now();
 
@@ -144,6 +146,9 @@ impl<B: Backend> Drop for Lease<B> {
         state.note_stall(self.stream, self.groups[0], self.asked..self.ready);
         // Fusion skips drops on a panicking thread, so then this is left to the next op.
         if !std::thread::panicking() {
+            if self.ends_with_fence {
+                state.engine.fence(self.stream);
+            }
             state.engine.repay();
             runtime.carry_out_quietly(state);
         }

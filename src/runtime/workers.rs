@@ -47,7 +47,7 @@ pub(super) struct CopyJob<B: Backend> {
 }
 
 pub(super) enum Event {
-    FencePassed { fence: FenceId, at: Duration },
+    FencePassed { fence: FenceId, launched: Duration, at: Duration },
     CopyFinished(FinishedCopy),
 }
 
@@ -99,7 +99,7 @@ struct StartedCopy {
 
 pub(super) struct Workers<B: Backend> {
     board: Arc<Board>,
-    fences: Sender<(FenceId, Signal)>,
+    fences: Sender<(FenceId, Signal<Instant>)>,
     copies: Sender<CopyJob<B>>,
     /// Dropped after the senders, whose closing is what ends the threads.
     _threads: Threads,
@@ -127,7 +127,7 @@ impl<B: Backend> Workers<B> {
         self.board.epoch.elapsed()
     }
 
-    pub fn watch(&self, fence: FenceId, signal: Signal) {
+    pub fn watch(&self, fence: FenceId, signal: Signal<Instant>) {
         self.fences.send((fence, signal)).expect("the watcher outlives its queue");
     }
 
@@ -145,13 +145,14 @@ impl<B: Backend> Workers<B> {
     }
 }
 
-fn watch_fences(board: &Board, queue: Receiver<(FenceId, Signal)>) {
+fn watch_fences(board: &Board, queue: Receiver<(FenceId, Signal<Instant>)>) {
     for (fence, signal) in queue {
         let outcome = Fault::catch(signal);
         let at = board.epoch.elapsed();
-        board.post(outcome, |progress| {
+        let launched = outcome.as_ref().map_or(at, |it| it.duration_since(board.epoch));
+        board.post(outcome.map(drop), |progress| {
             progress.last_fence = fence;
-            progress.events.push(Event::FencePassed { fence, at });
+            progress.events.push(Event::FencePassed { fence, launched, at });
         });
     }
 }
@@ -170,7 +171,7 @@ fn start_copies<B: Backend>(
         let start = board.epoch.elapsed();
         let (done, bytes) = match block.filter(|_| is_safe) {
             Some(block) => (write(block, offset, &cargo), cargo.bytes()),
-            None => (signalled(), 0),
+            None => (signalled(()), 0),
         };
         let name = cargo.name.clone();
         let record = FinishedCopy { copy, name, bytes, streams, start, end: start };

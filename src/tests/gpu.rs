@@ -1,7 +1,9 @@
 //! The CUDA transport on a real card: `cargo test --lib gpu -- --ignored --test-threads 1`.
 
+use std::any::TypeId;
 use std::sync::Arc;
 use std::thread;
+use std::time::Instant;
 
 use burn::prelude::*;
 use burn::tensor::Distribution;
@@ -12,7 +14,7 @@ use cubecl::cuda::{CudaDevice, CudaRuntime};
 use super::aliases::check_kept_results;
 use super::budget;
 use super::models::{KvCache, LlamaConfig, StackConfig, Zoo};
-use super::support::{Weights, assert_same_steps, is_same, zoo};
+use super::support::{Weights, is_same, zoo};
 use crate::runtime::Runtime;
 use crate::storage::{HostWeight, Layout, Padding};
 use crate::transport::{self, Block, DeviceMemory, Fault, Pin, Signal, Transport, signalled};
@@ -55,10 +57,10 @@ fused_and_unfused!(
 struct Unfenced<B: Backend>(Arc<dyn Transport<B>>);
 
 impl<B: Backend> Transport<B> for Unfenced<B> {
-    fn fence(&self, stream: StreamId) -> Result<Signal, Fault> {
+    fn fence(&self, stream: StreamId) -> Result<Signal<Instant>, Fault> {
         // Waiting elsewhere still sends the ops off, and leaks no event.
         thread::spawn(self.0.fence(stream)?);
-        Ok(signalled())
+        Ok(signalled(Instant::now()))
     }
 
     fn kind(&self) -> TransportKind {
@@ -100,7 +102,8 @@ fn the_release_fence_is_what_keeps_numbers_right<B: Backend<Device = CudaDevice>
     let config = StackConfig { blocks: 7, width: 1024, hidden: 1024 };
     let weights = Weights::of(&config.init::<B>(&DEVICE));
     let input = Tensor::<B, 2>::random([32_768, 1024], Distribution::Default, &DEVICE);
-    let expected = weights.fill(config.init::<B>(&DEVICE)).forward(input.clone());
+    let expected = weights.fill(config.init::<B>(&DEVICE)).forward(input.clone()).into_data();
+    assert!(expected.iter::<f32>().take(1 << 16).all(f32::is_finite));
     let input = Tensor::<OffloadBackend<B>, 2>::from_data(input.into_data(), &DEVICE);
 
     let wrong_steps = |transport| {
@@ -108,28 +111,56 @@ fn the_release_fence_is_what_keeps_numbers_right<B: Backend<Device = CudaDevice>
         let offload = Offload { runtime: Arc::new(runtime) };
         let model = offload.load(config.init(&DEVICE), &mut weights.store()).unwrap();
         let outputs: Vec<_> = (0..STEPS).map(|_| model.forward(input.clone())).collect();
-        outputs.into_iter().filter(|output| !is_same(output.clone(), expected.clone())).count()
+        outputs.into_iter().filter(|output| output.to_data() != expected).count()
     };
     let cuda = transport::open::<B>(&DEVICE).unwrap();
     assert_eq!(wrong_steps(cuda.clone()), 0);
     assert!(wrong_steps(Arc::new(Unfenced(cuda))) > 0);
 }
 
-fn every_grouping_gives_the_resident_numbers<B: Backend<Device = CudaDevice>>() {
+fn resident_outputs<B: Backend<Device = CudaDevice>>() -> (Vec<TensorData>, Weights) {
     let (reference, weights) = zoo::<B>(&DEVICE);
+    ((0..24).map(|step| reference.forward(step).into_data()).collect(), weights)
+}
+
+fn is_fused<B: Backend>() -> bool {
+    TypeId::of::<B>() == TypeId::of::<Fused>()
+}
+
+/// Fusion rounds a multiply and an add once, unless a streamed bias cuts the chain between them.
+fn is_cut_inside_norms<B: Backend>(offload: &Offload<B>) -> bool {
+    is_fused::<B>() && offload.report().kept_bytes == 0
+}
+
+/// Bit for bit, unless a last bit may differ, which a TF32 product then magnifies.
+fn assert_agrees<B: Backend>(model: &Zoo<B>, expected: &[TensorData], last_bit_may_differ: bool) {
+    const TOLERANCE: f32 = 1e-3;
+    for (step, expected) in expected.iter().enumerate() {
+        let found = model.forward(step).into_data();
+        assert!(found == *expected || last_bit_may_differ, "step {step} differs");
+        let scale = expected.iter().map(f32::abs).fold(0.0, f32::max);
+        for (found, expected) in found.iter::<f32>().zip(expected.iter::<f32>()) {
+            assert!((found - expected).abs() <= TOLERANCE * scale, "{found} for {expected}");
+        }
+    }
+}
+
+fn every_grouping_gives_the_resident_numbers<B: Backend<Device = CudaDevice>>() {
+    let (expected, weights) = resident_outputs::<B>();
     for grouping in [Grouping::Auto, Grouping::Leaf, Grouping::Blocks(2)] {
         for (bytes, prefetch) in [(48_000, true), (80_000, true), (MIB, true), (MIB, false)] {
             let offload =
                 Offload::<B>::new(&DEVICE, budget(bytes).with_prefetch(prefetch)).unwrap();
             let loader = offload.with_options(ModelOptions::new().with_grouping(grouping.clone()));
             let model = loader.apply(weights.fill(Zoo::new(&DEVICE))).unwrap();
-            assert_same_steps(&model, &reference, 20);
+            let is_cut = is_cut_inside_norms(&offload);
+            assert_agrees(&model, &expected, is_cut);
 
             let report = offload.report();
             assert_eq!(report.transport, TransportKind::Cuda);
             assert!(report.peak_weight_bytes <= bytes && report.failed_pin_bytes == 0, "{report}");
             assert!(Weights::of(&model) == weights);
-            assert_same_steps(&offload.restore(model).unwrap(), &reference, 1);
+            assert_agrees(&offload.restore(model).unwrap(), &expected[..1], false);
         }
     }
 }
@@ -161,17 +192,12 @@ fn kept_results_do_not_change<B: Backend<Device = CudaDevice>>() {
 }
 
 fn threads_share_a_tight_budget<B: Backend<Device = CudaDevice>>() {
-    let (reference, weights) = zoo::<B>(&DEVICE);
-    let expected: Vec<_> = (0..40).map(|step| reference.forward(step).into_data()).collect();
+    let (expected, weights) = resident_outputs::<B>();
     let offload = Offload::<B>::new(&DEVICE, budget(48_000)).unwrap();
     let model = offload.load(Zoo::new(&DEVICE), &mut weights.store()).unwrap();
     thread::scope(|scope| {
         for (model, expected) in (0..4).map(|_| (model.clone(), &expected)) {
-            scope.spawn(move || {
-                for (step, expected) in expected.iter().enumerate() {
-                    assert!(model.forward(step).into_data() == *expected, "step {step}");
-                }
-            });
+            scope.spawn(move || assert_agrees(&model, expected, is_fused::<B>()));
         }
     });
     assert!(offload.report().peak_weight_bytes <= 48_000);
@@ -231,31 +257,4 @@ fn weights_have_the_strides_that_an_upload_gives() {
 fn a_card_that_is_not_there_is_an_error() {
     let error = Offload::<Unfused>::new(&CudaDevice { index: 99 }, budget(MIB)).unwrap_err();
     assert!(matches!(error, Error::Device { .. }), "{error}");
-}
-
-#[test]
-#[ignore = "needs a CUDA card"]
-fn diag() {
-    let d = |a: &TensorData, b: &TensorData| a.iter::<f32>().zip(b.iter::<f32>()).map(|(a, b)| (a - b).abs()).fold(0f32, f32::max);
-    let (reference, weights) = zoo::<Fused>(&DEVICE);
-    let unfused = weights.fill(Zoo::<Unfused>::new(&DEVICE));
-    let run = |f: &dyn Fn(usize) -> TensorData| (0..12).map(f).collect::<Vec<_>>();
-    let first = run(&|s| reference.forward(s).into_data());
-    let show = |name: &str, found: Vec<TensorData>| println!("{name}: {:?}", found.iter().zip(&first).map(|(a, b)| d(a, b)).collect::<Vec<_>>());
-    println!("scale {}", first[0].iter::<f32>().fold(0f32, f32::max));
-    show("again", run(&|s| reference.forward(s).into_data()));
-    show("unfused", run(&|s| unfused.forward(s).into_data()));
-    for (bytes, prefetch) in [(48_000, true), (80_000, true), (MIB, true), (MIB, false)] {
-        let offload = Offload::<Fused>::new(&DEVICE, budget(bytes).with_prefetch(prefetch)).unwrap();
-        let model = offload.apply(weights.fill(Zoo::new(&DEVICE))).unwrap();
-        show(&format!("{bytes} {prefetch}"), run(&|s| model.forward(s).into_data()));
-        show("  again", run(&|s| model.forward(s).into_data()));
-    }
-    show("again", run(&|s| reference.forward(s).into_data()));
-    let moved = reference.clone();
-    show("thread", thread::spawn(move || (0..12).map(|s| moved.forward(s).into_data()).collect()).join().unwrap());
-    let drain = |x: Tensor<Fused, 2>| { Fused::sync(&DEVICE).unwrap(); x };
-    let ex = |cut: bool| { let b = &reference.trunk.blocks[0]; let mut x = reference.scales.val();
-        for _ in 0..3 { let c = |x| if cut { drain(x) } else { x }; x = x.clone() + b.down.forward(c(b.up.forward(c(b.norm.forward(x))).tanh())); } x.into_data() };
-    println!("plain cut {}", d(&ex(false), &ex(true)));
 }

@@ -7,6 +7,7 @@ mod portable;
 pub(crate) mod simulated;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, StreamId};
@@ -42,10 +43,10 @@ impl Fault {
 }
 
 /// Blocks until something on the device has finished.
-pub(crate) type Signal = Box<dyn FnOnce() -> Result<(), Fault> + Send>;
+pub(crate) type Signal<T = ()> = Box<dyn FnOnce() -> Result<T, Fault> + Send>;
 
-pub(crate) fn signalled() -> Signal {
-    Box::new(|| Ok(()))
+pub(crate) fn signalled<T: Send + 'static>(value: T) -> Signal<T> {
+    Box::new(|| Ok(value))
 }
 
 /// Host memory stays pinned for as long as this lives.
@@ -86,8 +87,9 @@ pub(crate) trait Transport<B: Backend>: Send + Sync {
     /// Hands the memory of dropped blocks back to the driver.
     fn reclaim(&self);
 
-    /// Sends off the stream's queued ops, and signals when they have run.
-    fn fence(&self, stream: StreamId) -> Result<Signal, Fault>;
+    /// Sends off the stream's queued ops, and signals when they have run. The signal gives the
+    /// moment at which the last of them was handed to the device.
+    fn fence(&self, stream: StreamId) -> Result<Signal<Instant>, Fault>;
 }
 
 /// One device allocation.

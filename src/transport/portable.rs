@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, StreamId};
@@ -52,8 +53,8 @@ impl<B: Backend> Transport<B> for Portable<B> {
         B::memory_cleanup(&self.device);
     }
 
-    fn fence(&self, _: StreamId) -> Result<Signal, Fault> {
-        Ok(signalled())
+    fn fence(&self, _: StreamId) -> Result<Signal<Instant>, Fault> {
+        Ok(signalled(Instant::now()))
     }
 }
 
@@ -87,7 +88,7 @@ impl<B: Backend> Block<B> for Account<B> {
             }
             slots.insert(offset, Arc::new(Slot::new(weight)));
         }
-        Ok(signalled())
+        Ok(signalled(()))
     }
 
     fn tensor(&self, offset: u64, _: &Layout, axes: &Axes) -> FloatTensor<B> {

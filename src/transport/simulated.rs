@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use burn_backend::ops::FloatTensorOps;
 use burn_backend::tensor::FloatTensor;
@@ -166,16 +166,17 @@ impl Transport<Flex> for Simulated {
         ledger.allocated -= std::mem::take(&mut ledger.dropped);
     }
 
-    fn fence(&self, stream: StreamId) -> Result<Signal, Fault> {
+    fn fence(&self, stream: StreamId) -> Result<Signal<Instant>, Fault> {
+        let launched = Instant::now();
         if !self.behaviour.lock().has_release_fence {
-            return Ok(signalled());
+            return Ok(signalled(launched));
         }
         let reads = self.ledger.lock().queued_reads.remove(&stream.value).unwrap_or_default();
         let (device, delay) = (self.clone(), self.delay(|it| it.kernel_delay));
         Ok(Box::new(move || {
             thread::sleep(delay);
             device.run(reads);
-            Ok(())
+            Ok(launched)
         }))
     }
 }
@@ -237,7 +238,7 @@ impl Block<Flex> for SimulatedBlock {
             return Ok(Box::new(land));
         }
         thread::spawn(land);
-        Ok(signalled())
+        Ok(signalled(()))
     }
 
     fn tensor(&self, offset: u64, layout: &Layout, axes: &Axes) -> FloatTensor<Flex> {

@@ -5,7 +5,7 @@ use burn_backend::{
     Slice, TensorData, TensorMetadata,
 };
 
-use crate::backend::{Lazy, Repr, capture, lookup};
+use crate::backend::{Lazy, Loan, Repr, capture, lookup, product};
 use crate::runtime::View;
 use crate::{Aliasing, OffloadBackend, OffloadTensor};
 
@@ -29,7 +29,6 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
         float_div_scalar(lhs: Float, rhs: Scalar) -> Float;
         float_remainder(lhs: Float, rhs: Float) -> Float;
         float_remainder_scalar(lhs: Float, rhs: Scalar) -> Float;
-        float_matmul(lhs: Float, rhs: Float) -> Float;
         float_cross(lhs: Float, rhs: Float, dim: usize) -> Float;
         float_neg(tensor: Float) -> Float;
         float_recip(tensor: Float) -> Float;
@@ -131,6 +130,12 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
             tensor: Float, dim: usize, descending: bool, indices_dtype: IntDType
         ) -> (Float, Int);
         float_grid_sample_2d(tensor: Float, grid: Float, options: GridSampleOptions) -> Float;
+    }
+
+    fn float_matmul(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -> OffloadTensor<B> {
+        let mut loan = Loan::of([&lhs, &rhs].into_iter(), Aliasing::Never);
+        product::end_chain_if_deep(&mut loan, &lhs, &rhs);
+        OffloadTensor::from_inner(B::float_matmul(loan.take(lhs), loan.take(rhs)))
     }
 
     fn float_from_data(data: TensorData, device: &B::Device) -> OffloadTensor<B> {

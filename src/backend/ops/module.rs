@@ -6,13 +6,12 @@ use burn_backend::ops::{
 };
 use burn_backend::tensor::{BoolTensor, IntTensor};
 
-use crate::backend::{Loan, lookup};
+use crate::backend::{Loan, lookup, product};
 use crate::{Aliasing, OffloadBackend, OffloadTensor};
 
 impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
     forward! { Never:
         embedding_backward(weights: Float, output_grad: Float, indices: Int) -> Float;
-        linear(x: Float, weight: Float, bias: MaybeFloat) -> Float;
         linear_x_backward(weight: Float, output_grad: Float) -> Float;
         linear_weight_backward(x: Float, output_grad: Float) -> Float;
         conv1d(x: Float, weight: Float, bias: MaybeFloat, options: [ConvOptions<1>]) -> Float;
@@ -125,6 +124,17 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         ) -> Float;
         rfft(signal: Float, dim: usize, n: [Option<usize>]) -> (Float, Float);
         irfft(spectrum_re: Float, spectrum_im: Float, dim: usize, n: [Option<usize>]) -> Float;
+    }
+
+    fn linear(
+        x: OffloadTensor<B>,
+        weight: OffloadTensor<B>,
+        bias: Option<OffloadTensor<B>>,
+    ) -> OffloadTensor<B> {
+        let mut loan = Loan::of([&x, &weight].into_iter().chain(&bias), Aliasing::Never);
+        product::end_chain_if_deep(&mut loan, &x, &weight);
+        let (x, weight) = (loan.take(x), loan.take(weight));
+        OffloadTensor::from_inner(B::linear(x, weight, bias.map(|it| loan.take(it))))
     }
 
     fn embedding(weights: OffloadTensor<B>, indices: IntTensor<B>) -> OffloadTensor<B> {

@@ -124,6 +124,6 @@ impl Play<'_> {
         let takes = self.workload.sizes[group] as f64 / (self.workload.link_speed * link);
         self.link_free = self.link_free.max(not_before + hand_over) + takes;
         self.link_busy += takes;
-        self.link_free + hand_over
+        self.link_free + hand_over + self.workload.latency
     }
 }

@@ -24,6 +24,8 @@ pub(super) struct Workload {
     pub uses: Vec<Use>,
     /// In bytes a second.
     pub link_speed: f64,
+    /// The seconds from a copy's end to its op's start on an idle device.
+    pub latency: f64,
     /// Whether copies can run beside compute.
     pub overlaps: bool,
     /// A window, if there is one, must be at least this large.

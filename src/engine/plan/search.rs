@@ -11,16 +11,20 @@ use super::{FENCES_PER_WINDOW, Plan, Workload};
 const LARGEST_WINDOW: u64 = (2 << 30) - (1 << 20);
 /// Ops wait while a plan is made. So small changes may be tried on this many uses in all for
 /// each second of a step, which takes a few percent of it, and on no more than the limit.
-const REFINEMENT_PER_SECOND: f64 = 100_000.0;
-const REFINEMENT_LIMIT: f64 = 40_000.0;
+const REFINEMENT_PER_SECOND: f64 = 60_000.0;
+const REFINEMENT_LIMIT: f64 = 20_000.0;
 const FEW_GROUPS: usize = 8;
+/// What a fence takes from the host, in seconds, and the bytes beside whose copy that is nothing.
 const FENCE_COST: f64 = 50e-6;
+const BYTES_THAT_HIDE_A_FENCE: u64 = 16 << 20;
+const STEPS_TO_REPAY_A_MOVE: f64 = 50.0;
 /// The weights of the two tie-breakers in a plan's cost.
 const ADVERSE_WEIGHT: f64 = 0.02;
 const STREAMED_WEIGHT: f64 = 0.002;
 
-/// The plan with the shortest step that the search finds. It never exceeds `budget`.
-pub(in crate::engine) fn choose(workload: &Workload, budget: u64) -> Plan {
+/// The plan with the shortest step that the search finds. It never exceeds `budget`, and
+/// among near equals it stays close to `present`.
+pub(in crate::engine) fn choose(workload: &Workload, budget: u64, present: &Plan) -> Plan {
     let groups = workload.sizes.len();
     if workload.sizes.iter().sum::<u64>() <= budget {
         return Plan { resident: vec![true; groups], window: 0 };
@@ -29,7 +33,7 @@ pub(in crate::engine) fn choose(workload: &Workload, budget: u64) -> Plan {
         // That group empties the device on every step, so nothing could stay.
         return Plan { resident: vec![false; groups], window: budget.min(LARGEST_WINDOW) };
     }
-    let search = Search { workload, budget };
+    let search = Search { workload, budget, present };
     if groups <= FEW_GROUPS {
         let resident = |mask: usize| (0..groups).map(|group| mask >> group & 1 == 1).collect();
         return cheapest((0..1 << groups).filter_map(|mask| search.rate(resident(mask))));
@@ -48,12 +52,14 @@ pub(in crate::engine) fn choose(workload: &Workload, budget: u64) -> Plan {
 
     let work = (REFINEMENT_PER_SECOND * ranked[0].cost).min(REFINEMENT_LIMIT);
     let mut trials = work as usize / workload.uses.len();
-    cheapest(ranked.into_iter().map(|start| search.refine(start, &mut trials)))
+    let amended =
+        search.rate(present.resident.clone()).map(|it| search.refine(it, &mut { trials }));
+    cheapest(ranked.into_iter().map(|start| search.refine(start, &mut trials)).chain(amended))
 }
 
 /// A plan's step time in seconds, with a little added for what else counts against it.
 pub(in crate::engine) fn cost(workload: &Workload, plan: &Plan) -> f64 {
-    let between_fences = (plan.window / FENCES_PER_WINDOW).max(1) as f64;
+    let between_fences = (plan.window / FENCES_PER_WINDOW).clamp(1, BYTES_THAT_HIDE_A_FENCE) as f64;
     let fences = workload.streamed(plan).map(|bytes| (bytes as f64 / between_fences).min(1.0));
     let fences = if workload.overlaps { fences.sum() } else { 0.0 };
     // Compute may be limited by the host, which fences then slow down.
@@ -75,6 +81,7 @@ struct Rated {
 struct Search<'a> {
     workload: &'a Workload,
     budget: u64,
+    present: &'a Plan,
 }
 
 impl Search<'_> {
@@ -104,7 +111,10 @@ impl Search<'_> {
             return None;
         }
         let plan = Plan { window: left.min(LARGEST_WINDOW.max(3 * needed)), resident };
-        Some(Rated { cost: cost(self.workload, &plan), plan })
+        let is_dropped =
+            std::iter::zip(&self.present.resident, &plan.resident).map(|(&was, &is)| was && !is);
+        let moving = resident_bytes(sizes, is_dropped) as f64 / self.workload.link_speed;
+        Some(Rated { cost: cost(self.workload, &plan) + moving / STEPS_TO_REPAY_A_MOVE, plan })
     }
 
     /// Flips one or two groups at a time for as long as that helps and `trials` last.

@@ -54,6 +54,8 @@ enum Access {
 #[derive(Default)]
 pub struct Device {
     pub schedule: Schedule,
+    /// From sending ops off to their arrival on the device.
+    pub launch_latency: Duration,
     pub ignores_release_fence: bool,
     pub sizes: HashMap<GroupId, u64>,
     pub allocated: u64,
@@ -64,7 +66,7 @@ pub struct Device {
     /// When each passes or ends, by id from 1.
     fences: Vec<Duration>,
     copies: Vec<Duration>,
-    unreported_fences: VecDeque<FenceId>,
+    unreported_fences: VecDeque<(FenceId, Duration)>,
     unreported_copies: VecDeque<(CopyId, u64, Duration)>,
     /// Each block's size, and when it was freed.
     blocks: HashMap<BlockId, (u64, Option<Duration>)>,
@@ -84,7 +86,7 @@ impl Device {
             Action::Fence { stream, fence } => {
                 let passes = self.drain(stream, now) + SIGNAL_LATENCY;
                 self.fences.push(passes.max(self.fences.last().copied().unwrap_or_default()));
-                self.unreported_fences.push_back(fence);
+                self.unreported_fences.push_back((fence, now + self.launch_latency));
             }
             Action::Fill { copy, group, site, after } => {
                 let link_free = self.copies.last().copied().unwrap_or_default();
@@ -120,7 +122,7 @@ impl Device {
     /// Sends off the stream's ops, and returns when they will have run.
     pub fn drain(&mut self, stream: Stream, now: Duration) -> Duration {
         let queue = self.queues.remove(&stream).unwrap_or_default();
-        let mut idle_from = queue.idle_from.max(now);
+        let mut idle_from = queue.idle_from.max(now + self.launch_latency);
         for Kernel { reads, takes } in queue.held_back {
             let begins = idle_from + self.schedule.delay(self.schedule.kernel_delay);
             idle_from = begins + takes;
@@ -139,10 +141,10 @@ impl Device {
 
     /// Tells the engine of all that has finished by `now`.
     pub fn report(&mut self, engine: &mut Engine, now: Duration) {
-        while let Some(&fence) = self.unreported_fences.front()
+        while let Some(&(fence, launched)) = self.unreported_fences.front()
             && self.fences[fence.0 as usize - 1] <= now
         {
-            engine.fence_passed(fence, self.fences[fence.0 as usize - 1]);
+            engine.fence_passed(fence, launched, self.fences[fence.0 as usize - 1]);
             self.unreported_fences.pop_front();
         }
         while let Some(&(copy, bytes, took)) = self.unreported_copies.front()

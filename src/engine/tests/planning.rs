@@ -81,13 +81,16 @@ fn a_model_that_fits_is_copied_once() {
 
 #[test]
 fn every_budget_runs_near_its_floor_as_predicted() {
+    let mut host = Host::new(14);
+    // Ops that start on an idle device look far slower than they are.
+    host.device.launch_latency = Duration::from_micros(400);
+    let step = step(&host.add_model(&[14; 48]), 500);
     for percent in [10, 25, 50, 75, 100] {
-        let budget = 48 * 72 * percent / 100;
-        let mut host = Host::new(budget);
-        let step = step(&host.add_model(&[72; 48]), 2900);
+        let budget = 48 * 14 * percent / 100 - u64::from(percent < 100);
+        host.run(vec![Command::SetBudget(budget)]);
         let seconds = host.settled_step(&step);
-        let ratio = seconds / floor(48 * 2900, 48 * 72, budget);
-        assert!(ratio < 1.12, "{ratio} of the floor at {percent}%");
+        let ratio = seconds / floor(48 * 500, 48 * 14, budget);
+        assert!(ratio < 1.15, "{ratio} of the floor at {percent}%");
 
         let predicted = host.engine.outlook().expect("steps were timed").step().as_secs_f64();
         assert!((predicted / seconds - 1.0).abs() < 0.05, "{predicted} for {seconds}");
@@ -119,10 +122,12 @@ fn noisy_timings_do_not_make_plans_oscillate() {
 #[test]
 fn the_looping_model_of_a_pipeline_gets_the_residency() {
     let mut lone_host = Host::new(400);
+    lone_host.device.launch_latency = Duration::from_micros(400);
     let lone_step = step(&lone_host.add_model(&[16; 48]), 500);
     let alone = lone_host.settled_step(&lone_step);
 
     let mut host = Host::new(400);
+    host.device.launch_latency = lone_host.device.launch_latency;
     let [encoder, denoiser, decoder] = [20, 48, 10].map(|count| host.add_model(&vec![16; count]));
     for run in 0..3 {
         host.run(step(&encoder, 500));

@@ -6,6 +6,7 @@ mod front;
 
 use std::any::Any;
 use std::sync::{Arc, mpsc};
+use std::time::Instant;
 
 use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, Device, DeviceHandle, StreamId};
@@ -120,7 +121,7 @@ impl<B: Backend> Transport<B> for Cuda {
         }
     }
 
-    fn fence(&self, stream: StreamId) -> Result<Signal, Fault> {
+    fn fence(&self, stream: StreamId) -> Result<Signal<Instant>, Fault> {
         let (sender, receiver) = mpsc::channel();
         let server = self.server.clone();
         // Queued behind the stream's launches. `client.sync` would wait for them to be made.
@@ -128,18 +129,20 @@ impl<B: Backend> Transport<B> for Cuda {
             server.submit(move |server| {
                 // `sync` would take a failed op's error, which is for its own reader to get.
                 let is_healthy = server.memory_usage(stream).is_ok();
-                let _ = sender.send(is_healthy.then(|| server.sync(stream)));
+                let _ = sender.send((is_healthy.then(|| server.sync(stream)), Instant::now()));
             });
             server.flush_queue();
         });
         let link = self.link.clone();
         Ok(Box::new(move || {
             link.make_current()?;
-            match receiver.recv() {
-                Ok(Some(recorded)) => Ok(block_on(recorded)?),
-                Ok(None) => link.wait_for_every_stream(),
-                Err(_) => Err(Fault("CubeCL's thread failed while making a fence".to_owned())),
+            let lost = |_| Fault("CubeCL's thread failed while making a fence".to_owned());
+            let (recorded, launched) = receiver.recv().map_err(lost)?;
+            match recorded {
+                Some(recorded) => block_on(recorded)?,
+                None => link.wait_for_every_stream()?,
             }
+            Ok(launched)
         }))
     }
 }
