@@ -1,6 +1,6 @@
 //! The settings of an `Offload`, and their file.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,20 +11,32 @@ use crate::{Error, MemorySize};
 /// As JSON, with every field optional:
 ///
 /// ```json
-/// { "weight_budget": "4GiB", "headroom": "10%", "prefetch": true, "trace": false }
+/// {
+///   "weight_budget": "4GiB", "headroom": "10%", "host_budget": "8GiB", "spill_folder": "/scratch",
+///   "prefetch": true, "trace": false
+/// }
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct OffloadConfig {
     pub(crate) weight_budget: Option<MemorySize>,
     pub(crate) headroom: Option<MemorySize>,
+    pub(crate) host_budget: Option<MemorySize>,
+    pub(crate) spill_folder: Option<PathBuf>,
     pub(crate) prefetch: bool,
     pub(crate) trace: bool,
 }
 
 impl Default for OffloadConfig {
     fn default() -> Self {
-        Self { weight_budget: None, headroom: None, prefetch: true, trace: false }
+        Self {
+            weight_budget: None,
+            headroom: None,
+            host_budget: None,
+            spill_folder: None,
+            prefetch: true,
+            trace: false,
+        }
     }
 }
 
@@ -47,6 +59,20 @@ impl OffloadConfig {
         Self { headroom: Some(headroom), ..self }
     }
 
+    /// Bounds the host memory that weights and their buffers take. The rest is read from disk as
+    /// it is needed. The default is three quarters of what is available, and at most half of RAM.
+    #[must_use]
+    pub fn with_host_budget(self, budget: MemorySize) -> Self {
+        Self { host_budget: Some(budget), ..self }
+    }
+
+    /// Sets where weights go that exceed the host budget and are not in a
+    /// [`Checkpoint`](crate::Checkpoint). The default is in the user's cache folder.
+    #[must_use]
+    pub fn with_spill_folder(self, folder: impl Into<PathBuf>) -> Self {
+        Self { spill_folder: Some(folder.into()), ..self }
+    }
+
     /// Turning prefetch off gives the least memory and the least speed: the device holds one
     /// group's worth of weights whatever the budget, and each op waits for its own.
     #[must_use]
@@ -64,19 +90,9 @@ impl OffloadConfig {
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
         let bytes = std::fs::read(path).map_err(|error| Error::file(path, error))?;
-        let text = decode(bytes).ok_or_else(|| Error::file(path, "not text; save it as UTF-8"))?;
-        serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        let text = crate::text::decode(bytes)
+            .ok_or_else(|| Error::file(path, "not text; save it as UTF-8"))?;
+        serde_json::from_str(&text)
             .map_err(|error| Error::file(path, format_args!("not a JSON offload config: {error}")))
     }
-}
-
-/// Windows PowerShell writes UTF-16 when output is redirected to a file.
-fn decode(bytes: Vec<u8>) -> Option<String> {
-    let unit: fn([u8; 2]) -> u16 = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
-    };
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok()
 }

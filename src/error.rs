@@ -43,6 +43,26 @@ pub enum Error {
         device_bytes: u64,
     },
 
+    /// The host budget exceeds the memory that the process may use.
+    #[error("a host budget of {size} is more than the {} of RAM that this process may use; give a smaller size or a percentage", Rounded(*host_bytes))]
+    #[non_exhaustive]
+    LargerThanHost {
+        /// What was asked for.
+        size: MemorySize,
+        /// The host's memory, within any cgroup limit.
+        host_bytes: u64,
+    },
+
+    /// The host budget cannot hold the buffers that files are read through.
+    #[error("a host budget of {} is too small; the smallest that works is {smallest_budget}", Rounded(*budget_bytes))]
+    #[non_exhaustive]
+    HostBudgetTooSmall {
+        /// The budget.
+        budget_bytes: u64,
+        /// What would be enough.
+        smallest_budget: MemorySize,
+    },
+
     /// The budget cannot hold the largest group beside the kept weights.
     #[error(
         "a weight budget of {} is too small: `{weight}` takes {} and {} is kept on the device. \
@@ -73,16 +93,13 @@ pub enum Error {
         cause: String,
     },
 
-    /// A pattern matches nothing in the model.
-    #[error(
-        "the pattern `{pattern}` matches no module; the model's paths are like {}",
-        list(paths)
-    )]
+    /// A pattern matches nothing in the model or checkpoint.
+    #[error("the pattern `{pattern}` matches nothing; the paths are like {}", list(paths))]
     #[non_exhaustive]
     UnmatchedPattern {
         /// The pattern.
         pattern: String,
-        /// The paths of the model's weights.
+        /// The paths that it was tried on.
         paths: Vec<String>,
     },
 
@@ -118,12 +135,50 @@ pub enum Error {
         expected: String,
     },
 
-    /// The store or recorder failed.
+    /// The store or recorder failed, or a weight could not be read.
     #[error("could not load the weights: {cause}")]
     #[non_exhaustive]
     Load {
         /// What it said.
         cause: String,
+    },
+
+    /// A checkpoint's file is absent, damaged or of another kind.
+    #[error("cannot use {}: {cause}", path.display())]
+    #[non_exhaustive]
+    Checkpoint {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong, and what to do.
+        cause: String,
+    },
+
+    /// Tensors of a checkpoint have the wrong shape or type for the model, or need a scale.
+    #[error(
+        "{} does not fit the model: {}. Check the model's config and the checkpoint's layout, or \
+         use an unquantized checkpoint",
+        path.display(), some_of(problems, "; ")
+    )]
+    #[non_exhaustive]
+    UnfitWeights {
+        /// The checkpoint.
+        path: PathBuf,
+        /// One for each tensor.
+        problems: Vec<String>,
+    },
+
+    /// Weights beyond the host budget could not be written to disk.
+    #[error(
+        "could not spill weights to {}: {source}. Choose another folder with \
+         `OffloadConfig::with_spill_folder`, or raise the host budget",
+        folder.display()
+    )]
+    #[non_exhaustive]
+    Spill {
+        /// The spill folder.
+        folder: PathBuf,
+        /// What the system said.
+        source: io::Error,
     },
 
     /// The checkpoint lacks weights, which would have been left random.
@@ -193,16 +248,24 @@ impl Error {
         Self::Load { cause: cause.to_string() }
     }
 
+    pub(crate) fn checkpoint(path: impl Into<PathBuf>, cause: impl fmt::Display) -> Self {
+        Self::Checkpoint { path: path.into(), cause: cause.to_string() }
+    }
+
     pub(crate) fn file(path: impl Into<PathBuf>, cause: impl fmt::Display) -> Self {
         Self::File { path: path.into(), cause: cause.to_string() }
     }
 }
 
 fn list(paths: &[String]) -> String {
-    let shown = paths[..paths.len().min(PATHS_SHOWN)].join("`, `");
-    match paths.len().saturating_sub(PATHS_SHOWN) {
-        0 => format!("`{shown}`"),
-        more => format!("`{shown}` and {more} more"),
+    some_of(&paths.iter().map(|path| format!("`{path}`")).collect::<Vec<_>>(), ", ")
+}
+
+fn some_of(items: &[String], separator: &str) -> String {
+    let shown = items[..items.len().min(PATHS_SHOWN)].join(separator);
+    match items.len().saturating_sub(PATHS_SHOWN) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
     }
 }
 

@@ -14,6 +14,7 @@ mod size;
 mod storage;
 #[cfg(test)]
 mod tests;
+mod text;
 mod transport;
 
 pub use backend::{Aliasing, OffloadBackend, OffloadQuantizedTensor, OffloadTensor};
@@ -26,4 +27,5 @@ pub use model::{
 pub use offload::Offload;
 pub use report::{ModelReport, Report};
 pub use size::MemorySize;
+pub use storage::Checkpoint;
 pub use transport::TransportKind;

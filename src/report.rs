@@ -30,12 +30,24 @@ pub struct Report {
     pub resident_bytes: u64,
     /// The device memory that the plan has for the others to take turns in.
     pub window_bytes: u64,
+    /// The host budget in force.
+    pub host_budget_bytes: u64,
+    /// The most host memory that weights and the staging ring have taken.
+    pub peak_host_bytes: u64,
     /// Weights in host memory.
     pub host_bytes: u64,
     /// The part of them that is pinned.
     pub pinned_bytes: u64,
-    /// The part that could not be pinned, and streams more slowly.
+    /// Host memory that could not be pinned. Weights in it go through the staging ring.
     pub failed_pin_bytes: u64,
+    /// Weights that are not in host memory, but only in a checkpoint or a spill file.
+    pub disk_bytes: u64,
+    /// Weights that have been written to a spill file.
+    pub spilled_bytes: u64,
+    /// All that has been read from files.
+    pub read_bytes: u64,
+    /// The part of that which bypassed the page cache.
+    pub direct_read_bytes: u64,
     /// All that has gone from the host to the device, kept weights aside.
     pub streamed_bytes: u64,
     /// Copies of a group.
@@ -59,7 +71,7 @@ pub struct Report {
     pub plans: u64,
     /// The time that threads have waited for weights. The device may be computing meanwhile.
     pub stall_seconds: f64,
-    /// The speed of recent copies.
+    /// The speed of recent copies, with any wait for the disk.
     pub link_bytes_per_second: Option<f64>,
     /// The driver's figure for the memory in use on the device, by every process.
     pub device_used_bytes: Option<u64>,
@@ -134,6 +146,14 @@ impl Report {
             [self.kept_bytes, self.resident_bytes, self.window_bytes].map(Rounded);
         let [host, pinned, failed] =
             [self.host_bytes, self.pinned_bytes, self.failed_pin_bytes].map(Rounded);
+        let [host_budget, disk, spilled, read, direct] = [
+            self.host_budget_bytes,
+            self.disk_bytes,
+            self.spilled_bytes,
+            self.read_bytes,
+            self.direct_read_bytes,
+        ]
+        .map(Rounded);
         let driver = self.device_used_bytes.zip(self.device_total_bytes);
         let (over, copies) = (self.over_budget_allocations, self.temporary_copies);
         vec![
@@ -141,7 +161,15 @@ impl Report {
             ("weights", Some(format!("{}, under a budget of {budget}", Rounded(self.model_bytes)))),
             ("device", Some(format!("{now} of weights now, {peak} at the peak"))),
             ("plan", Some(format!("{kept} kept, {resident} resident, {window} window"))),
-            ("host", Some(format!("{host}, of which {pinned} pinned"))),
+            ("host", Some(format!("{host} of a budget of {host_budget}, {pinned} pinned"))),
+            (
+                "disk",
+                (self.disk_bytes + self.read_bytes > 0).then(|| {
+                    format!(
+                        "{disk} of weights, {spilled} spilled; {read} read, {direct} by direct I/O"
+                    )
+                }),
+            ),
             ("pinning", (self.failed_pin_bytes > 0).then(|| format!("failed for {failed}"))),
             (
                 "driver",

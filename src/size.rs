@@ -12,14 +12,14 @@ const BINARY_UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
 const SMALLEST_BARE_NUMBER: u64 = 1 << 20;
 const MILLION: u64 = 1_000_000;
 
-/// An amount of memory: a number of bytes, or a share of the device's memory.
+/// An amount of memory: a number of bytes, or a share of the device's or the host's memory.
 ///
 /// | Written | Means |
 /// |---|---|
 /// | `4GiB`, `1.5 gib`, `4g`, `512M` | powers of 1024 |
 /// | `4 GB`, `512mb` | powers of 1000 |
 /// | `4096B`, or a bare number from 1048576 up | bytes |
-/// | `50%` | half of the card |
+/// | `50%` | half of the card, or for a host budget half of RAM |
 ///
 /// ```
 /// use burn_offload::MemorySize;

@@ -10,7 +10,7 @@ use burn::tensor::DType;
 use burn_offload::MemorySize;
 use serde_json::json;
 
-use crate::measure::{Card, interleaved, per_step, seeded};
+use crate::measure::{Card, difference, interleaved, per_step, seeded};
 use crate::models::{KvCache, Llama, LlamaConfig};
 use crate::table::{Table, millis};
 use crate::{Args, Offloaded, Plain};
@@ -147,21 +147,18 @@ pub fn llama(args: &Args, card: &Card) -> Result<Table> {
     ]]))
 }
 
-/// The largest difference over a few tokens, as a share of the largest logit.
 fn logit_difference(
     model: &Llama<Offloaded>,
     reference: &Llama<Plain>,
     config: &LlamaConfig,
 ) -> f32 {
-    fn logits<B: Backend>(model: &Llama<B>, config: &LlamaConfig) -> Vec<f32> {
+    fn logits<B: Backend>(model: &Llama<B>, config: &LlamaConfig) -> TensorData {
         let mut cache = KvCache::new(config, &Default::default());
         let steps = (1..=3).map(|token| model.forward(&[token], &mut cache).into_data());
-        steps.flat_map(|logits| logits.iter().collect::<Vec<_>>()).collect()
+        let values = steps.flat_map(|logits| logits.iter().collect::<Vec<f32>>());
+        values.collect::<Vec<_>>()[..].into()
     }
-    let (found, expected) = (logits(model, config), logits(reference, config));
-    let largest = |values: Vec<f32>| values.into_iter().map(f32::abs).max_by(f32::total_cmp);
-    let differences = found.iter().zip(&expected).map(|(a, b)| a - b).collect();
-    largest(differences).zip(largest(expected)).map_or(f32::NAN, |(most, scale)| most / scale)
+    difference(&logits(model, config), &logits(reference, config))
 }
 
 /// The wall time for each token when several threads decode their own sequences.

@@ -2,6 +2,8 @@
 
 mod budgets;
 mod decode;
+#[cfg(target_os = "linux")]
+mod disk;
 mod measure;
 #[path = "../../examples/models/mod.rs"]
 pub mod models;
@@ -26,7 +28,7 @@ struct Args {
     /// The stack's sequence lengths [default: 1024,4096,16384 for `stack`, otherwise 1024]
     #[arg(long, value_delimiter = ',')]
     tokens: Vec<usize>,
-    /// [default: 432MiB for `stack`, 4GiB for `llama`, 2GiB for `pipeline`]
+    /// [default: 432MiB for `stack` and `disk`, 4GiB for `llama`, 2GiB for `pipeline`]
     #[arg(long)]
     budget: Option<MemorySize>,
     /// Interleaved repeats, of which the median counts
@@ -57,6 +59,9 @@ enum Benchmark {
     Pipeline,
     /// No budget, on a card that is nearly full
     Crowded,
+    /// The stack from a checkpoint, with and without a host budget
+    #[cfg(target_os = "linux")]
+    Disk,
 }
 
 impl Args {
@@ -97,6 +102,8 @@ fn main() -> Result<()> {
             Benchmark::Llama => decode::llama(&args, &card),
             Benchmark::Pipeline => budgets::pipeline(&args),
             Benchmark::Crowded => budgets::crowded(&args, &card),
+            #[cfg(target_os = "linux")]
+            Benchmark::Disk => disk::tiers(&args),
         }?;
         let name = benchmark.to_possible_value().expect("no benchmark is hidden");
         table.print(name.get_name(), &card.name()?, args.json);

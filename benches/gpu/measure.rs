@@ -108,3 +108,13 @@ pub fn free_pool() -> Result<()> {
     Plain::memory_cleanup(&Default::default());
     sync()
 }
+
+/// The largest difference, as a share of the largest expected value.
+pub fn difference(found: &TensorData, expected: &TensorData) -> f32 {
+    if found == expected {
+        return 0.0;
+    }
+    let differences = found.iter::<f32>().zip(expected.iter::<f32>()).map(|(a, b)| (a - b).abs());
+    let scale = expected.iter().map(f32::abs).fold(0.0, f32::max);
+    differences.max_by(f32::total_cmp).unwrap_or_default() / scale
+}

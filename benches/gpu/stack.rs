@@ -3,15 +3,16 @@
 use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::Distribution;
+use burn::tensor::activation::gelu;
 use burn_offload::{MemorySize, Offload, Report};
 use serde_json::json;
 
-use crate::measure::{Card, interleaved, per_step, seeded, sync};
+use crate::measure::{Card, difference, interleaved, per_step, seeded, sync};
 use crate::models::{Stack, StackConfig};
 use crate::table::{Row, Table, millis};
 use crate::{Args, Offloaded, Plain};
 
-const BLOCKS: usize = 24;
+pub const BLOCKS: usize = 24;
 const WIDTH: usize = 3072;
 const HIDDEN: usize = 12_288;
 /// Enough for the kernels to be tuned and the plan to settle.
@@ -19,13 +20,16 @@ pub const WARM_UP_STEPS: usize = 8;
 /// A repeat has about this many tokens in all, and at least two steps.
 const TOKENS_TIMED: usize = 8192;
 
+pub fn config(blocks: usize) -> StackConfig {
+    StackConfig { blocks, width: WIDTH, hidden: HIDDEN }
+}
+
 pub fn resident(blocks: usize) -> Result<Stack<Plain>> {
-    seeded(StackConfig { blocks, width: WIDTH, hidden: HIDDEN }.init(&Default::default()), Ok)
+    seeded(config(blocks).init(&Default::default()), Ok)
 }
 
 pub fn offloaded(blocks: usize, offload: &Offload<Plain>) -> Result<Stack<Offloaded>> {
-    let model = StackConfig { blocks, width: WIDTH, hidden: HIDDEN }.init(&Default::default());
-    seeded(model, |model| Ok(offload.apply(model)?))
+    seeded(config(blocks).init(&Default::default()), |model| Ok(offload.apply(model)?))
 }
 
 pub fn input<B: Backend>(tokens: usize) -> Tensor<B, 2> {
@@ -83,8 +87,12 @@ struct Comparison {
     seconds_per_byte: f64,
     plain: f64,
     drained: f64,
+    alike: f64,
     offloaded: f64,
     is_identical: bool,
+    is_identical_alike: bool,
+    /// Between the two resident outputs.
+    cut_difference: f32,
     report: Report,
 }
 
@@ -107,24 +115,49 @@ fn compare(
         let output = blocks.fold(plain_input.clone(), |x, block| drained(block.forward(x)));
         sync().map(|()| drop(output))
     };
-    let (mut is_identical, mut report) = (true, offload.report());
+    // The library ends Fusion's chain after a deep product, which changes the kernels.
+    let cut_alike = || {
+        let output = reference.blocks.iter().fold(plain_input.clone(), |x, block| {
+            x.clone() + drained(block.down.forward(gelu(block.up.forward(block.norm.forward(x)))))
+        });
+        sync().map(|()| output)
+    };
+    let expected_alike = cut_alike()?.into_data();
+
+    let (mut is_identical, mut is_identical_alike) = (true, true);
+    let mut report = offload.report();
     let mut time_offloaded = || {
         let mut outputs = Vec::new();
         let seconds = per_step(steps, || step(model, &input).map(|output| outputs.push(output)))?;
         report = offload.report();
-        is_identical &= outputs.into_iter().all(|output| output.into_data() == expected);
+        for output in outputs.into_iter().map(Tensor::into_data) {
+            is_identical &= output == expected;
+            is_identical_alike &= output == expected_alike;
+        }
         Ok(seconds)
     };
-    let [seconds_per_byte, plain, drained, offloaded] = interleaved(
+    let [seconds_per_byte, plain, drained, alike, offloaded] = interleaved(
         args.repeats,
         [
             &mut card.link()?,
             &mut || per_step(steps, || step(reference, &plain_input).map(drop)),
             &mut || per_step(steps, drained_step),
+            &mut || per_step(steps, || cut_alike().map(drop)),
             &mut time_offloaded,
         ],
     )?;
-    Ok(Comparison { seconds_per_byte, plain, drained, offloaded, is_identical, report })
+    let cut_difference = difference(&expected_alike, &expected);
+    Ok(Comparison {
+        seconds_per_byte,
+        plain,
+        drained,
+        alike,
+        offloaded,
+        is_identical,
+        is_identical_alike,
+        cut_difference,
+        report,
+    })
 }
 
 /// Sends off the ops that Fusion has queued, without waiting for the device.
@@ -145,6 +178,7 @@ impl Comparison {
             ("link_gb_per_s", json!(1e-9 / self.seconds_per_byte)),
             ("resident_ms", millis(self.plain)),
             ("resident_drained_ms", millis(self.drained)),
+            ("resident_cut_alike_ms", millis(self.alike)),
             ("copy_once_ms", millis(copy_once)),
             ("floor_ms", millis(floor)),
             ("step_ms", millis(self.offloaded)),
@@ -152,6 +186,8 @@ impl Comparison {
             ("ratio_to_floor", json!(self.offloaded / floor)),
             ("ratio_to_copy_once_floor", json!(self.offloaded / resident.max(copy_once))),
             ("identical", json!(self.is_identical)),
+            ("identical_to_cut_alike", json!(self.is_identical_alike)),
+            ("cut_difference", json!(self.cut_difference)),
             ("achieved_gb_per_s", json!(self.report.link_bytes_per_second.map(|it| it / 1e9))),
             ("budget_bytes", json!(budget_bytes)),
             ("window_bytes", json!(self.report.window_bytes)),

@@ -1,4 +1,4 @@
-//! Fills a model from a Hugging Face checkpoint through Burn's own store.
+//! The weights of a Hugging Face checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -7,6 +7,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use burn::prelude::*;
 use burn::tensor::DType;
+use burn_offload::Checkpoint;
 use burn_store::{ModuleSnapshot, ModuleStore, SafetensorsStore, TensorSnapshot};
 use serde::Deserialize;
 
@@ -15,18 +16,50 @@ use crate::files::{Files, read_json};
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
-pub struct Checkpoint {
-    tensors: Vec<TensorSnapshot>,
+/// From the names in a checkpoint to the model's paths.
+const RENAMINGS: [(&str, &str); 2] = [(r"^model\.", ""), (r"norm\.weight$", "norm.gamma")];
+
+/// A checkpoint's files, all on this machine.
+pub struct Weights {
+    /// The one file, or the index.
+    main: PathBuf,
+    shards: Vec<PathBuf>,
 }
 
-impl Checkpoint {
-    /// Reads only the headers. The tensors will be converted to `dtype` as they load.
-    pub fn open(files: &Files, dtype: DType) -> Result<Self> {
+impl Weights {
+    pub fn fetch(files: &Files) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+
+        let found = files.first_of(&[SINGLE_FILE, INDEX])?;
+        let (name, main) = found.with_context(|| files.lacks(SINGLE_FILE))?;
+        if name == SINGLE_FILE {
+            return Ok(Self { shards: vec![main.clone()], main });
+        }
+        let names: BTreeSet<_> = read_json::<Index>(&main)?.weight_map.into_values().collect();
+        let fetch = |name: &String| {
+            let is_plain = Path::new(name).file_name().is_some_and(|last| last == name.as_str());
+            ensure!(is_plain, "{INDEX} names `{name}`, which is outside its folder");
+            files.path(name)
+        };
+        Ok(Self { shards: names.iter().map(fetch).collect::<Result<_>>()?, main })
+    }
+
+    /// For streaming straight from the files.
+    pub fn in_place(&self) -> Result<Checkpoint> {
+        let (from, to) = RENAMINGS[0];
+        Ok(Checkpoint::open(&self.main)?.with_key_remapping(from, to)?.with_pytorch_layout())
+    }
+
+    /// Loads the whole model through Burn's own store, converting it to `dtype`.
+    pub fn fill<B: Backend, M: Module<B>>(&self, mut model: M, dtype: DType) -> Result<M> {
         let mut tensors = Vec::new();
-        for path in shards(files)? {
-            let mut store = SafetensorsStore::from_file(&path)
-                .with_key_remapping(r"^model\.", "")
-                .with_key_remapping(r"norm\.weight$", "norm.gamma");
+        for path in &self.shards {
+            let store = SafetensorsStore::from_file(path);
+            let mut store =
+                RENAMINGS.iter().fold(store, |it, &(from, to)| it.with_key_remapping(from, to));
             let found = store.get_all_snapshots().map_err(|error| {
                 anyhow!(
                     "{} is not a whole safetensors file ({error}); fetch it again",
@@ -38,11 +71,7 @@ impl Checkpoint {
                 tensors.push(converted(tensor, dtype));
             }
         }
-        Ok(Self { tensors })
-    }
-
-    pub fn fill<B: Backend, M: Module<B>>(self, mut model: M) -> Result<M> {
-        let result = model.apply(self.tensors, None, None, false);
+        let result = model.apply(tensors, None, None, false);
         if let Some(error) = result.errors.first() {
             bail!("the weights do not match config.json: {error}");
         }
@@ -54,26 +83,6 @@ impl Checkpoint {
         }
         Ok(model)
     }
-}
-
-fn shards(files: &Files) -> Result<Vec<PathBuf>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-
-    let found = files.first_of(&[SINGLE_FILE, INDEX])?;
-    let (name, path) = found.with_context(|| files.lacks(SINGLE_FILE))?;
-    if name == SINGLE_FILE {
-        return Ok(vec![path]);
-    }
-    let names: BTreeSet<_> = read_json::<Index>(&path)?.weight_map.into_values().collect();
-    let fetch = |name: &String| {
-        let is_plain = Path::new(name).file_name().is_some_and(|last| last == name.as_str());
-        ensure!(is_plain, "{INDEX} names `{name}`, which is outside its folder");
-        files.path(name)
-    };
-    names.iter().map(fetch).collect()
 }
 
 fn converted(tensor: &TensorSnapshot, dtype: DType) -> TensorSnapshot {

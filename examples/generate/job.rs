@@ -11,7 +11,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 
 use crate::Args;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::Weights;
 use crate::files::{Files, read_json};
 use crate::models::{KvCache, Llama, LlamaConfig};
 use crate::text::Vocabulary;
@@ -32,13 +32,15 @@ impl Job {
     }
 
     pub fn run<B: Backend>(&self, device: &B::Device) -> Result<()> {
-        let dtype = DType::from(self.args.dtype);
-        set_default_dtypes::<B>(device, dtype, IntDType::I32)?;
+        set_default_dtypes::<B>(device, DType::from(self.args.dtype), IntDType::I32)?;
         if self.args.no_offload {
             return self.run_resident::<B>(device);
         }
 
-        let settings = OffloadConfig::new().with_trace(self.args.trace.is_some());
+        let mut settings = OffloadConfig::new().with_trace(self.args.trace.is_some());
+        if let Some(budget) = self.args.host_budget {
+            settings = settings.with_host_budget(budget);
+        }
         let offload = Offload::<B>::new(device, settings)?;
         let model = self.config.init::<OffloadBackend<B>>(device);
         let sizes = offload.dry_run(&model)?;
@@ -56,7 +58,7 @@ impl Job {
         }
 
         let (vocabulary, prompt) = self.prompt()?;
-        let checkpoint = Checkpoint::open(&self.files, dtype)?;
+        let checkpoint = Weights::fetch(&self.files)?.in_place()?;
         let style = ProgressStyle::with_template("Loading {wide_bar} {percent:>3}%")?;
         let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
         let model = offload
@@ -65,7 +67,7 @@ impl Job {
                 bar.set_length(progress.total);
                 bar.set_position(progress.done);
             })
-            .load_with(model, |model| checkpoint.fill(model))?;
+            .load(model, checkpoint)?;
         let tokens = self.decode(&model, &vocabulary, prompt, device)?;
 
         let report = offload.report();
@@ -81,7 +83,7 @@ impl Job {
     fn run_resident<B: Backend>(&self, device: &B::Device) -> Result<()> {
         let dtype = DType::from(self.args.dtype);
         let (vocabulary, prompt) = self.prompt()?;
-        let model = Checkpoint::open(&self.files, dtype)?.fill(self.config.init::<B>(device))?;
+        let model = Weights::fetch(&self.files)?.fill(self.config.init::<B>(device), dtype)?;
         let tokens = self.decode(&model, &vocabulary, prompt, device)?;
         if !self.args.json {
             return Ok(());

@@ -8,9 +8,9 @@ mod job;
 pub mod models;
 mod text;
 
-use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::{io, panic};
 
 use anyhow::Result;
 use burn::tensor::DType;
@@ -38,6 +38,9 @@ struct Args {
     /// Device memory for weights, such as 200MiB, 4g or 50% [default: a third of the model]
     #[arg(long, value_name = "SIZE")]
     budget: Option<MemorySize>,
+    /// Host memory for weights; the rest is read from disk [default: by what is available]
+    #[arg(long, value_name = "SIZE")]
+    host_budget: Option<MemorySize>,
     /// Where to compute
     #[arg(long, value_enum, default_value_t = Backend::Auto)]
     backend: Backend,
@@ -83,7 +86,14 @@ impl From<Precision> for DType {
 }
 
 fn main() -> ExitCode {
-    let Err(error) = run(Args::parse()) else { return ExitCode::SUCCESS };
+    // An op can only panic, as it does if the checkpoint changes under it. Its message is enough.
+    if std::env::var_os("RUST_BACKTRACE").is_none_or(|it| it == "0") {
+        panic::set_hook(Box::new(|panic| {
+            eprintln!("error: {}", panic.payload_as_str().unwrap_or("a panic"))
+        }));
+    }
+    let Ok(outcome) = panic::catch_unwind(|| run(Args::parse())) else { return ExitCode::FAILURE };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
     if error.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }

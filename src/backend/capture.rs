@@ -12,7 +12,7 @@ use burn_backend::{Backend, Shape, TensorData};
 
 use super::{Lazy, OffloadTensor};
 use crate::Error;
-use crate::runtime::{Axes, Padding, Weight};
+use crate::runtime::{Axes, Keeper, Weight};
 
 /// Is told how many more elements have been loaded.
 pub(crate) type OnProgress = Box<dyn FnMut(u64)>;
@@ -22,7 +22,7 @@ thread_local! {
 }
 
 pub(crate) struct Capture {
-    padding: Padding,
+    keeper: Keeper,
     on_progress: OnProgress,
     error: Option<Error>,
     /// A panic of the callback, held back until the loader has returned.
@@ -40,12 +40,12 @@ impl Drop for Outer {
 
 impl Capture {
     pub fn run<T>(
-        padding: Padding,
+        keeper: Keeper,
         on_progress: OnProgress,
         load: impl FnOnce() -> T,
     ) -> Result<T, Error> {
         let _outer =
-            Outer(CAPTURE.replace(Some(Self { padding, on_progress, error: None, panic: None })));
+            Outer(CAPTURE.replace(Some(Self { keeper, on_progress, error: None, panic: None })));
         let loaded = load();
         let capture = CAPTURE.take().expect("the scope lasts until here");
         if let Some(panic) = capture.panic {
@@ -59,11 +59,13 @@ impl Capture {
         if self.panic.is_none() {
             self.panic = catch_unwind(AssertUnwindSafe(|| (self.on_progress)(elements))).err();
         }
-        match Weight::new(data, device, self.padding) {
-            Ok(weight) => OffloadTensor::lazy(Lazy::new(Arc::new(weight), Axes::default())),
-            Err(source) => {
-                let weight = format!("a tensor of shape {}", data.shape);
-                self.error.get_or_insert(Error::HostMemory { weight, source });
+        let name = format!("a tensor of shape {}", data.shape);
+        match self.error.take().map_or_else(|| self.keeper.keep(&name, data), Err) {
+            Ok(kept) => {
+                OffloadTensor::lazy(Lazy::new(Arc::new(Weight::new(kept, device)), Axes::default()))
+            }
+            Err(error) => {
+                self.error = Some(error);
                 // The load has failed, and only needs something of the right shape to finish.
                 let one = Shape::from(vec![1; data.shape.num_dims()]);
                 let zero = B::float_zeros(one, device, data.dtype.into());

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use burn_backend::tensor::FloatTensor;
-use burn_backend::{Backend, DType, Shape, TensorData};
+use burn_backend::{Backend, DType, ExecutionError, Shape, TensorData};
 
 use crate::runtime::{Axes, View, Weight};
 
@@ -30,7 +30,7 @@ impl<B: Backend> Lazy<B> {
     }
 
     pub fn path(&self) -> &str {
-        self.weight.home().map_or("a loaded tensor", |home| &home.path)
+        self.weight.path()
     }
 
     pub fn has_moved(&self) -> bool {
@@ -47,8 +47,9 @@ impl<B: Backend> Lazy<B> {
     }
 
     /// The values, without touching the device.
-    pub fn to_data(&self) -> TensorData {
-        self.weight.host().read(&self.axes, &self.views, self.shape.clone())
+    pub fn to_data(&self) -> Result<TensorData, ExecutionError> {
+        let read = self.weight.host().read(&self.axes, &self.views, self.shape.clone());
+        read.map_err(|error| ExecutionError::WithContext { reason: error.to_string() })
     }
 
     /// Takes the views of `whole`, which is the weight with its axes in order.

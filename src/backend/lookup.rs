@@ -37,10 +37,14 @@ fn fetch<B: Backend>(
     let path = &home.path;
     let wanted = read_sync(B::int_into_data(indices.clone()))
         .unwrap_or_else(|error| panic!("could not read the indices into `{path}`: {error}"));
-    let rows = table.weight.host().rows(&wanted.iter().collect::<Vec<i64>>());
-    let rows = rows.unwrap_or_else(|index| {
-        panic!("index {index} is outside `{path}`, which has {} rows", table.shape[0])
-    });
+    let row = |index: i64| {
+        let row = usize::try_from(index).ok().filter(|&row| row < table.shape[0]);
+        row.unwrap_or_else(|| {
+            panic!("index {index} is outside `{path}`, which has {} rows", table.shape[0])
+        })
+    };
+    let rows = table.weight.host().rows(&wanted.iter().map(row).collect::<Vec<_>>());
+    let rows = rows.unwrap_or_else(|error| panic!("could not look rows up in `{path}`: {error}"));
     home.count_lookup(bytes);
     let renumbered = B::int_arange(0..count as i64, &table.device, indices.dtype().into());
     Some((B::float_from_data(rows, &table.device), B::int_reshape(renumbered, indices.shape())))

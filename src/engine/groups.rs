@@ -20,6 +20,8 @@ pub(super) struct Group {
     pub is_table: bool,
     /// Whether the plan gives it memory of its own.
     pub resident: bool,
+    /// Whether the step that the plan was made for uses it.
+    pub is_in_cycle: bool,
     /// What followed it last, on any stream; at first, the next group as declared.
     pub successor: Option<GroupId>,
     /// How many times streams expect to use it soon.
@@ -53,6 +55,7 @@ impl Groups {
             bytes: spec.bytes,
             is_table: spec.is_table,
             resident: false,
+            is_in_cycle: false,
             successor: None,
             wanted: 0,
             compute: UseTimes::default(),

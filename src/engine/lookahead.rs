@@ -8,7 +8,7 @@ use super::groups::Groups;
 use super::order::{Observed, Order};
 
 /// Bounds the work that a wrong guess throws away.
-const FARTHEST: usize = 1024;
+pub(super) const FARTHEST: usize = 1024;
 /// The history holds this many uses of every group: enough for a loop within a pipeline.
 const HISTORY_PER_GROUP: usize = 64;
 

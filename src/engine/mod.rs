@@ -257,6 +257,17 @@ impl Engine {
         self.groups[group].resident
     }
 
+    pub fn is_in_cycle(&self, group: GroupId) -> bool {
+        self.groups[group].is_in_cycle
+    }
+
+    /// Some copies will wait for a disk, which any device can overlap with its compute.
+    pub fn expect_slow_reads(&mut self) {
+        if self.streaming == Streaming::Serial {
+            self.streaming = Streaming::Overlapped;
+        }
+    }
+
     pub fn has_leases(&self) -> bool {
         self.tracker.has_leases()
     }

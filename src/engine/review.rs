@@ -157,10 +157,10 @@ impl Engine {
     /// poor, the same plan wins the review and starts afresh.
     fn present_cost(&self, workload: &Workload, members: &[GroupId]) -> f64 {
         let plan = self.plan_over(members);
-        let index_of = |id| members.iter().position(|&member| member == id).map(GroupId);
+        let indices: HashMap<_, _> = members.iter().zip((0..).map(GroupId)).collect();
         let window = self.tracker.window().filter(|window| window.bytes == plan.window);
         let lag = window.map_or(0.0, |window| {
-            plan::forecast_from(workload, &plan, window.renumbered(index_of))
+            plan::forecast_from(workload, &plan, window.renumbered(|id| indices.get(&id).copied()))
                 - plan::forecast(workload, &plan)
         });
         plan::cost(workload, &plan) + lag
@@ -236,7 +236,10 @@ impl Engine {
     fn adopt(&mut self, members: &[GroupId], plan: Plan) {
         let is_on_demand = self.streaming == Streaming::OnDemand;
         let everything_fits = !is_on_demand && self.groups.total_bytes() <= self.budget;
-        self.groups.iter_mut().for_each(|group| group.resident = everything_fits);
+        self.groups
+            .iter_mut()
+            .for_each(|it| (it.resident, it.is_in_cycle) = (everything_fits, false));
+        members.iter().for_each(|&id| self.groups[id].is_in_cycle = true);
         if everything_fits {
             self.window_bytes = 0;
         } else if is_on_demand {

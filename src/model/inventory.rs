@@ -116,7 +116,7 @@ impl<B: Backend> Survey<B> {
             data_bytes,
             device_bytes,
             is_offloadable: dtype.is_float() && data_bytes > 0,
-            is_table: self.position.is_in_embedding(),
+            is_table: self.position.is_in("Struct:Embedding"),
             block: self.position.block(),
             original: *self.originals.entry(identity).or_insert(self.entries.len()),
         });

@@ -33,7 +33,7 @@ type Callback = Arc<dyn Fn(LoadProgress) + Send + Sync>;
 /// An [`Offload`](crate::Offload) together with the options for a model.
 #[derive(Clone)]
 pub struct Loader<B: Backend> {
-    runtime: Arc<Runtime<B>>,
+    pub(super) runtime: Arc<Runtime<B>>,
     options: ModelOptions,
     on_progress: Callback,
 }
@@ -49,22 +49,21 @@ impl<B: Backend> Loader<B> {
         Self { on_progress: Arc::new(callback), ..self }
     }
 
-    /// Fills a freshly initialised model from a store, straight into host memory.
+    /// Fills a freshly initialised model from a checkpoint or a store, without the device
+    /// ever holding it.
     ///
-    /// No initialiser runs for a weight that the store has. Of tied weights it need have only
-    /// one, if it is set to allow a partial load. Any other missing weight is an error.
+    /// No initialiser runs for a weight that the source has. Of tied weights it need have only
+    /// one, though a store must then allow a partial load. Any other missing weight is an error.
     pub fn load<M>(&self, model: M, source: impl WeightSource) -> Result<M, Error>
     where
         M: Module<OffloadBackend<B>>,
     {
-        self.capture(model, |mut model| {
-            let skipped = source.load_into(&mut model)?;
-            Ok((model, skipped))
-        })
+        self.capture(model, |model| source.fill(self, model))
     }
 
     /// Like [`load`](Self::load), for a recorder or any other loading code. The tensors that
-    /// `load` makes from data on this thread go to host memory.
+    /// `load` makes from data on this thread go to host memory, or beyond its budget to a
+    /// spill file.
     pub fn load_with<M, E: Display>(
         &self,
         model: M,
@@ -121,7 +120,8 @@ impl<B: Backend> Loader<B> {
         drop(inventory);
 
         let padding = self.runtime.padding();
-        let (model, skipped) = Capture::run(padding, meter.counter(), || load(model))??;
+        let (model, skipped) =
+            Capture::run(self.runtime.keeper(meter.total), meter.counter(), || load(model))??;
         let model = missing::retie(model);
         let inventory = Inventory::of(&model, padding);
         inventory.check_is_fresh_on(self.runtime.device())?;
@@ -149,7 +149,7 @@ impl<B: Backend> Loader<B> {
         });
         match registered {
             Ok((claim, has_matrices)) => {
-                let model = keep_the_rest(model, &claim, has_matrices);
+                let model = keep_the_rest(model, &claim, has_matrices)?;
                 (meter.callback)(LoadProgress { done: meter.total, total: meter.total });
                 tracing::info!(model = self.name::<M>(), "offloaded");
                 Ok(model)

@@ -2,6 +2,7 @@
 
 mod arrangement;
 mod dry_run;
+mod in_place;
 mod inventory;
 mod loader;
 mod missing;

@@ -4,7 +4,7 @@ use burn::module::{Module, ModuleMapper, Param};
 use burn_backend::{Backend, TensorPrimitive};
 use burn_tensor::Tensor;
 
-use crate::{OffloadBackend, OffloadTensor};
+use crate::{Error, OffloadBackend, OffloadTensor, Refused};
 
 #[derive(Default)]
 pub(super) struct Position {
@@ -31,8 +31,13 @@ impl Position {
         self.steps.iter().position(is_list).map(|depth| self.path_of(depth + 1))
     }
 
-    pub fn is_in_embedding(&self) -> bool {
-        self.steps.last().is_some_and(|(_, container)| container == "Struct:Embedding")
+    pub fn path_without_variants(&self) -> String {
+        let fields = self.steps.iter().filter(|(_, container)| !container.starts_with("Enum:"));
+        fields.map(|(name, _)| &**name).collect::<Vec<_>>().join(".")
+    }
+
+    pub fn is_in(&self, container: &str) -> bool {
+        self.steps.last().is_some_and(|step| step.1 == container)
     }
 
     fn path_of(&self, depth: usize) -> String {
@@ -47,6 +52,22 @@ pub(super) fn map_weights<B: Backend, M: Module<OffloadBackend<B>>>(
     change: impl FnMut(&str, OffloadTensor<B>) -> OffloadTensor<B>,
 ) -> M {
     model.map(&mut WeightMapper { position: Position::default(), change })
+}
+
+/// Like [`map_weights`]. After a failure the other weights stay as they are, so the model is whole.
+pub(super) fn try_map_weights<B: Backend, M: Module<OffloadBackend<B>>>(
+    model: M,
+    mut change: impl FnMut(&str, &OffloadTensor<B>) -> Result<OffloadTensor<B>, Error>,
+) -> Result<M, Refused<M>> {
+    let mut failure = None;
+    let model = map_weights(model, |path, tensor| match failure {
+        None => change(path, &tensor).map_err(|error| failure = Some(error)).unwrap_or(tensor),
+        Some(_) => tensor,
+    });
+    match failure {
+        None => Ok(model),
+        Some(error) => Err(Refused::new(error, model)),
+    }
 }
 
 struct WeightMapper<F> {

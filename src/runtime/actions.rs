@@ -30,14 +30,22 @@ impl<B: Backend> Runtime<B> {
                     let made = Fault::catch(|| self.transport.fence(StreamId { value: stream.0 }));
                     self.workers.watch(fence, made.unwrap_or_else(|fault| Box::new(|| Err(fault))));
                 }
-                Action::Fill { copy, group, site, after } => self.workers.copy(CopyJob {
-                    copy,
-                    after,
-                    cargo: state.groups[&group].cargo.clone(),
-                    block: state.blocks.get(&site.block).map(|held| held.block.clone()),
-                    offset: site.offset,
-                    streams: !state.engine.is_resident(group),
-                }),
+                Action::Fill { copy, group, site, after } => {
+                    self.plan_caches(state);
+                    let (cargo, streams) =
+                        (&state.groups[&group].cargo, !state.engine.is_resident(group));
+                    let delivery = self.supply.order(cargo, streams);
+                    let takes_time = self.transport.copies_in_place() || delivery.is_from_file;
+                    self.workers.copy(CopyJob {
+                        copy,
+                        after,
+                        name: cargo.name.clone(),
+                        times_the_link: streams && takes_time && !delivery.is_first,
+                        delivery,
+                        block: state.blocks.get(&site.block).map(|held| held.block.clone()),
+                        offset: site.offset,
+                    });
+                }
                 Action::Free { block, after, last_copy } => {
                     // A failure is reported by the next lease. The wait is over either way.
                     let _ = self.workers.wait(after, last_copy);
@@ -73,8 +81,7 @@ impl<B: Backend> Runtime<B> {
                     }
                 }
                 Event::CopyFinished(copy) => {
-                    let times_the_link = copy.streams && self.transport.copies_in_place();
-                    let took = times_the_link.then(|| copy.end - copy.start);
+                    let took = copy.times_the_link.then(|| copy.end - copy.start);
                     state.engine.copy_finished(copy.copy, copy.bytes, took);
                     state.totals.transfers += u64::from(copy.bytes > 0);
                     state.totals.streamed_bytes += copy.bytes;

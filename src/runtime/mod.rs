@@ -5,9 +5,13 @@
 
 mod actions;
 mod budget;
+mod caching;
+mod cargo;
 mod lease;
 mod models;
 mod reporting;
+mod staging;
+mod supply;
 mod trace;
 mod weight;
 mod workers;
@@ -19,19 +23,21 @@ use burn_backend::Backend;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 pub(crate) use crate::engine::GroupSpec;
-pub(crate) use crate::storage::{Axes, Layout, Padding, View};
+pub(crate) use crate::storage::{Axes, Keeper, Layout, Padding, View};
 pub(crate) use crate::transport::arrange;
 pub(crate) use lease::{Lease, Request};
 pub(crate) use models::{Commitments, GroupContents, ModelClaim, ModelContents};
 pub(crate) use weight::{Home, Weight};
 
 use crate::engine::{BlockId, Engine, GroupId, ModelId, Streaming};
+use crate::storage::Host;
 use crate::transport::{self, Fault, Transport};
 use crate::{Error, MemorySize, OffloadConfig};
 use actions::HeldBlock;
 use budget::Budget;
 use models::{GroupRecord, ModelRecord};
 use reporting::Totals;
+use supply::Supply;
 use trace::Trace;
 use workers::Workers;
 
@@ -42,7 +48,9 @@ pub(crate) struct Runtime<B: Backend> {
     turnstile: Mutex<()>,
     state: Mutex<State<B>>,
     lease_ended: Condvar,
+    host: Arc<Host>,
     workers: Workers<B>,
+    supply: Supply,
 }
 
 struct State<B: Backend> {
@@ -51,7 +59,9 @@ struct State<B: Backend> {
     blocks: HashMap<BlockId, HeldBlock<B>>,
     /// The size of `blocks`.
     block_bytes: u64,
-    groups: HashMap<GroupId, GroupRecord>,
+    groups: BTreeMap<GroupId, GroupRecord>,
+    /// The count of plans when the caches last followed one.
+    cached_for_plan: u64,
     models: BTreeMap<ModelId, ModelRecord>,
     /// The weights of all models that never leave the device.
     kept_bytes: u64,
@@ -71,7 +81,15 @@ impl<B: Backend> State<B> {
 impl<B: Backend> Runtime<B> {
     pub fn open(device: &B::Device, config: &OffloadConfig) -> Result<Self, Error> {
         let transport = transport::open::<B>(device).map_err(Error::device)?;
-        Self::over(transport, device, config)
+        let runtime = Self::over(transport, device, config)?;
+        if runtime.host.budget < Host::SMALLEST_BUDGET {
+            let smallest_budget = MemorySize::bytes(Host::SMALLEST_BUDGET);
+            return Err(Error::HostBudgetTooSmall {
+                budget_bytes: runtime.host.budget,
+                smallest_budget,
+            });
+        }
+        Ok(runtime)
     }
 
     pub fn over(
@@ -89,16 +107,20 @@ impl<B: Backend> Runtime<B> {
             budget: Budget::new(config, transport.memory())?,
             blocks: HashMap::new(),
             block_bytes: 0,
-            groups: HashMap::new(),
+            groups: BTreeMap::new(),
+            cached_for_plan: 0,
             models: BTreeMap::new(),
             kept_bytes: 0,
             totals: Totals::default(),
             trace: config.trace.then(Trace::default),
             unreported: None,
         };
+        let host = Host::new(config)?;
         Ok(Self {
             device: device.clone(),
-            workers: Workers::start(&transport).map_err(Error::device)?,
+            workers: Workers::start().map_err(Error::device)?,
+            supply: Supply::start(&transport, &host).map_err(Error::device)?,
+            host,
             transport,
             turnstile: Mutex::new(()),
             state: Mutex::new(state),
@@ -108,6 +130,15 @@ impl<B: Backend> Runtime<B> {
 
     pub fn device(&self) -> &B::Device {
         &self.device
+    }
+
+    pub fn host(&self) -> &Host {
+        &self.host
+    }
+
+    /// For a model of so many float elements.
+    pub fn keeper(&self, elements: u64) -> Keeper {
+        Keeper::new(self.host.clone(), self.padding(), elements)
     }
 
     pub fn padding(&self) -> Padding {

@@ -1,14 +1,13 @@
 //! The models that share a runtime, and the claims that free their memory when they are dropped.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::thread;
 
 use burn_backend::Backend;
 
-use super::workers::Cargo;
+use super::cargo::{Cargo, Item};
 use super::{Home, Runtime, State, Weight};
 use crate::engine::{Engine, GroupId, GroupSpec, ModelId};
-use crate::transport::Parcel;
 use crate::{Error, MemorySize};
 
 pub(crate) struct GroupContents<B: Backend> {
@@ -143,6 +142,11 @@ impl<B: Backend> Runtime<B> {
                 state.groups.insert(group, record);
             }
             state.kept_bytes += model.kept_bytes;
+            if state.groups.values().map(|it| it.cargo.bytes()).sum::<u64>()
+                > self.host.ledger.capacity()
+            {
+                state.engine.expect_slow_reads();
+            }
             self.apply_budget(state);
             self.carry_out_quietly(state);
             state.note_peak();
@@ -152,9 +156,9 @@ impl<B: Backend> Runtime<B> {
         let claim = Arc::new(ModelClaim { runtime: self.clone(), id });
         for ((id, contents), cargo) in groups.into_iter().zip(model.groups).zip(cargoes) {
             let group = Arc::new(GroupClaim { model: claim.clone(), id });
-            for ((path, weight), parcel) in contents.weights.into_iter().zip(&cargo.parcels) {
-                let layout = parcel.weight.layout().clone();
-                weight.settle(Home { group: group.clone(), offset: parcel.offset, layout, path });
+            for ((path, weight), item) in contents.weights.into_iter().zip(&cargo.items) {
+                let layout = item.weight.layout().clone();
+                weight.settle(Home { group: group.clone(), offset: item.offset, layout, path });
             }
         }
         Ok(claim)
@@ -177,10 +181,10 @@ fn pack<B: Backend>(group: &GroupContents<B>) -> (GroupSpec, Arc<Cargo>) {
     let mut place = |weight: &Weight<B>| {
         let offset = bytes;
         bytes += weight.host().layout().device_bytes();
-        Parcel { offset, weight: weight.host().clone() }
+        Arc::new(Item { offset, weight: weight.host().clone(), cache: Default::default() })
     };
-    let parcels = group.weights.iter().map(|(_, weight)| place(weight)).collect();
-    let cargo = Cargo { name: group.name.as_str().into(), parcels, pins: OnceLock::new() };
+    let items = group.weights.iter().map(|(_, weight)| place(weight)).collect();
+    let cargo = Cargo { name: group.name.as_str().into(), items };
     (GroupSpec { bytes, is_table: group.is_table }, Arc::new(cargo))
 }
 

@@ -1,5 +1,6 @@
 //! Gathers the counters into a report.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use burn_backend::Backend;
@@ -7,6 +8,7 @@ use burn_backend::Backend;
 use super::trace::Trace;
 use super::{Runtime, State};
 use crate::engine::{ModelId, Outlook, Streaming};
+use crate::storage::{Host, Pinning};
 use crate::{MemorySize, ModelReport, Report};
 
 /// A step within this factor of its compute is not held up by the link.
@@ -39,7 +41,7 @@ impl<B: Backend> Runtime<B> {
         let counters = engine.counters();
         let models: Vec<_> = state.models.keys().map(|&id| state.model_report(id)).collect();
         let sum = |field: fn(&ModelReport) -> u64| models.iter().map(field).sum();
-        let (pinned_bytes, unpinned_bytes) = state.pinning();
+        let tiers = state.tiers();
         let mut report = Report {
             transport: self.transport.kind(),
             model_bytes: sum(|model| model.model_bytes),
@@ -50,8 +52,14 @@ impl<B: Backend> Runtime<B> {
             resident_bytes: sum(|model| model.resident_bytes),
             window_bytes: engine.window_bytes(),
             host_bytes: sum(|model| model.host_bytes),
-            pinned_bytes,
-            failed_pin_bytes: unpinned_bytes,
+            host_budget_bytes: self.host.budget,
+            peak_host_bytes: self.host.ledger.peak() + self.supply.staging.bytes.load(Relaxed),
+            pinned_bytes: tiers.pinned,
+            failed_pin_bytes: tiers.refused + self.supply.staging.refused_bytes.load(Relaxed),
+            disk_bytes: tiers.disk,
+            spilled_bytes: tiers.spilled,
+            read_bytes: self.host.reads.bytes.load(Relaxed),
+            direct_read_bytes: self.host.reads.direct_bytes.load(Relaxed),
             streamed_bytes: totals.streamed_bytes,
             transfers: totals.transfers,
             row_lookups: totals.lookups,
@@ -76,7 +84,7 @@ impl<B: Backend> Runtime<B> {
 
         // Forecasts take milliseconds, for which ops should not wait.
         report.predicted_step_seconds = outlook.as_ref().map(|it| it.step().as_secs_f64());
-        report.limit = self.describe_limit(&report, outlook.as_ref(), streaming);
+        report.limit = self.describe_limit(&report, outlook.as_ref(), streaming, &tiers);
         report
     }
 
@@ -85,6 +93,7 @@ impl<B: Backend> Runtime<B> {
         report: &Report,
         outlook: Option<&Outlook>,
         streaming: Streaming,
+        tiers: &Tiers,
     ) -> String {
         let all_weights = MemorySize::at_least(report.kept_bytes + self.group_bytes());
         if report.models.iter().all(|model| model.offloaded_bytes == 0) {
@@ -104,6 +113,12 @@ impl<B: Backend> Runtime<B> {
         let compute = outlook.compute().as_secs_f64();
         if outlook.step().as_secs_f64() <= COMPUTE_BOUND * compute {
             return "Compute limits the run: a larger budget would gain little.".to_owned();
+        }
+        if tiers.reads_every_step {
+            let enough = MemorySize::at_least(tiers.streamed + Host::LARGEST_WORKSPACE);
+            return format!(
+                "Reading from disk limits the run. A host budget of {enough} would end that."
+            );
         }
         let for_groups = outlook.budget_for(COMPUTE_BOUND, report.budget_bytes - report.kept_bytes);
         format!(
@@ -131,9 +146,10 @@ impl<B: Backend> State<B> {
             groups: 0,
         };
         for (&group, record) in self.groups.iter().filter(|(_, record)| record.model == id) {
-            let weights = record.cargo.weights();
-            report.model_bytes += weights.map(|it| it.layout().data_bytes() as u64).sum::<u64>();
-            report.host_bytes += record.cargo.bytes();
+            for item in &record.cargo.items {
+                report.model_bytes += item.weight.layout().data_bytes() as u64;
+                report.host_bytes += item.pages().map_or(0, |_| item.bytes());
+            }
             report.groups += 1;
             match self.engine.is_resident(group) {
                 true => report.resident_bytes += record.spec.bytes,
@@ -143,18 +159,35 @@ impl<B: Backend> State<B> {
         report
     }
 
-    /// The bytes that are pinned, and those that should be and could not.
-    fn pinning(&self) -> (u64, u64) {
-        let (mut pinned, mut failed) = (0, 0);
-        for cargo in self.groups.values().map(|record| &record.cargo) {
-            for (weight, pin) in cargo.weights().zip(cargo.pins.get().into_iter().flatten()) {
-                match pin {
-                    Ok(Some(_)) => pinned += weight.bytes().len() as u64,
-                    Ok(None) => {}
-                    Err(_) => failed += weight.bytes().len() as u64,
-                }
+    fn tiers(&self) -> Tiers {
+        let mut tiers = Tiers::default();
+        for (&id, item) in
+            self.groups.iter().flat_map(|(id, it)| it.cargo.items.iter().map(move |it| (id, it)))
+        {
+            let pages = item.pages();
+            tiers.spilled += if item.weight.is_spilled() { item.bytes() } else { 0 };
+            match pages.as_ref().map(|pages| pages.pinning()) {
+                Some(Some(Pinning::Pinned { .. })) => tiers.pinned += item.bytes(),
+                Some(Some(Pinning::Refused)) => tiers.refused += item.bytes(),
+                Some(_) => {}
+                None => tiers.disk += item.bytes(),
+            }
+            if self.engine.is_in_cycle(id) && !self.engine.is_resident(id) {
+                tiers.streamed += item.bytes();
+                tiers.reads_every_step |= pages.is_none() && !self.groups[&id].cargo.is_cached();
             }
         }
-        (pinned, failed)
+        tiers
     }
+}
+
+#[derive(Default)]
+struct Tiers {
+    pinned: u64,
+    refused: u64,
+    disk: u64,
+    spilled: u64,
+    /// The weights that every step brings in.
+    streamed: u64,
+    reads_every_step: bool,
 }

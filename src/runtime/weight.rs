@@ -1,14 +1,15 @@
 //! A weight that rests on the host.
 
+use std::io;
 use std::sync::{Arc, OnceLock};
 
+use burn_backend::Backend;
 use burn_backend::tensor::FloatTensor;
-use burn_backend::{Backend, TensorData};
 use parking_lot::Mutex;
 
 use super::Runtime;
 use super::models::GroupClaim;
-use crate::storage::{Axes, HostWeight, Layout, Padding};
+use crate::storage::{Axes, HostWeight, Layout};
 use crate::transport::arrange;
 
 /// A weight's place in a runtime.
@@ -66,14 +67,9 @@ pub(crate) struct Weight<B: Backend> {
 }
 
 impl<B: Backend> Weight<B> {
-    /// `data` must have at least one element.
-    pub fn new(data: &TensorData, device: &B::Device, padding: Padding) -> std::io::Result<Self> {
-        Ok(Self {
-            host: Arc::new(HostWeight::new(data, padding)?),
-            device: device.clone(),
-            home: OnceLock::new(),
-            homeless_copy: Mutex::new(None),
-        })
+    pub fn new(host: HostWeight, device: &B::Device) -> Self {
+        let (host, device) = (Arc::new(host), device.clone());
+        Self { host, device, home: OnceLock::new(), homeless_copy: Mutex::new(None) }
     }
 
     pub fn host(&self) -> &Arc<HostWeight> {
@@ -94,22 +90,32 @@ impl<B: Backend> Weight<B> {
         *self.homeless_copy.lock() = None;
     }
 
-    /// An ordinary tensor with the weight's values.
-    pub fn upload(&self, device: &B::Device, axes: &Axes) -> FloatTensor<B> {
-        arrange::<B>(B::float_from_data(self.host.to_data(), device), axes)
+    pub fn path(&self) -> &str {
+        self.home().map_or("a loaded tensor", |home| &home.path)
+    }
+
+    /// An ordinary tensor with the weight's values, as stored.
+    pub fn upload(&self, device: &B::Device) -> io::Result<FloatTensor<B>> {
+        Ok(B::float_from_data(self.host.to_data()?, device))
     }
 
     /// For an op that the runtime cannot serve: the weight has no home, or has been moved.
     pub fn upload_for_op(&self, device: &B::Device, axes: &Axes) -> FloatTensor<B> {
-        if let Some(home) = self.home() {
-            home.count_temporary_copy();
-        } else if *device == self.device {
-            let upload = || self.upload(device, &Axes::default());
-            return arrange::<B>(
-                self.homeless_copy.lock().get_or_insert_with(upload).clone(),
-                axes,
-            );
-        }
-        self.upload(device, axes)
+        let upload = || {
+            let uploaded = self.upload(device);
+            uploaded.unwrap_or_else(|error| {
+                panic!("could not bring `{}` onto the device: {error}", self.path())
+            })
+        };
+        let stored = match self.home() {
+            None if *device == self.device => {
+                self.homeless_copy.lock().get_or_insert_with(upload).clone()
+            }
+            home => {
+                home.inspect(|home| home.count_temporary_copy());
+                upload()
+            }
+        };
+        arrange::<B>(stored, axes)
     }
 }

@@ -4,46 +4,27 @@
 //! for copies, each in order, and post their progress on a board. After a failure they go on
 //! counting, so nobody hangs, but no copy is started and no lease is given.
 
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use burn_backend::Backend;
 use parking_lot::{Condvar, Mutex};
 
+use super::supply::Delivery;
 use crate::engine::{CopyId, FenceId};
-use crate::storage::HostWeight;
-use crate::transport::{Block, Fault, Parcel, Pin, Signal, Transport, signalled};
-
-/// A group's weights on the host.
-pub(super) struct Cargo {
-    pub name: Arc<str>,
-    /// Offsets count from the group's start.
-    pub parcels: Vec<Parcel>,
-    /// One for each parcel, made when the group first streams. A group that only ever goes to a
-    /// block of its own is not worth pinning.
-    pub pins: OnceLock<Vec<Result<Option<Pin>, Fault>>>,
-}
-
-impl Cargo {
-    pub fn weights(&self) -> impl Iterator<Item = &Arc<HostWeight>> {
-        self.parcels.iter().map(|parcel| &parcel.weight)
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.weights().map(|weight| weight.bytes().len() as u64).sum()
-    }
-}
+use crate::transport::{Block, Fault, Signal};
 
 pub(super) struct CopyJob<B: Backend> {
     pub copy: CopyId,
     pub after: FenceId,
-    pub cargo: Arc<Cargo>,
+    pub name: Arc<str>,
+    pub delivery: Delivery,
     /// Absent if its allocation failed.
     pub block: Option<Arc<dyn Block<B>>>,
     pub offset: u64,
-    pub streams: bool,
+    pub times_the_link: bool,
 }
 
 pub(super) enum Event {
@@ -55,7 +36,7 @@ pub(super) struct FinishedCopy {
     pub copy: CopyId,
     pub name: Arc<str>,
     pub bytes: u64,
-    pub streams: bool,
+    pub times_the_link: bool,
     pub start: Duration,
     pub end: Duration,
 }
@@ -90,11 +71,10 @@ impl Board {
     }
 }
 
-struct StartedCopy {
-    done: Signal,
-    /// Kept so that the pins outlast the copy.
-    cargo: Arc<Cargo>,
-    record: FinishedCopy,
+enum Started {
+    Parcel(Signal),
+    /// All parcels of this copy have been started.
+    Copy(FinishedCopy),
 }
 
 pub(super) struct Workers<B: Backend> {
@@ -106,20 +86,18 @@ pub(super) struct Workers<B: Backend> {
 }
 
 impl<B: Backend> Workers<B> {
-    pub fn start(transport: &Arc<dyn Transport<B>>) -> std::io::Result<Self> {
-        let mut threads = Threads(Vec::new());
+    pub fn start() -> std::io::Result<Self> {
+        let mut threads = Threads::default();
         let (progress, changed) = Default::default();
         let board = Arc::new(Board { progress, changed, epoch: Instant::now() });
         let (fences, fence_queue) = channel();
         let (copies, copy_queue) = channel();
         let (started, started_queue) = channel();
-        let transport = transport.clone();
 
-        threads.spawn("offload-fences", &board, |board| watch_fences(board, fence_queue))?;
-        threads.spawn("offload-copier", &board, move |board| {
-            start_copies(board, &*transport, copy_queue, &started);
-        })?;
-        threads.spawn("offload-copies", &board, |board| watch_copies(board, started_queue))?;
+        let [for_fences, for_copier, for_copies] = [(); 3].map(|()| board.clone());
+        threads.spawn("offload-fences", move || watch_fences(&for_fences, fence_queue))?;
+        threads.spawn("offload-copier", move || start_copies(&for_copier, copy_queue, &started))?;
+        threads.spawn("offload-copies", move || watch_copies(&for_copies, started_queue))?;
         Ok(Self { board, fences, copies, _threads: threads })
     }
 
@@ -157,68 +135,52 @@ fn watch_fences(board: &Board, queue: Receiver<(FenceId, Signal<Instant>)>) {
     }
 }
 
-fn start_copies<B: Backend>(
-    board: &Board,
-    transport: &dyn Transport<B>,
-    queue: Receiver<CopyJob<B>>,
-    started: &Sender<StartedCopy>,
-) {
-    for CopyJob { copy, after, cargo, block, offset, streams } in queue {
-        if streams {
-            cargo.pins.get_or_init(|| cargo.weights().map(|it| pin(transport, it)).collect());
-        }
+fn start_copies<B: Backend>(board: &Board, queue: Receiver<CopyJob<B>>, started: &Sender<Started>) {
+    let send = |news| started.send(news).expect("the watcher outlives its queue");
+    for CopyJob { copy, after, name, delivery, block, offset, times_the_link } in queue {
         let is_safe = board.wait(after, CopyId::default()).is_ok();
         let start = board.epoch.elapsed();
-        let (done, bytes) = match block.filter(|_| is_safe) {
-            Some(block) => (write(block, offset, &cargo), cargo.bytes()),
-            None => (signalled(()), 0),
-        };
-        let name = cargo.name.clone();
-        let record = FinishedCopy { copy, name, bytes, streams, start, end: start };
-        started.send(StartedCopy { done, cargo, record }).expect("the watcher outlives its queue");
+        let block = block.filter(|_| is_safe);
+        let mut bytes = 0;
+        for parcel in delivery.parcels(offset) {
+            let Some(block) = block.clone() else { continue };
+            bytes += parcel.as_ref().map_or(0, |parcel| parcel.bytes.len() as u64);
+            let written = Fault::catch(|| block.write(parcel?));
+            send(Started::Parcel(written.unwrap_or_else(|fault| Box::new(|| Err(fault)))));
+        }
+        // The block may be freed as soon as the copy is posted.
+        drop(block);
+        send(Started::Copy(FinishedCopy { copy, name, bytes, times_the_link, start, end: start }));
     }
 }
 
-fn pin<B: Backend>(
-    transport: &dyn Transport<B>,
-    weight: &Arc<HostWeight>,
-) -> Result<Option<Pin>, Fault> {
-    Fault::catch(|| transport.pin(weight))
-        .inspect_err(|fault| tracing::warn!(%fault, "a weight streams unpinned, which is slower"))
-}
-
-fn write<B: Backend>(block: Arc<dyn Block<B>>, offset: u64, cargo: &Cargo) -> Signal {
-    let place = |it: &Parcel| Parcel { offset: offset + it.offset, weight: it.weight.clone() };
-    let parcels = cargo.parcels.iter().map(place).collect();
-    Fault::catch(|| block.write(parcels)).unwrap_or_else(|fault| Box::new(|| Err(fault)))
-}
-
-fn watch_copies(board: &Board, queue: Receiver<StartedCopy>) {
-    let mut link_free = Duration::ZERO;
-    for StartedCopy { done, cargo, mut record } in queue {
-        let outcome = Fault::catch(done);
-        record.start = record.start.max(link_free);
-        record.end = board.epoch.elapsed();
-        link_free = record.end;
-        drop(cargo);
-        board.post(outcome, |progress| {
-            progress.last_copy = record.copy;
-            progress.events.push(Event::CopyFinished(record));
-        });
+fn watch_copies(board: &Board, queue: Receiver<Started>) {
+    let (mut link_free, mut outcome) = (Duration::ZERO, Ok(()));
+    for started in queue {
+        match started {
+            Started::Parcel(done) => outcome = outcome.and(Fault::catch(done)),
+            Started::Copy(mut record) => {
+                (record.start, record.end) = (record.start.max(link_free), board.epoch.elapsed());
+                link_free = record.end;
+                board.post(outcome.clone(), |progress| {
+                    progress.last_copy = record.copy;
+                    progress.events.push(Event::CopyFinished(record));
+                });
+            }
+        }
     }
 }
 
-struct Threads(Vec<JoinHandle<()>>);
+#[derive(Default)]
+pub(super) struct Threads(Vec<JoinHandle<()>>);
 
 impl Threads {
-    fn spawn(
+    pub fn spawn(
         &mut self,
         name: &str,
-        board: &Arc<Board>,
-        work: impl FnOnce(&Board) + Send + 'static,
+        work: impl FnOnce() + Send + 'static,
     ) -> std::io::Result<()> {
-        let board = board.clone();
-        self.0.push(thread::Builder::new().name(name.to_owned()).spawn(move || work(&board))?);
+        self.0.push(thread::Builder::new().name(name.to_owned()).spawn(work)?);
         Ok(())
     }
 }

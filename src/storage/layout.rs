@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use burn_backend::{DType, Shape};
+use burn_backend::{AllocationProperty, Bytes, DType, Shape, TensorData};
 
 /// The padding that a device gives to tensors.
 #[derive(Clone, Copy, Debug)]
@@ -40,8 +40,33 @@ impl Layout {
         Self { shape, dtype, pitch, alignment }
     }
 
+    pub fn width(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
+    }
+
     pub fn row_bytes(&self) -> usize {
-        self.shape.last().copied().unwrap_or(1) * self.dtype.size()
+        self.width() * self.dtype.size()
+    }
+
+    pub fn is_padded(&self) -> bool {
+        self.pitch != self.row_bytes()
+    }
+
+    /// Where an element lies in the padded bytes.
+    pub fn offset_of(&self, element: usize) -> usize {
+        element / self.width() * self.pitch + element % self.width() * self.dtype.size()
+    }
+
+    /// The first element at or after an offset in the padded bytes.
+    pub fn element_at(&self, offset: usize) -> usize {
+        offset / self.pitch * self.width()
+            + (offset % self.pitch / self.dtype.size()).min(self.width())
+    }
+
+    /// A tensor that shares unpadded bytes, and copies them only if someone writes to it.
+    pub fn data_over(&self, bytes: bytes::Bytes) -> TensorData {
+        let bytes = Bytes::from_shared(bytes, AllocationProperty::Other);
+        TensorData::from_bytes(bytes, self.shape.clone(), self.dtype)
     }
 
     /// The size of the elements alone.

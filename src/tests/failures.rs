@@ -28,7 +28,7 @@ fn panic_of<T>(run: impl FnOnce() -> T) -> String {
 
 #[test]
 fn a_refused_pin_is_reported_and_changes_no_number() {
-    let behaviour = Behaviour { failing_pin: Some(3), ..Behaviour::default() };
+    let behaviour = Behaviour { failing_pins: 3..5, ..Behaviour::default() };
     let (offload, device, model, reference) = loaded(50_000, behaviour);
     assert_same_steps(&model, &reference, 4);
 

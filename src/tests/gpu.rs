@@ -16,8 +16,8 @@ use super::budget;
 use super::models::{KvCache, LlamaConfig, StackConfig, Zoo};
 use super::support::{Weights, is_same, zoo};
 use crate::runtime::Runtime;
-use crate::storage::{HostWeight, Layout, Padding};
-use crate::transport::{self, Block, DeviceMemory, Fault, Pin, Signal, Transport, signalled};
+use crate::storage::{Layout, Padding, Pages};
+use crate::transport::{self, Block, DeviceMemory, Fault, Signal, Transport, signalled};
 use crate::{Error, Grouping, MemorySize, ModelOptions, Offload, OffloadBackend, TransportKind};
 
 type Unfused = CubeBackend<CudaRuntime, f32, i32, u8>;
@@ -49,6 +49,7 @@ fused_and_unfused!(
     every_grouping_gives_the_resident_numbers,
     decoding_gives_the_resident_logits,
     kept_results_do_not_change,
+    weights_on_disk_give_the_resident_numbers,
     threads_share_a_tight_budget,
     memory_goes_back_to_the_driver,
 );
@@ -83,8 +84,8 @@ impl<B: Backend> Transport<B> for Unfenced<B> {
         self.0.memory()
     }
 
-    fn pin(&self, weight: &Arc<HostWeight>) -> Result<Option<Pin>, Fault> {
-        self.0.pin(weight)
+    fn pin(&self, pages: &Pages) {
+        self.0.pin(pages);
     }
 
     fn allocate(&self, bytes: u64) -> Result<Arc<dyn Block<B>>, Fault> {
@@ -162,6 +163,28 @@ fn every_grouping_gives_the_resident_numbers<B: Backend<Device = CudaDevice>>() 
             assert!(Weights::of(&model) == weights);
             assert_agrees(&offload.restore(model).unwrap(), &expected[..1], false);
         }
+    }
+}
+
+fn weights_on_disk_give_the_resident_numbers<B: Backend<Device = CudaDevice>>() {
+    let (expected, weights) = resident_outputs::<B>();
+    let folder = tempfile::tempdir().unwrap();
+    let config = budget(80_000).with_host_budget(MemorySize::bytes(40_000));
+    let config = config.with_spill_folder(folder.path());
+    for is_in_place in [true, false] {
+        let runtime = Runtime::over(transport::open::<B>(&DEVICE).unwrap(), &DEVICE, &config);
+        let offload = Offload { runtime: Arc::new(runtime.unwrap()) };
+        let model = match is_in_place {
+            true => offload.load(Zoo::new(&DEVICE), weights.checkpoint_in(folder.path())),
+            false => offload.load(Zoo::new(&DEVICE), &mut weights.store()),
+        };
+        let model = model.unwrap();
+        assert_agrees(&model, &expected, false);
+        let report = offload.report();
+        assert!(
+            report.read_bytes > 4 * report.model_bytes && report.failed_pin_bytes == 0,
+            "{report}"
+        );
     }
 }
 

@@ -12,6 +12,7 @@ mod models;
 mod races;
 #[path = "../../tests/api/support.rs"]
 mod support;
+mod tiers;
 
 use std::sync::Arc;
 
@@ -19,7 +20,7 @@ use burn_flex::Flex;
 
 use crate::runtime::Runtime;
 use crate::transport::simulated::{Behaviour, Simulated};
-use crate::{MemorySize, Offload, OffloadBackend, OffloadConfig};
+use crate::{Checkpoint, MemorySize, Offload, OffloadBackend, OffloadConfig};
 
 type Offloaded = OffloadBackend<Flex>;
 

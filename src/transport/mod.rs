@@ -13,7 +13,7 @@ use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, StreamId};
 use serde::{Deserialize, Serialize};
 
-use crate::storage::{Axes, HostWeight, Layout, Padding};
+use crate::storage::{Axes, Layout, Padding, Pages};
 
 /// The way in which weights reach the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,15 +42,18 @@ impl Fault {
     }
 }
 
+impl From<std::io::Error> for Fault {
+    fn from(error: std::io::Error) -> Self {
+        Self(error.to_string())
+    }
+}
+
 /// Blocks until something on the device has finished.
 pub(crate) type Signal<T = ()> = Box<dyn FnOnce() -> Result<T, Fault> + Send>;
 
 pub(crate) fn signalled<T: Send + 'static>(value: T) -> Signal<T> {
     Box::new(|| Ok(value))
 }
-
-/// Host memory stays pinned for as long as this lives.
-pub(crate) type Pin = Box<dyn Send + Sync>;
 
 /// The driver's figures for the whole device, over all processes.
 #[derive(Clone, Copy, Debug)]
@@ -59,10 +62,10 @@ pub(crate) struct DeviceMemory {
     pub total: u64,
 }
 
-/// A weight, and where in a block it goes.
+/// A weight or a piece of one, and where in a block it goes.
 pub(crate) struct Parcel {
     pub offset: u64,
-    pub weight: Arc<HostWeight>,
+    pub bytes: bytes::Bytes,
 }
 
 pub(crate) trait Transport<B: Backend>: Send + Sync {
@@ -79,8 +82,8 @@ pub(crate) trait Transport<B: Backend>: Send + Sync {
 
     fn memory(&self) -> Option<DeviceMemory>;
 
-    /// Returns nothing where pinning would not help.
-    fn pin(&self, weight: &Arc<HostWeight>) -> Result<Option<Pin>, Fault>;
+    /// Tries once. The pages remember how it went.
+    fn pin(&self, pages: &Pages);
 
     fn allocate(&self, bytes: u64) -> Result<Arc<dyn Block<B>>, Fault>;
 
@@ -95,7 +98,8 @@ pub(crate) trait Transport<B: Backend>: Send + Sync {
 /// One device allocation.
 pub(crate) trait Block<B: Backend>: Send + Sync {
     /// Starts copying, after all earlier copies. The signal keeps both ends alive until then.
-    fn write(self: Arc<Self>, parcels: Vec<Parcel>) -> Result<Signal, Fault>;
+    /// Only a transport that copies in place is given pieces.
+    fn write(self: Arc<Self>, parcel: Parcel) -> Result<Signal, Fault>;
 
     /// A tensor over a parcel whose copy has finished. No op will write to it in place.
     fn tensor(&self, offset: u64, layout: &Layout, axes: &Axes) -> FloatTensor<B>;

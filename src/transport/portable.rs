@@ -7,13 +7,14 @@ use std::time::Instant;
 
 use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, StreamId};
+use bytes::Bytes;
 use derive_new::new;
 use parking_lot::Mutex;
 
 use super::{
-    Block, DeviceMemory, Fault, Parcel, Pin, Signal, Transport, TransportKind, arrange, signalled,
+    Block, DeviceMemory, Fault, Parcel, Signal, Transport, TransportKind, arrange, signalled,
 };
-use crate::storage::{Axes, HostWeight, Layout, Padding};
+use crate::storage::{Axes, Layout, Padding, Pages, Pinning};
 
 #[derive(new)]
 pub(super) struct Portable<B: Backend> {
@@ -41,8 +42,8 @@ impl<B: Backend> Transport<B> for Portable<B> {
         None
     }
 
-    fn pin(&self, _: &Arc<HostWeight>) -> Result<Option<Pin>, Fault> {
-        Ok(None)
+    fn pin(&self, pages: &Pages) {
+        pages.pin_with(|_| Pinning::Needless);
     }
 
     fn allocate(&self, _: u64) -> Result<Arc<dyn Block<B>>, Fault> {
@@ -58,11 +59,11 @@ impl<B: Backend> Transport<B> for Portable<B> {
     }
 }
 
-#[derive(new)]
 struct Slot<B: Backend> {
-    weight: Arc<HostWeight>,
+    len: u64,
+    /// Given up at the upload, so that a weight read from a file is not held twice.
+    bytes: Mutex<Bytes>,
     /// Holding a reference also keeps ops from working in place.
-    #[new(default)]
     tensor: OnceLock<FloatTensor<B>>,
 }
 
@@ -77,24 +78,29 @@ struct Account<B: Backend> {
 }
 
 impl<B: Backend> Block<B> for Account<B> {
-    fn write(self: Arc<Self>, parcels: Vec<Parcel>) -> Result<Signal, Fault> {
-        let mut slots = self.slots.lock();
-        for Parcel { offset, weight } in parcels {
-            let end = offset + weight.layout().device_bytes();
-            while let Some((&start, slot)) = slots.range(..end).next_back()
-                && start + slot.weight.layout().device_bytes() > offset
-            {
-                self.overwritten.lock().extend(slots.remove(&start));
-            }
-            slots.insert(offset, Arc::new(Slot::new(weight)));
+    fn write(self: Arc<Self>, Parcel { offset, bytes }: Parcel) -> Result<Signal, Fault> {
+        let (mut slots, len) = (self.slots.lock(), bytes.len() as u64);
+        while let Some((&start, slot)) = slots.range(..offset + len).next_back()
+            && start + slot.len > offset
+        {
+            self.overwritten.lock().extend(slots.remove(&start));
         }
+        slots.insert(
+            offset,
+            Arc::new(Slot { len, bytes: Mutex::new(bytes), tensor: OnceLock::new() }),
+        );
         Ok(signalled(()))
     }
 
-    fn tensor(&self, offset: u64, _: &Layout, axes: &Axes) -> FloatTensor<B> {
+    fn tensor(&self, offset: u64, layout: &Layout, axes: &Axes) -> FloatTensor<B> {
         drop(std::mem::take(&mut *self.overwritten.lock()));
         let slot = self.slots.lock()[&offset].clone();
-        let upload = || B::float_from_data(slot.weight.to_data(), &self.device);
+        let upload = || {
+            let mut bytes = slot.bytes.lock();
+            let tensor = B::float_from_data(layout.data_over(bytes.clone()), &self.device);
+            *bytes = Bytes::new();
+            tensor
+        };
         arrange::<B>(slot.tensor.get_or_init(upload).clone(), axes)
     }
 }

@@ -15,9 +15,9 @@ use burn_flex::Flex;
 use parking_lot::Mutex;
 
 use super::{
-    Block, DeviceMemory, Fault, Parcel, Pin, Signal, Transport, TransportKind, arrange, signalled,
+    Block, DeviceMemory, Fault, Parcel, Signal, Transport, TransportKind, arrange, signalled,
 };
-use crate::storage::{Axes, HostWeight, Layout, Padding};
+use crate::storage::{Axes, Layout, Padding, Pages, Pinning};
 
 /// As a float of any size, this is not a number.
 const POISON: u8 = 0xff;
@@ -29,7 +29,7 @@ pub(crate) struct Behaviour {
     pub copy_delay: Duration,
     pub total_memory: u64,
     /// Counted from 0.
-    pub failing_pin: Option<usize>,
+    pub failing_pins: Range<usize>,
     pub failing_copy: Option<usize>,
     pub has_release_fence: bool,
     pub has_ready_fence: bool,
@@ -42,7 +42,7 @@ impl Default for Behaviour {
             kernel_delay: Duration::ZERO,
             copy_delay: Duration::ZERO,
             total_memory: 1 << 30,
-            failing_pin: None,
+            failing_pins: 0..0,
             failing_copy: None,
             has_release_fence: true,
             has_ready_fence: true,
@@ -138,16 +138,17 @@ impl Transport<Flex> for Simulated {
         Some(DeviceMemory { free: total.saturating_sub(ledger.allocated + ledger.foreign), total })
     }
 
-    fn pin(&self, weight: &Arc<HostWeight>) -> Result<Option<Pin>, Fault> {
-        let failing = self.behaviour.lock().failing_pin;
-        let mut ledger = self.ledger.lock();
-        ledger.pins += 1;
-        if failing == Some(ledger.pins - 1) {
-            return Err(Fault("the pin was refused".to_owned()));
-        }
-        let bytes = weight.bytes().len() as u64;
-        ledger.pinned_bytes += bytes;
-        Ok(Some(Box::new(Pinned { device: self.clone(), bytes })))
+    fn pin(&self, pages: &Pages) {
+        pages.pin_with(|bytes| {
+            let failing = self.behaviour.lock().failing_pins.clone();
+            let (mut ledger, bytes) = (self.ledger.lock(), bytes.len() as u64);
+            ledger.pins += 1;
+            if failing.contains(&(ledger.pins - 1)) {
+                return Pinning::Refused;
+            }
+            ledger.pinned_bytes += bytes;
+            Pinning::Pinned { _guard: Box::new(Pinned { device: self.clone(), bytes }) }
+        });
     }
 
     fn allocate(&self, bytes: u64) -> Result<Arc<dyn Block<Flex>>, Fault> {
@@ -204,12 +205,8 @@ impl Drop for SimulatedBlock {
     }
 }
 
-fn place_of(parcel: &Parcel) -> Range<usize> {
-    parcel.offset as usize..parcel.offset as usize + parcel.weight.bytes().len()
-}
-
 impl Block<Flex> for SimulatedBlock {
-    fn write(self: Arc<Self>, parcels: Vec<Parcel>) -> Result<Signal, Fault> {
+    fn write(self: Arc<Self>, parcel: Parcel) -> Result<Signal, Fault> {
         let behaviour = self.device.behaviour.lock().clone();
         let (mut memory, mut ledger) = (self.memory.lock(), self.device.ledger.lock());
         ledger.copies += 1;
@@ -217,21 +214,18 @@ impl Block<Flex> for SimulatedBlock {
             return Err(Fault("the link is down".to_owned()));
         }
         memory.tensors.retain(|(_, tensor)| !tensor.is_unique());
-        for place in parcels.iter().map(place_of) {
-            if memory.tensors.iter().any(|(it, _)| it.start < place.end && place.start < it.end) {
-                ledger.races.push("overwritten under a live tensor");
-            }
-            ledger.copied_bytes += place.len() as u64;
-            memory.bytes[place].fill(POISON);
+        let place = parcel.offset as usize..parcel.offset as usize + parcel.bytes.len();
+        if memory.tensors.iter().any(|(it, _)| it.start < place.end && place.start < it.end) {
+            ledger.races.push("overwritten under a live tensor");
         }
+        ledger.copied_bytes += place.len() as u64;
+        memory.bytes[place.clone()].fill(POISON);
         drop((memory, ledger));
 
         let delay = self.device.delay(|it| it.copy_delay);
         let land = move || {
             thread::sleep(delay);
-            for parcel in &parcels {
-                self.memory.lock().bytes[place_of(parcel)].copy_from_slice(parcel.weight.bytes());
-            }
+            self.memory.lock().bytes[place].copy_from_slice(&parcel.bytes);
             Ok(())
         };
         if behaviour.has_ready_fence {

@@ -1,19 +1,23 @@
 //! The public API on the CPU. The topics share one binary, since each would compile Burn anew.
 
+mod checkpoints;
 mod config;
+mod damaged;
 mod decorator;
 mod devices;
 mod embeddings;
+mod files;
 mod grouping;
 mod loading;
 #[path = "../../examples/models/mod.rs"]
 pub mod models;
 mod numbered;
 mod sizes;
+mod spill;
 mod support;
 
 use burn_flex::{Flex, FlexDevice};
-use burn_offload::{MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig};
+use burn_offload::{Checkpoint, MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig};
 
 use models::Zoo;
 

@@ -1,10 +1,13 @@
 //! Gives a plain model and an offloaded one the same weights.
 
+use std::path::Path;
+
 use burn::module::{ModuleMapper, Param};
 use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn_store::{ModuleSnapshot, SafetensorsStore};
 
+use super::Checkpoint;
 use super::models::Zoo;
 
 /// A model's weights as a safetensors file in memory.
@@ -20,6 +23,11 @@ impl Weights {
 
     pub fn store(&self) -> SafetensorsStore {
         SafetensorsStore::from_bytes(Some(self.0.clone()))
+    }
+
+    pub fn checkpoint_in(&self, folder: &Path) -> Checkpoint {
+        std::fs::write(folder.join("model.safetensors"), &self.0).unwrap();
+        Checkpoint::open(folder).unwrap()
     }
 
     pub fn fill<B: Backend, M: Module<B>>(&self, mut model: M) -> M {

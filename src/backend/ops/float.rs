@@ -153,7 +153,7 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
         async move {
             match read {
                 Ok(from_device) => from_device.await,
-                Err(on_host) => Ok(on_host.to_data()),
+                Err(on_host) => on_host.to_data(),
             }
         }
     }

@@ -24,7 +24,7 @@ impl<B: Backend> TransactionOps<Self> for OffloadBackend<B> {
         async move {
             let mut data = read.await?;
             for (position, lazy) in on_host {
-                data.read_floats.insert(position, lazy.to_data());
+                data.read_floats.insert(position, lazy.to_data()?);
             }
             Ok(data)
         }

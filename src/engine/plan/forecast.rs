@@ -3,6 +3,7 @@
 
 use super::{Plan, Workload};
 use crate::engine::GroupId;
+use crate::engine::lookahead::FARTHEST;
 use crate::engine::window::Window;
 
 /// What the engine's own hand-overs cost, in seconds.
@@ -71,7 +72,7 @@ fn play(workload: &Workload, plan: &Plan, conditions: Conditions, window: Window
             let ready = ready.unwrap_or_else(|| play.copy(group, compute_free + STRAY_COST));
             compute_free = compute_free.max(ready);
         }
-        while arranged <= position + period {
+        while arranged <= position + period.min(FARTHEST) {
             let next = group_at(arranged);
             let is_there = plan.resident[next] || play.groups[next].ready.is_some();
             if !is_there && (held + window_bytes(next) > plan.window || play.fill(next).is_none()) {

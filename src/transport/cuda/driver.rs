@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
 
-use crate::storage::HostWeight;
+use crate::storage::{Pages, Pinning};
 use crate::transport::{DeviceMemory, Fault, Parcel, Signal};
 
 impl From<DriverError> for Fault {
@@ -57,32 +57,37 @@ impl Link {
         Ok(DeviceMemory { free: free as u64, total: total as u64 })
     }
 
-    pub fn pin(&self, weight: &Arc<HostWeight>) -> Result<Pinned, Fault> {
-        self.make_current()?;
-        let bytes = weight.bytes();
-        // SAFETY: the range is the weight's own mapping, which `Pinned` keeps alive until it has
-        // been unregistered. Registering locks the pages and does not write to them.
-        unsafe { sys::cuMemHostRegister_v2(bytes.as_ptr().cast_mut().cast(), bytes.len(), 0) }
-            .result()?;
-        Ok(Pinned { context: self.context.clone(), weight: weight.clone() })
+    pub fn pin(&self, pages: &Pages) {
+        let register = |bytes: &[u8]| {
+            self.make_current()?;
+            let start = bytes.as_ptr().cast_mut();
+            // SAFETY: `Pages` keeps the range mapped until the guard has been dropped, which
+            // unregisters it. Registering locks the pages and does not write to them.
+            unsafe { sys::cuMemHostRegister_v2(start.cast(), bytes.len(), 0) }.result()?;
+            Ok::<_, Fault>(Pinned {
+                context: self.context.clone(),
+                start: start.expose_provenance(),
+            })
+        };
+        pages.pin_with(|bytes| match register(bytes) {
+            Ok(guard) => Pinning::Pinned { _guard: Box::new(guard) },
+            Err(fault) => {
+                tracing::warn!(%fault, "could not pin host memory, so copies from it are slower");
+                Pinning::Refused
+            }
+        });
     }
 
-    /// Starts the copies. Nothing may use those parts of `target` until the signal.
-    pub fn copy(
-        &self,
-        target: Arc<impl DeviceSpan>,
-        parcels: Vec<Parcel>,
-    ) -> Result<Signal, Fault> {
+    /// Starts the copy. Nothing may use that part of `target` until the signal.
+    pub fn copy(&self, target: Arc<impl DeviceSpan>, parcel: Parcel) -> Result<Signal, Fault> {
         self.make_current()?;
         let (address, length) = target.span();
-        let mut flight = InFlight { stream: Some(self.stream.clone()), _target: target, parcels };
-        for Parcel { offset, weight } in &flight.parcels {
-            let bytes = weight.bytes();
-            assert!(offset + bytes.len() as u64 <= length, "a weight must lie within its block");
-            // SAFETY: the destination is inside `target`, as just checked. `flight` owns both
-            // ends and does not let go of them before the copy ends. The source never changes.
-            unsafe { result::memcpy_htod_async(address + offset, bytes, self.stream.cu_stream()) }?;
-        }
+        let mut flight = InFlight { stream: Some(self.stream.clone()), _target: target, parcel };
+        let Parcel { offset, bytes } = &flight.parcel;
+        assert!(offset + bytes.len() as u64 <= length, "a weight must lie within its block");
+        // SAFETY: the destination is inside `target`, as just checked. `flight` owns both ends and
+        // does not let go of them before the copy ends. Shared bytes never change.
+        unsafe { result::memcpy_htod_async(address + offset, bytes, self.stream.cu_stream()) }?;
         let copied = self.stream.record_event(None)?;
         Ok(Box::new(move || {
             copied.synchronize()?;
@@ -92,12 +97,12 @@ impl Link {
     }
 }
 
-/// Both ends of copies that may still be running.
+/// Both ends of a copy that may still be running.
 struct InFlight<T> {
-    /// Absent once they are known to have ended.
+    /// Absent once it is known to have ended.
     stream: Option<Arc<CudaStream>>,
     _target: Arc<T>,
-    parcels: Vec<Parcel>,
+    parcel: Parcel,
 }
 
 impl<T> InFlight<T> {
@@ -115,20 +120,20 @@ impl<T> Drop for InFlight<T> {
     }
 }
 
-pub(super) struct Pinned {
+struct Pinned {
     context: Arc<CudaContext>,
-    weight: Arc<HostWeight>,
+    start: usize,
 }
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        let start = self.weight.bytes().as_ptr().cast_mut().cast();
+        let start = std::ptr::with_exposed_provenance_mut(self.start);
         let unpinned = self.context.bind_to_thread().and_then(|()| {
             // SAFETY: `Link::pin` registered this address, and the mapping is still alive.
             unsafe { sys::cuMemHostUnregister(start) }.result()
         });
         if let Err(error) = unpinned {
-            tracing::warn!(%error, "could not unpin a weight");
+            tracing::warn!(%error, "could not unpin host memory");
         }
     }
 }

@@ -18,8 +18,8 @@ use cubecl::cuda::{CudaDevice, CudaRuntime};
 use cubecl::future::block_on;
 use cubecl::server::{ComputeServer, Handle, ServerError};
 
-use super::{Block, DeviceMemory, Fault, Parcel, Pin, Signal, Transport, TransportKind};
-use crate::storage::{Axes, HostWeight, Layout, Padding};
+use super::{Block, DeviceMemory, Fault, Parcel, Signal, Transport, TransportKind};
+use crate::storage::{Axes, Layout, Padding, Pages};
 use driver::{DeviceSpan, Link};
 use front::Front;
 
@@ -100,8 +100,8 @@ impl<B: Backend> Transport<B> for Cuda {
         self.link.memory().ok()
     }
 
-    fn pin(&self, weight: &Arc<HostWeight>) -> Result<Option<Pin>, Fault> {
-        Ok(Some(Box::new(self.link.pin(weight)?)))
+    fn pin(&self, pages: &Pages) {
+        self.link.pin(pages);
     }
 
     fn allocate(&self, bytes: u64) -> Result<Arc<dyn Block<B>>, Fault> {
@@ -163,8 +163,8 @@ unsafe impl DeviceSpan for CudaBlock {
 }
 
 impl<B: Backend> Block<B> for CudaBlock {
-    fn write(self: Arc<Self>, parcels: Vec<Parcel>) -> Result<Signal, Fault> {
-        self.cuda.link.copy(self.clone(), parcels)
+    fn write(self: Arc<Self>, parcel: Parcel) -> Result<Signal, Fault> {
+        self.cuda.link.copy(self.clone(), parcel)
     }
 
     fn tensor(&self, offset: u64, layout: &Layout, axes: &Axes) -> FloatTensor<B> {

@@ -1,0 +1,125 @@
+//! A tensor's elements in a file.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+use burn_backend::DType;
+use parking_lot::Mutex;
+
+use super::convert::convert;
+use super::file::{SECTOR, SourceFile};
+use super::read_mode::{Mode, ModeChooser};
+use super::{Layout, Pages};
+
+/// What all reads of one `Offload`'s files share.
+#[derive(Default)]
+pub(crate) struct Reads {
+    chooser: Mutex<ModeChooser>,
+    pub bytes: AtomicU64,
+    pub direct_bytes: AtomicU64,
+    /// Buffers for bytes that cannot be read straight to their place.
+    scratch: Mutex<Vec<Pages>>,
+    piece_bytes: usize,
+}
+
+impl Reads {
+    pub fn in_pieces_of(piece_bytes: usize) -> Arc<Self> {
+        Arc::new(Self { piece_bytes, ..Self::default() })
+    }
+
+    pub fn piece_bytes(&self) -> usize {
+        self.piece_bytes
+    }
+
+    fn with_scratch(&self, work: impl FnOnce(&mut [u8]) -> io::Result<()>) -> io::Result<()> {
+        let spare = self.scratch.lock().pop();
+        let mut scratch =
+            spare.map_or_else(|| Pages::new(self.piece_bytes + 2 * SECTOR, None), Ok)?;
+        let outcome = work(&mut scratch);
+        self.scratch.lock().push(scratch);
+        outcome
+    }
+}
+
+pub(super) struct Extent {
+    pub name: Arc<str>,
+    pub file: Arc<SourceFile>,
+    pub offset: u64,
+    pub dtype: DType,
+    pub reads: Arc<Reads>,
+    pub elements_read: AtomicU64,
+}
+
+impl Extent {
+    /// Fills `into` with the part of `layout`'s padded bytes that begins at `start`.
+    pub fn read(&self, layout: &Layout, start: usize, into: &mut [u8]) -> io::Result<()> {
+        let elements = layout.element_at(start)..layout.element_at(start + into.len());
+        let step = self.reads.piece_bytes / self.dtype.size();
+        for first in elements.clone().step_by(step) {
+            let count = step.min(elements.end - first);
+            let into = &mut into[layout.offset_of(first) - start..];
+            self.read_elements(layout, first, count, into).map_err(|error| {
+                let place = if self.file.is_spill() { "the spill file in " } else { "" };
+                let (name, path) = (&self.name, self.file.path.display());
+                io::Error::new(
+                    error.kind(),
+                    format!("could not read `{name}` from {place}{path}: {error}"),
+                )
+            })?;
+        }
+        Ok(())
+    }
+
+    fn read_elements(
+        &self,
+        layout: &Layout,
+        first: usize,
+        count: usize,
+        into: &mut [u8],
+    ) -> io::Result<()> {
+        let Self { file, reads, .. } = self;
+        let (offset, len) =
+            (self.offset + (first * self.dtype.size()) as u64, count * self.dtype.size());
+        let read_before = self.elements_read.fetch_add(count as u64, Relaxed);
+        let is_timed = read_before >= layout.shape.num_elements() as u64 && file.allows_direct();
+        let mode = if is_timed { reads.chooser.lock().mode() } else { Mode::Cached };
+
+        let start = Instant::now();
+        let note_time = || {
+            reads.bytes.fetch_add(len as u64, Relaxed);
+            reads
+                .direct_bytes
+                .fetch_add(if mode == Mode::Direct { len as u64 } else { 0 }, Relaxed);
+            if is_timed {
+                reads.chooser.lock().record(mode, len as u64, start.elapsed());
+            }
+        };
+        if mode == Mode::Cached && self.dtype == layout.dtype && !layout.is_padded() {
+            return file.read(offset, &mut into[..len]).inspect(|()| note_time());
+        }
+        reads.with_scratch(|scratch| {
+            let bytes = match mode {
+                Mode::Direct => file.read_direct(offset, len, scratch)?,
+                Mode::Cached => file.read(offset, &mut scratch[..len]).map(|()| &scratch[..len])?,
+            };
+            note_time();
+            self.lay_out(bytes, layout, first, into);
+            Ok(())
+        })
+    }
+
+    /// Converts elements from `first` on, and puts each row in its place.
+    fn lay_out(&self, mut bytes: &[u8], layout: &Layout, first: usize, into: &mut [u8]) {
+        let width = if layout.is_padded() { layout.width() } else { usize::MAX };
+        let mut element = first;
+        while !bytes.is_empty() {
+            let count = (bytes.len() / self.dtype.size()).min(width - element % width);
+            let (run, rest) = bytes.split_at(count * self.dtype.size());
+            let into = &mut into[layout.offset_of(element) - layout.offset_of(first)..];
+            convert(run, self.dtype, &mut into[..count * layout.dtype.size()], layout.dtype);
+            (bytes, element) = (rest, element + count);
+        }
+    }
+}

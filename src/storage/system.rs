@@ -1,0 +1,127 @@
+//! What the host has to offer.
+
+use std::path::{Path, PathBuf};
+
+use sysinfo::{MemoryRefreshKind, System};
+
+/// Stands in where the system tells nothing.
+const ASSUMED_TOTAL: u64 = 4 << 30;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct HostMemory {
+    pub total: u64,
+    pub available: u64,
+}
+
+impl HostMemory {
+    /// What this process may use, within the limits of its cgroups.
+    pub fn now() -> Self {
+        let mut system = System::new();
+        system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
+        let memory = match system.total_memory() {
+            0 => Self { total: ASSUMED_TOTAL, available: ASSUMED_TOTAL },
+            total => Self { total, available: system.available_memory() },
+        };
+        let membership = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        memory.within_cgroups(Path::new("/sys/fs/cgroup"), &membership)
+    }
+
+    /// A limit anywhere above the process's own group binds it too.
+    fn within_cgroups(mut self, mount: &Path, membership: &str) -> Self {
+        for line in membership.lines() {
+            let (root, files, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+                [_, "", group] => (mount.to_owned(), ["memory.max", "memory.current", ""], group),
+                [_, kinds, group] if kinds.split(',').any(|kind| kind == "memory") => {
+                    let files = ["memory.limit_in_bytes", "memory.usage_in_bytes", "total_"];
+                    (mount.join("memory"), files, group)
+                }
+                _ => continue,
+            };
+            for group in Path::new(group.trim_start_matches('/')).ancestors() {
+                if let Some(limited) = Self::of_cgroup(&root.join(group), files) {
+                    self.total = self.total.min(limited.total);
+                    self.available = self.available.min(limited.available);
+                }
+            }
+        }
+        self
+    }
+
+    fn of_cgroup(folder: &Path, [limit, usage, prefix]: [&str; 3]) -> Option<Self> {
+        let read = |name| std::fs::read_to_string(folder.join(name)).ok();
+        let number = |name| read(name)?.trim().parse::<u64>().ok();
+        let total = number(limit)?;
+        // The page cache counts as used, but gives way.
+        let cached = |line: &str| {
+            let (key, bytes) = line.strip_prefix(prefix)?.split_once(' ')?;
+            ["active_file", "inactive_file"].contains(&key).then(|| bytes.parse::<u64>().ok())?
+        };
+        let cached: u64 = read("memory.stat").unwrap_or_default().lines().filter_map(cached).sum();
+        let used = number(usage).unwrap_or(0).saturating_sub(cached);
+        Some(Self { total, available: total.saturating_sub(used) })
+    }
+}
+
+/// The user's cache folder, unless that is in RAM, as the temporary folder often is.
+pub(super) fn default_spill_folder() -> PathBuf {
+    let cache = dirs::cache_dir().filter(|cache| !is_in_ram(cache));
+    let fallback = || if cfg!(unix) { PathBuf::from("/var/tmp") } else { std::env::temp_dir() };
+    cache.map_or_else(fallback, |cache| cache.join("burn-offload"))
+}
+
+#[cfg(target_os = "linux")]
+fn is_in_ram(path: &Path) -> bool {
+    const TMPFS: u32 = 0x0102_1994;
+    const RAMFS: u32 = 0x8584_58f6;
+    let nearest = path.ancestors().find_map(|path| rustix::fs::statfs(path).ok());
+    nearest.is_some_and(|it| [TMPFS, RAMFS].contains(&(it.f_type as u32)))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn is_in_ram(_: &Path) -> bool {
+    false
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn within(membership: &str, files: &[(&str, &str)]) -> HostMemory {
+        let mount = tempfile::tempdir().unwrap();
+        for (name, text) in files {
+            let path = mount.path().join(name);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
+        }
+        HostMemory { total: 10_000, available: 8000 }.within_cgroups(mount.path(), membership)
+    }
+
+    #[test]
+    fn a_parent_groups_limit_binds_and_its_page_cache_is_available() {
+        let files = [
+            ("pod/job/memory.max", "max\n"),
+            ("pod/memory.max", "4000\n"),
+            ("pod/memory.current", "3000\n"),
+            ("pod/memory.stat", "anon 500\nactive_file 1500\ninactive_file 1000\n"),
+        ];
+        assert_eq!(within("0::/pod/job\n", &files), HostMemory { total: 4000, available: 3500 });
+    }
+
+    #[test]
+    fn version_one_limits_bind_too() {
+        let files = [
+            ("memory/memory.limit_in_bytes", "2000\n"),
+            ("memory/memory.usage_in_bytes", "1500\n"),
+            ("memory/memory.stat", "inactive_file 7\ntotal_inactive_file 1000\n"),
+        ];
+        let found = within("5:cpu:/\n4:memory:/outside\n", &files);
+        assert_eq!(found, HostMemory { total: 2000, available: 1500 });
+    }
+
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn shared_memory_is_known_to_be_ram() {
+        assert!(is_in_ram(Path::new("/dev/shm/not/made/yet")));
+        assert!(!is_in_ram(&default_spill_folder()));
+    }
+}

@@ -1,0 +1,115 @@
+//! Weights in files, on the simulated device.
+
+use std::fs::{File, OpenOptions};
+use std::io::{Seek, SeekFrom, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+
+use burn_flex::Flex;
+use tempfile::TempDir;
+
+use super::models::Zoo;
+use super::support::{assert_same_steps, zoo};
+use super::{Behaviour, Offloaded, budget, simulated};
+use crate::transport::simulated::Simulated;
+use crate::{MemorySize, Offload};
+
+struct Run {
+    offload: Offload<Flex>,
+    device: Simulated,
+    model: Zoo<Offloaded>,
+    reference: Zoo<Flex>,
+    folder: TempDir,
+}
+
+fn in_place(host_budget: u64, behaviour: Behaviour) -> Run {
+    let config = budget(60_000).with_host_budget(MemorySize::bytes(host_budget));
+    let (offload, device) = simulated(&config, behaviour);
+    let (reference, weights) = zoo::<Flex>(&Default::default());
+    let folder = tempfile::tempdir().unwrap();
+    let model = offload.load(Zoo::new(&Default::default()), weights.checkpoint_in(folder.path()));
+    let run = Run { offload, device, model: model.unwrap(), reference, folder };
+    assert_same_steps(&run.model, &run.reference, 8);
+    run
+}
+
+#[test]
+fn with_room_on_the_host_only_streamed_weights_are_pinned_and_the_file_is_left_alone() {
+    let Run { offload, device, model, reference, .. } = &in_place(1 << 24, Behaviour::default());
+    offload.release();
+    assert_same_steps(model, reference, 3);
+    let settled = offload.report();
+    assert_eq!(settled.pinned_bytes, settled.models[0].offloaded_bytes);
+    assert_eq!(
+        (settled.host_bytes, settled.disk_bytes),
+        (settled.pinned_bytes, settled.resident_bytes)
+    );
+    assert!(device.ledger.lock().pinned_bytes >= settled.pinned_bytes);
+
+    offload.set_weight_budget(MemorySize::bytes(200_000)).unwrap();
+    assert_same_steps(model, reference, 2);
+    assert_eq!(offload.report().host_bytes, 0);
+}
+
+#[test]
+fn a_small_host_budget_is_filled_and_the_rest_is_read_on_every_step() {
+    let Run { offload, device, model, reference, .. } = &in_place(40_000, Behaviour::default());
+    let before = offload.report();
+    assert_same_steps(model, reference, 10);
+    let after = offload.report();
+    assert!(after.host_bytes > 20_000 && after.peak_host_bytes <= 40_000, "{after}");
+    assert!(device.ledger.lock().pinned_bytes <= 40_000);
+    assert!(after.read_bytes - before.read_bytes > 10 * 10_000, "{after}");
+    assert_eq!(device.races(), [""; 0]);
+}
+
+#[test]
+fn whichever_pins_fail_the_numbers_are_the_same_and_the_report_says_so() {
+    for failing_pins in (0..4).map(|nth| nth..nth + 1).chain([2..usize::MAX, 0..usize::MAX]) {
+        let run = in_place(
+            40_000,
+            Behaviour { failing_pins: failing_pins.clone(), ..Behaviour::default() },
+        );
+        assert!(run.offload.report().failed_pin_bytes > 0, "{failing_pins:?}");
+        assert_eq!(run.device.races(), [""; 0]);
+    }
+}
+
+#[test]
+fn a_checkpoint_that_changes_during_a_run_fails_clearly() {
+    fn overwrite(mut file: &File) {
+        file.seek(SeekFrom::End(-40_000)).unwrap();
+        file.write_all(&[0; 40_000]).unwrap();
+    }
+    let truncate: fn(&File) = |file| file.set_len(5000).unwrap();
+    let keep_its_time: fn(&File) = |file| {
+        let modified = file.metadata().unwrap().modified().unwrap();
+        overwrite(file);
+        file.set_modified(modified).unwrap();
+    };
+    let changes =
+        [(truncate, "truncated"), (|it| overwrite(it), "changed"), (keep_its_time, "changed")];
+    for (change, cause) in changes.into_iter().take(if cfg!(unix) { 3 } else { 2 }) {
+        let run = in_place(16_000, Behaviour::default());
+        let path = run.folder.path().join("model.safetensors");
+        change(&OpenOptions::new().write(true).open(&path).unwrap());
+
+        let step = AssertUnwindSafe(|| assert_same_steps(&run.model, &run.reference, 2));
+        let message: String = *catch_unwind(step).unwrap_err().downcast().unwrap();
+        assert!(message.contains(&format!("model.safetensors: it has been {cause}")), "{message}");
+        assert!(run.model.scales.val().try_into_data().is_err());
+        assert!(run.offload.restore(run.model).unwrap_err().to_string().contains(cause));
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_checkpoint_that_is_replaced_or_deleted_goes_on_as_it_was() {
+    let run = in_place(16_000, Behaviour::default());
+    let at = |name: &str| Path::join(run.folder.path(), name);
+    std::fs::write(at("new"), zoo::<Flex>(&Default::default()).1.0).unwrap();
+    std::fs::rename(at("new"), at("model.safetensors")).unwrap();
+    assert_same_steps(&run.model, &run.reference, 2);
+    std::fs::remove_file(at("model.safetensors")).unwrap();
+    assert_same_steps(&run.model, &run.reference, 2);
+}
