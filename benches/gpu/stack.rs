@@ -115,10 +115,11 @@ fn compare(
         let output = blocks.fold(plain_input.clone(), |x, block| drained(block.forward(x)));
         sync().map(|()| drop(output))
     };
-    // The library ends Fusion's chain after a deep product, which changes the kernels.
+    // On Hopper the library keeps large products unfused, which changes the kernels.
     let cut_alike = || {
         let output = reference.blocks.iter().fold(plain_input.clone(), |x, block| {
-            x.clone() + drained(block.down.forward(gelu(block.up.forward(block.norm.forward(x)))))
+            let hidden = drained(block.up.forward(block.norm.forward(x.clone())));
+            x + drained(block.down.forward(gelu(hidden)))
         });
         sync().map(|()| output)
     };

@@ -51,9 +51,8 @@ impl<B: Backend> Loan<B> {
         !self.leases.is_empty()
     }
 
-    /// Sends the op off as soon as it has been queued.
-    pub fn fence_afterwards(&mut self) {
-        self.leases.iter_mut().for_each(|lease| lease.ends_with_fence = true);
+    pub fn note_large_product(&mut self) {
+        self.leases.iter_mut().for_each(|lease| lease.is_for_large_product = true);
     }
 
     fn of_weights(operands: &[&OffloadTensor<B>], aliasing: Aliasing) -> Self {

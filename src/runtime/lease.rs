@@ -44,7 +44,7 @@ pub(crate) struct Lease<B: Backend> {
     stream: Stream,
     asked: Duration,
     ready: Duration,
-    pub ends_with_fence: bool,
+    pub is_for_large_product: bool,
 }
 
 /// Where a requested tensor comes from.
@@ -114,7 +114,7 @@ impl<B: Backend> Lease<B> {
         LEASES_HELD.set(LEASES_HELD.get() + 1);
         let asked = runtime.workers.now();
         let mut lease =
-            Self { claims, groups, stream, asked, ready: asked, ends_with_fence: false };
+            Self { claims, groups, stream, asked, ready: asked, is_for_large_product: false };
         runtime.workers.wait(FenceId::default(), grant.ready_after)?;
         lease.ready = runtime.workers.now();
 
@@ -146,7 +146,7 @@ impl<B: Backend> Drop for Lease<B> {
         state.note_stall(self.stream, self.groups[0], self.asked..self.ready);
         // Fusion skips drops on a panicking thread, so then this is left to the next op.
         if !std::thread::panicking() {
-            if self.ends_with_fence {
+            if self.is_for_large_product && runtime.transport.has_faster_unfused_products() {
                 state.engine.fence(self.stream);
             }
             state.engine.repay();

@@ -80,6 +80,11 @@ pub(crate) trait Transport<B: Backend>: Send + Sync {
     /// How many bytes could stream in the time it takes to look `bytes` up on the host instead.
     fn lookup_cost(&self, bytes: u64) -> u64;
 
+    /// Whether a large matrix product is faster alone than fused with what follows it.
+    fn has_faster_unfused_products(&self) -> bool {
+        false
+    }
+
     fn memory(&self) -> Option<DeviceMemory>;
 
     /// Tries once. The pages remember how it went.

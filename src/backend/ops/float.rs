@@ -134,7 +134,7 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
 
     fn float_matmul(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -> OffloadTensor<B> {
         let mut loan = Loan::of([&lhs, &rhs].into_iter(), Aliasing::Never);
-        product::end_chain_if_deep(&mut loan, &lhs, &rhs);
+        product::keep_unfused_if_large(&mut loan, &lhs, &rhs);
         OffloadTensor::from_inner(B::float_matmul(loan.take(lhs), loan.take(rhs)))
     }
 

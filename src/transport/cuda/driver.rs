@@ -27,6 +27,8 @@ pub(super) unsafe trait DeviceSpan: Send + Sync + 'static {
 pub(super) struct Link {
     context: Arc<CudaContext>,
     stream: Arc<CudaStream>,
+    /// The major number of the card's compute capability.
+    pub generation: i32,
 }
 
 impl Link {
@@ -40,7 +42,8 @@ impl Link {
         if !unsafe { cudarc::nvrtc::sys::is_culib_present() } {
             return Err(Fault("NVRTC is missing; install the CUDA toolkit".to_owned()));
         }
-        Ok(Self { stream: context.new_stream()?, context })
+        let (generation, _) = context.compute_capability()?;
+        Ok(Self { stream: context.new_stream()?, context, generation })
     }
 
     pub fn make_current(&self) -> Result<(), Fault> {

@@ -26,6 +26,7 @@ use front::Front;
 /// CubeCL has a pool for each stream. Blocks get one that no thread is likely to share, so that
 /// activations never land in it and cleaning it leaves theirs alone.
 const ALLOCATING_STREAM: StreamId = StreamId { value: u64::MAX };
+const HOPPER: i32 = 9;
 /// CubeCL's alignment on CUDA.
 const ALIGNMENT: usize = 512;
 /// A lookup on the host waits for the indices, in which time about this many bytes could stream,
@@ -94,6 +95,12 @@ impl<B: Backend> Transport<B> for Cuda {
 
     fn lookup_cost(&self, bytes: u64) -> u64 {
         LOOKUP_WAIT_BYTES + LOOKUP_SLOWDOWN * bytes
+    }
+
+    /// On Hopper, Burn's fastest kernels load through the tensor memory accelerator, and those
+    /// cannot be fused. Other cards have not been measured, and are left to Burn.
+    fn has_faster_unfused_products(&self) -> bool {
+        self.link.generation == HOPPER && matches!(self.front, Front::Fused(_))
     }
 
     fn memory(&self) -> Option<DeviceMemory> {
