@@ -6,8 +6,8 @@ use anyhow::Result;
 use burn::prelude::*;
 use serde_json::json;
 
-use crate::measure::{Card, free_pool, interleaved, per_step};
-use crate::stack::{WARM_UP_STEPS, input, offloaded, resident, step};
+use crate::measure::{Card, difference, free_pool, interleaved, per_step};
+use crate::stack::{WARM_UP_STEPS, input, offloaded, resident, step, step_cut_alike};
 use crate::table::{Table, millis};
 use crate::{Args, Offloaded, Plain};
 
@@ -62,10 +62,12 @@ pub fn crowded(args: &Args, card: &Card) -> Result<Table> {
     const DECODER_BLOCKS: usize = 2;
     const DECODER_GROWTH: usize = 16;
     let lengths = [args.length(), DECODER_GROWTH * args.length()];
-    let expected = |blocks, tokens| -> Result<TensorData> {
-        Ok(step(&resident(blocks)?, &input::<Plain>(tokens))?.into_data())
+    let resident_outputs = |blocks, tokens| -> Result<[TensorData; 2]> {
+        let (model, input) = (resident(blocks)?, input::<Plain>(tokens));
+        Ok([step(&model, &input)?, step_cut_alike(&model, &input)?].map(Tensor::into_data))
     };
-    let expected = [expected(LOOP_BLOCKS, lengths[0])?, expected(DECODER_BLOCKS, lengths[1])?];
+    let [loop_plain, loop_alike] = resident_outputs(LOOP_BLOCKS, lengths[0])?;
+    let [decoder_plain, decoder_alike] = resident_outputs(DECODER_BLOCKS, lengths[1])?;
     free_pool()?;
 
     let _taken = card.crowd(LEFT_FREE)?;
@@ -88,7 +90,11 @@ pub fn crowded(args: &Args, card: &Card) -> Result<Table> {
             ("step_ms", millis(seconds)),
             ("budget_in_loop_bytes", json!(in_loop.budget_bytes)),
             ("budget_in_decoder_bytes", json!(offload.report().budget_bytes)),
-            ("identical", json!([looped, decoded] == expected)),
+            ("identical_to_cut_alike", json!(looped == loop_alike && decoded == decoder_alike)),
+            (
+                "difference",
+                json!(difference(&looped, &loop_plain).max(difference(&decoded, &decoder_plain))),
+            ),
         ]);
     }
     args.write_trace(&offload)?;

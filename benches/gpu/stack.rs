@@ -43,6 +43,16 @@ pub fn step<B: Backend>(model: &Stack<B>, input: &Tensor<B, 2>) -> Result<Tensor
     Ok(output)
 }
 
+/// On Hopper the library keeps large products unfused, which changes the kernels. This makes a
+/// resident model do the same.
+pub fn step_cut_alike(model: &Stack<Plain>, input: &Tensor<Plain, 2>) -> Result<Tensor<Plain, 2>> {
+    let output = model.blocks.iter().fold(input.clone(), |x, block| {
+        let hidden = drained(block.up.forward(block.norm.forward(x.clone())));
+        x + drained(block.down.forward(gelu(hidden)))
+    });
+    sync().map(|()| output)
+}
+
 pub fn lengths(args: &Args, card: &Card) -> Result<Table> {
     let lengths = if args.tokens.is_empty() { &[1024, 4096, 16_384] } else { &args.tokens[..] };
     let offload = args.offload(Some(args.budget_or(432)))?;
@@ -115,15 +125,7 @@ fn compare(
         let output = blocks.fold(plain_input.clone(), |x, block| drained(block.forward(x)));
         sync().map(|()| drop(output))
     };
-    // On Hopper the library keeps large products unfused, which changes the kernels.
-    let cut_alike = || {
-        let output = reference.blocks.iter().fold(plain_input.clone(), |x, block| {
-            let hidden = drained(block.up.forward(block.norm.forward(x.clone())));
-            x + drained(block.down.forward(gelu(hidden)))
-        });
-        sync().map(|()| output)
-    };
-    let expected_alike = cut_alike()?.into_data();
+    let expected_alike = step_cut_alike(reference, &plain_input)?.into_data();
 
     let (mut is_identical, mut is_identical_alike) = (true, true);
     let mut report = offload.report();
@@ -143,7 +145,7 @@ fn compare(
             &mut card.link()?,
             &mut || per_step(steps, || step(reference, &plain_input).map(drop)),
             &mut || per_step(steps, drained_step),
-            &mut || per_step(steps, || cut_alike().map(drop)),
+            &mut || per_step(steps, || step_cut_alike(reference, &plain_input).map(drop)),
             &mut time_offloaded,
         ],
     )?;

@@ -123,3 +123,42 @@ impl Extent {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use burn_backend::TensorData;
+    use proptest::prelude::*;
+    use proptest::sample::select;
+
+    use super::*;
+    use crate::storage::Padding;
+
+    proptest! {
+        #[test]
+        fn pieces_of_any_size_make_up_the_converted_and_padded_tensor(
+            shape in [1..40usize, 1..200usize],
+            [from, to] in [(); 2].map(|()| select(&[DType::F32, DType::BF16, DType::F16])),
+            padding in select(&[Padding::None, Padding::Pitched(512)]),
+            piece in (6..14usize).prop_map(|power| 1 << power),
+            offset in 0..9u64,
+        ) {
+            let values = (0..shape[0] * shape[1]).map(|index| (index as f32).sin()).collect();
+            let stored = TensorData::new::<f32, _>(values, shape).convert_dtype(from);
+            let mut file = tempfile::tempfile().unwrap();
+            file.write_all(&[&vec![0; offset as usize][..], stored.as_bytes()].concat()).unwrap();
+            let file = Arc::new(SourceFile::private(file, "".as_ref()));
+            let (name, reads) = ("".into(), Reads::in_pieces_of(piece));
+            let extent = Extent { name, file, offset, dtype: from, reads, elements_read: 0.into() };
+
+            let layout = Layout::new(shape.into(), to, padding);
+            let mut padded = vec![0; layout.padded_bytes()];
+            for (index, into) in padded.chunks_mut(piece).enumerate() {
+                extent.read(&layout, index * piece, into).unwrap();
+            }
+            let rows: Vec<_> = padded.chunks(layout.pitch).map(|row| &row[..layout.row_bytes()]).collect();
+            prop_assert!(rows.concat() == stored.convert_dtype(to).as_bytes());
+        }
+    }
+}

@@ -149,3 +149,29 @@ fn reopen_direct(file: &File) -> Option<File> {
 fn reopen_direct(_: &File) -> Option<File> {
     None
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::storage::Pages;
+
+    #[test]
+    fn direct_reads_of_unaligned_bytes_are_right_and_so_is_their_fallback() {
+        let bytes: Vec<_> = (0..3 * SECTOR + 11).map(|index| (index % 251) as u8).collect();
+        let path = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&path, &bytes).unwrap();
+        let mut scratch = Pages::new(6 * SECTOR, None).unwrap();
+        for is_refused in [false, true] {
+            let mut file = SourceFile::open(path.path()).unwrap();
+            if is_refused {
+                // Every read of this one fails.
+                file.direct = Some(File::options().write(true).open(&path).unwrap());
+            }
+            for range in [0..SECTOR, 5..9, SECTOR - 1..2 * SECTOR + 1, 7..bytes.len()] {
+                let read = file.read_direct(range.start as u64, range.len(), &mut scratch);
+                assert_eq!(read.unwrap(), &bytes[range]);
+            }
+            assert!(!(is_refused && file.allows_direct()));
+        }
+    }
+}

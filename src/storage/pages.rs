@@ -9,6 +9,7 @@ use memmap2::MmapMut;
 
 use super::ledger::Reservation;
 
+#[cfg_attr(not(any(test, feature = "cuda")), expect(dead_code))]
 pub(crate) enum Pinning {
     /// It lasts until the guard is dropped.
     Pinned {

@@ -5,12 +5,16 @@
 
 use std::time::Duration;
 
-/// Enough reading to judge a mode by.
-const TRIAL_BYTES: u64 = 128 << 20;
+/// Enough reading to judge a mode by. Its start is not timed, as the disk is still busy with
+/// what the other mode has read ahead.
+const TRIAL_BYTES: u64 = 512 << 20;
+const UNTIMED_BYTES: u64 = 128 << 20;
 /// The faster mode is then used for this many trials' worth.
 const TRIALS_BETWEEN_CONTESTS: u64 = 64;
 /// One thread's speed, in bytes a second, that a disk shared by several is unlikely to beat.
 const CACHE_SPEED: f64 = 1e9;
+/// A cache that misses also pushes out other programs' pages, so it must win clearly.
+const CLEAR_WIN: f64 = 1.25;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Mode {
@@ -33,6 +37,7 @@ enum Phase {
 pub(super) struct ModeChooser {
     phase: Phase,
     bytes: u64,
+    timed_bytes: u64,
     time: Duration,
 }
 
@@ -50,16 +55,19 @@ impl ModeChooser {
             return;
         }
         self.bytes += bytes;
-        self.time += time;
+        if self.bytes > UNTIMED_BYTES {
+            self.timed_bytes += bytes;
+            self.time += time;
+        }
         let trials =
             if matches!(self.phase, Phase::Settled(_)) { TRIALS_BETWEEN_CONTESTS } else { 1 };
         if self.bytes < trials * TRIAL_BYTES {
             return;
         }
-        let speed = self.bytes as f64 / self.time.as_secs_f64();
+        let speed = self.timed_bytes as f64 / self.time.as_secs_f64();
         let phase = match self.phase {
             Phase::TimingCache if speed < CACHE_SPEED => Phase::TimingDirect { cache_speed: speed },
-            Phase::TimingDirect { cache_speed } if speed > cache_speed => {
+            Phase::TimingDirect { cache_speed } if CLEAR_WIN * speed > cache_speed => {
                 Phase::Settled(Mode::Direct)
             }
             Phase::TimingDirect { .. } => Phase::Settled(Mode::Cached),
@@ -82,7 +90,7 @@ mod tests {
             chooser.record(mode, PIECE, Duration::from_secs_f64(PIECE as f64 / speed));
             mode
         };
-        (0..10_000).filter(|_| read() == Mode::Direct).count() as f64 / 10_000.0
+        (0..40_000).filter(|_| read() == Mode::Direct).count() as f64 / 40_000.0
     }
 
     #[test]
