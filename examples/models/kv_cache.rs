@@ -4,6 +4,7 @@ use burn::prelude::*;
 use burn::tensor::activation::softmax;
 
 use super::LlamaConfig;
+use super::product::product;
 
 /// The cache grows by doubling and its unused end is masked. A GPU backend tunes its kernels
 /// anew for each shape, so shapes must seldom change.
@@ -70,7 +71,7 @@ impl<B: Backend> KvCache<B> {
 
         // The query heads that share a key head go through one matrix product.
         let queries = span.rotate(queries).reshape([kv_heads, group * tokens, head_size]);
-        let scores = queries.matmul(keys.swap_dims(1, 2)) / (head_size as f32).sqrt();
+        let scores = product(queries, keys.swap_dims(1, 2)) / (head_size as f32).sqrt();
         let scores = scores.reshape([kv_heads, group, tokens, capacity]);
         let is_future = span.is_future.clone().expand(scores.shape());
         let shares = softmax(scores.mask_fill(is_future, f32::NEG_INFINITY), 3);

@@ -6,6 +6,7 @@ use burn::nn::{
 use burn::prelude::*;
 use burn::tensor::activation::silu;
 
+use super::product::{product, project};
 use super::{KvCache, LlamaConfig};
 
 #[derive(Module, Debug)]
@@ -85,19 +86,19 @@ impl<B: Backend> Llama<B> {
         for (index, layer) in self.layers.iter().enumerate() {
             let Attention { q_proj, k_proj, v_proj, o_proj } = &layer.self_attn;
             let normed = layer.input_layernorm.forward(x.clone());
-            let projections = [q_proj, k_proj, v_proj].map(|it| it.forward(normed.clone()));
-            x = x + o_proj.forward(cache.attend(index, &span, projections));
+            let projections = [q_proj, k_proj, v_proj].map(|it| project(it, normed.clone()));
+            x = x + project(o_proj, cache.attend(index, &span, projections));
 
             let Mlp { gate_proj, up_proj, down_proj } = &layer.mlp;
             let normed = layer.post_attention_layernorm.forward(x.clone());
-            let gated = silu(gate_proj.forward(normed.clone())) * up_proj.forward(normed);
-            x = x + down_proj.forward(gated);
+            let gated = silu(project(gate_proj, normed.clone())) * project(up_proj, normed);
+            x = x + project(down_proj, gated);
         }
 
         let last = self.norm.forward(x.narrow(0, tokens.len() - 1, 1));
         let logits = match &self.lm_head {
-            Some(head) => head.forward(last),
-            None => last.matmul(self.embed_tokens.weight.val().transpose()),
+            Some(head) => project(head, last),
+            None => product(last, self.embed_tokens.weight.val().transpose()),
         };
         logits.squeeze_dim(0)
     }

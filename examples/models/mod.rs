@@ -3,6 +3,7 @@
 mod kv_cache;
 mod llama;
 mod llama_config;
+mod product;
 mod stack;
 mod zoo;
 

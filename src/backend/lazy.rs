@@ -5,6 +5,7 @@ use std::sync::Arc;
 use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, DType, ExecutionError, Shape, TensorData};
 
+use super::Origin;
 use crate::runtime::{Axes, View, Weight};
 
 #[derive(Clone)]
@@ -31,6 +32,14 @@ impl<B: Backend> Lazy<B> {
 
     pub fn path(&self) -> &str {
         self.weight.path()
+    }
+
+    pub fn origin(&self) -> Origin {
+        let permutes = |view: &View| matches!(view, View::SwapDims(..) | View::Permute(_));
+        match self.axes.order().is_some() || self.views.iter().any(permutes) {
+            true => Origin::PermutedWeight,
+            false => Origin::Weight,
+        }
     }
 
     pub fn has_moved(&self) -> bool {

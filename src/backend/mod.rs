@@ -21,6 +21,7 @@ pub use tensor::{OffloadQuantizedTensor, OffloadTensor};
 pub(crate) use tensor::{Repr, Resident};
 
 use loan::Loan;
+use tensor::Origin;
 
 /// Decorates the backend `B` so that its models can be offloaded.
 ///

@@ -1,17 +1,66 @@
-//! Matrix products with a weight.
+//! Matrix products with a weight, and the cases in which Fusion must leave them alone.
 
+use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, TensorMetadata};
 
-use super::{Loan, OffloadTensor};
+use super::{Aliasing, Loan, OffloadTensor, Origin};
 
 /// From this inner size on, writing a product out costs a few percent of computing it.
 const LEAST_DEPTH: usize = 2048;
 /// Multiply-adds, below which a fence's own cost would show.
 const LEAST_WORK: u64 = 1 << 33;
 
+pub(super) fn matmul<B: Backend>(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -> OffloadTensor<B> {
+    let mut loan = Loan::of([&lhs, &rhs].into_iter(), Aliasing::Never);
+    keep_unfused_if_large(&mut loan, &lhs, &rhs);
+    let is_at_risk = may_be_wrong_if_fused(&lhs, &rhs);
+    let product = B::float_matmul(loan.take(lhs), loan.take(rhs));
+    OffloadTensor::from_inner(if is_at_risk { end_chain::<B>(product) } else { product })
+}
+
+pub(super) fn linear<B: Backend>(
+    x: OffloadTensor<B>,
+    weight: OffloadTensor<B>,
+    bias: Option<OffloadTensor<B>>,
+) -> OffloadTensor<B> {
+    let mut loan = Loan::of([&x, &weight].into_iter().chain(&bias), Aliasing::Never);
+    keep_unfused_if_large(&mut loan, &x, &weight);
+    let is_at_risk = may_be_wrong_if_fused(&x, &weight);
+    let (x, weight, bias) = (loan.take(x), loan.take(weight), bias.map(|it| loan.take(it)));
+    if !is_at_risk {
+        return OffloadTensor::from_inner(B::linear(x, weight, bias));
+    }
+    let product = end_chain::<B>(B::linear(x, weight, None));
+    let Some(bias) = bias else { return OffloadTensor::from_inner(product) };
+    let mut row = vec![1; product.rank() - 1];
+    row.push(bias.shape().num_elements());
+    OffloadTensor::from_inner(B::float_add(product, B::float_reshape(bias, row.into())))
+}
+
+/// Burn 0.21's autotune can pick `fused_gemv_unit_perpendicular` for any product with a vector,
+/// but that kernel is right only for one row times a row-major matrix.
+fn may_be_wrong_if_fused<B: Backend>(lhs: &OffloadTensor<B>, rhs: &OffloadTensor<B>) -> bool {
+    if lhs.origin() == Origin::Other && rhs.origin() == Origin::Other {
+        return false;
+    }
+    let (rows, columns) = (lhs.shape().iter().nth_back(1).copied(), rhs.shape().last().copied());
+    let is_unsuited = match rows {
+        Some(1) => rhs.origin() != Origin::Weight,
+        _ => columns == Some(1),
+    };
+    // By name, which also finds Fusion under other decorators and for every runtime.
+    is_unsuited && B::name(&rhs.device()).contains("fusion")
+}
+
+/// Fusion cannot join a permutation with anything, and this one moves nothing.
+fn end_chain<B: Backend>(product: FloatTensor<B>) -> FloatTensor<B> {
+    let same_order: Vec<_> = (0..product.rank()).collect();
+    B::float_permute(product, &same_order)
+}
+
 /// Keeps Fusion from joining a large product with what follows it, on a device where the product
 /// then gets a much faster kernel.
-pub(super) fn keep_unfused_if_large<B: Backend>(
+fn keep_unfused_if_large<B: Backend>(
     loan: &mut Loan<B>,
     lhs: &OffloadTensor<B>,
     rhs: &OffloadTensor<B>,

@@ -30,13 +30,25 @@ pub(crate) struct Resident<B: Backend> {
     pub axes: Axes,
     /// Set on a weight that a model keeps on the device.
     pub claim: Option<Arc<ModelClaim<B>>>,
+    pub origin: Origin,
+}
+
+/// What a tensor is, or is a view of.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Origin {
+    /// Anything that never passed through an `Offload`.
+    Other,
+    Weight,
+    /// A weight that may not be row-major.
+    PermutedWeight,
 }
 
 impl<B: Backend> OffloadTensor<B> {
     /// Wraps a tensor of the inner backend. For the other direction, see
     /// [`OffloadBackend::with_inner`](crate::OffloadBackend::with_inner).
     pub fn from_inner(inner: FloatTensor<B>) -> Self {
-        Self(Repr::Resident(Resident { inner, axes: Axes::default(), claim: None }))
+        let (axes, origin) = (Axes::default(), Origin::Other);
+        Self(Repr::Resident(Resident { inner, axes, claim: None, origin }))
     }
 
     pub(crate) fn lazy(lazy: Lazy<B>) -> Self {
@@ -47,6 +59,20 @@ impl<B: Backend> OffloadTensor<B> {
         match &self.0 {
             Repr::Lazy(lazy) => Some(lazy),
             Repr::Resident(_) => None,
+        }
+    }
+
+    pub(super) fn origin(&self) -> Origin {
+        match &self.0 {
+            Repr::Resident(resident) => resident.origin,
+            Repr::Lazy(lazy) => lazy.origin(),
+        }
+    }
+
+    pub(super) fn device(&self) -> B::Device {
+        match &self.0 {
+            Repr::Resident(resident) => B::float_device(&resident.inner),
+            Repr::Lazy(lazy) => lazy.device.clone(),
         }
     }
 
@@ -62,14 +88,13 @@ impl<B: Backend> OffloadTensor<B> {
     ) -> Self {
         match self.0 {
             Repr::Lazy(lazy) => Self::lazy(lazy.with_view(view)),
-            Repr::Resident(Resident { inner, axes, .. }) => {
+            Repr::Resident(Resident { inner, axes, mut origin, .. }) => {
                 let axes = view.permutation(inner.rank()).map(|order| axes.then(&order));
-                let inner = op(inner, view);
-                Self(Repr::Resident(Resident {
-                    inner,
-                    axes: axes.unwrap_or_default(),
-                    claim: None,
-                }))
+                if axes.is_some() && origin == Origin::Weight {
+                    origin = Origin::PermutedWeight;
+                }
+                let (inner, axes) = (op(inner, view), axes.unwrap_or_default());
+                Self(Repr::Resident(Resident { inner, axes, claim: None, origin }))
             }
         }
     }

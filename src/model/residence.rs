@@ -147,6 +147,6 @@ impl<B: Backend> Uploads<B> {
         let stored = B::float_to_device(stored.clone(), device);
         let inner = lazy.replay(arrange::<B>(stored, &lazy.axes));
         let axes = if lazy.views.is_empty() { lazy.axes.clone() } else { Axes::default() };
-        Ok(OffloadTensor(Repr::Resident(Resident { inner, axes, claim })))
+        Ok(OffloadTensor(Repr::Resident(Resident { inner, axes, claim, origin: lazy.origin() })))
     }
 }

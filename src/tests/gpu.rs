@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
 
+use burn::nn::{LinearConfig, LinearLayout};
 use burn::prelude::*;
-use burn::tensor::Distribution;
+use burn::tensor::{Distribution, Tolerance};
 use burn_backend::StreamId;
 use burn_cubecl::CubeBackend;
+use burn_flex::{Flex, FlexDevice};
 use cubecl::cuda::{CudaDevice, CudaRuntime};
 
 use super::aliases::check_kept_results;
@@ -48,6 +50,7 @@ fused_and_unfused!(
     the_release_fence_is_what_keeps_numbers_right,
     every_grouping_gives_the_resident_numbers,
     decoding_gives_the_resident_logits,
+    one_row_gives_the_numbers_of_the_cpu,
     kept_results_do_not_change,
     weights_on_disk_give_the_resident_numbers,
     threads_share_a_tight_budget,
@@ -208,6 +211,24 @@ fn decoding_gives_the_resident_logits<B: Backend<Device = CudaDevice>>() {
         assert!(is_same(model.forward(&token, &mut caches.0), expected), "token {token:?}");
     }
     assert_eq!(offload.report().row_lookups, 100);
+}
+
+/// The plain backend is no reference here, as with autotune it can be wrong itself.
+fn one_row_gives_the_numbers_of_the_cpu<B: Backend<Device = CudaDevice>>() {
+    /// Products may be made in TF32.
+    const TOLERANCE: f32 = 2e-3;
+    let config = LinearConfig::new(576, 576).with_bias(false).with_layout(LinearLayout::Col);
+    let reference = config.init::<Flex>(&FlexDevice);
+    let x = Tensor::<Flex, 2>::random([1, 576], Distribution::Normal(0.0, 1.0), &FlexDevice);
+    let expected = (reference.forward(x.clone()) + x.clone()).into_data();
+
+    let offload = Offload::<B>::new(&DEVICE, budget(4 * MIB)).unwrap();
+    let model = offload.load(config.init(&DEVICE), &mut Weights::of(&reference).store()).unwrap();
+    let x = Tensor::<_, 2>::from_data(x.into_data(), &DEVICE);
+    for _ in 0..4 {
+        let found = (model.forward(x.clone()) + x.clone()).into_data();
+        found.assert_approx_eq::<f32>(&expected, Tolerance::absolute(TOLERANCE));
+    }
 }
 
 fn kept_results_do_not_change<B: Backend<Device = CudaDevice>>() {

@@ -12,6 +12,7 @@ mod loading;
 #[path = "../../examples/models/mod.rs"]
 pub mod models;
 mod numbered;
+mod products;
 mod sizes;
 mod spill;
 mod support;

@@ -1,4 +1,7 @@
-//! A CPU backend with any number of devices, as Burn's own CPU backends have only one.
+//! A CPU backend with any number of devices, as Burn's own CPU backends have only one. It
+//! also keeps a list of the ops that it is given.
+
+use std::cell::RefCell;
 
 use burn::tensor::backend::{DeviceId, DeviceOps, ExecutionError};
 use burn::tensor::{DType, Shape, TensorData};
@@ -11,6 +14,18 @@ use burn_router::{
 use burn_std::future::DynFut;
 
 pub type Numbered = BackendRouter<Channel>;
+
+/// This card's backend goes by Fusion's name.
+pub const FUSING: Card = Card(9);
+
+thread_local! {
+    static OPS: RefCell<Vec<OperationIr>> = const { RefCell::new(Vec::new()) };
+}
+
+/// This thread's ops since the last call.
+pub fn take_ops() -> Vec<OperationIr> {
+    OPS.take()
+}
 
 type Handle = <Flex as BackendIr>::Handle;
 
@@ -40,8 +55,8 @@ impl RunnerChannel for Channel {
     type IntElem = i32;
     type BoolElem = bool;
 
-    fn name(_: &Card) -> String {
-        "numbered".to_owned()
+    fn name(card: &Card) -> String {
+        if *card == FUSING { "fusion<numbered>" } else { "numbered" }.to_owned()
     }
 
     fn init_client(card: &Card) -> Client {
@@ -90,6 +105,7 @@ impl RunnerClient for Client {
     type Device = Card;
 
     fn register_op(&self, op: OperationIr) {
+        OPS.with_borrow_mut(|ops| ops.push(op.clone()));
         self.runner.register_op(op);
     }
 

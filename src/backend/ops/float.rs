@@ -5,7 +5,7 @@ use burn_backend::{
     Slice, TensorData, TensorMetadata,
 };
 
-use crate::backend::{Lazy, Loan, Repr, capture, lookup, product};
+use crate::backend::{Lazy, Repr, capture, lookup, product};
 use crate::runtime::View;
 use crate::{Aliasing, OffloadBackend, OffloadTensor};
 
@@ -133,9 +133,7 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
     }
 
     fn float_matmul(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -> OffloadTensor<B> {
-        let mut loan = Loan::of([&lhs, &rhs].into_iter(), Aliasing::Never);
-        product::keep_unfused_if_large(&mut loan, &lhs, &rhs);
-        OffloadTensor::from_inner(B::float_matmul(loan.take(lhs), loan.take(rhs)))
+        product::matmul(lhs, rhs)
     }
 
     fn float_from_data(data: TensorData, device: &B::Device) -> OffloadTensor<B> {
@@ -159,10 +157,7 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
     }
 
     fn float_device(tensor: &OffloadTensor<B>) -> B::Device {
-        match &tensor.0 {
-            Repr::Resident(resident) => B::float_device(&resident.inner),
-            Repr::Lazy(lazy) => lazy.device.clone(),
-        }
+        tensor.device()
     }
 
     fn float_to_device(tensor: OffloadTensor<B>, device: &B::Device) -> OffloadTensor<B> {

@@ -131,10 +131,7 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         weight: OffloadTensor<B>,
         bias: Option<OffloadTensor<B>>,
     ) -> OffloadTensor<B> {
-        let mut loan = Loan::of([&x, &weight].into_iter().chain(&bias), Aliasing::Never);
-        product::keep_unfused_if_large(&mut loan, &x, &weight);
-        let (x, weight) = (loan.take(x), loan.take(weight));
-        OffloadTensor::from_inner(B::linear(x, weight, bias.map(|it| loan.take(it))))
+        product::linear(x, weight, bias)
     }
 
     fn embedding(weights: OffloadTensor<B>, indices: IntTensor<B>) -> OffloadTensor<B> {
