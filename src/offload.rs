@@ -69,8 +69,9 @@ impl<B: Backend> Offload<B> {
         model::restore(&self.runtime, model)
     }
 
-    /// Changes the weight budget, or with `None` makes it automatic. What a lower budget frees
-    /// is back with the driver when this returns. A budget that is too small changes nothing.
+    /// Changes the weight budget, or with `None` makes it automatic. If the weights take more
+    /// than the new budget, this also [releases](Self::release) them. A budget that is too small
+    /// changes nothing.
     pub fn set_weight_budget(&self, budget: impl Into<Option<MemorySize>>) -> Result<(), Error> {
         self.runtime.set_budget(budget.into())
     }

@@ -137,7 +137,7 @@ impl<B: Backend> Loader<B> {
     ) -> Result<M, Refused<M>> {
         let model = move_to_host(&self.runtime, model, &mut meter.counter())?;
         // Done before the kept weights return, which would each hold a large piece in place.
-        self.free_pool();
+        self.runtime.free_pool();
         let registered = self.survey(&model).and_then(|(inventory, choices)| {
             let others = self.runtime.commitments();
             let arrangement = choices.pick(&others);
@@ -155,19 +155,6 @@ impl<B: Backend> Loader<B> {
                 Ok(model)
             }
             Err(error) => Err(Refused::new(error, model)),
-        }
-    }
-
-    /// The backend's pool would otherwise hold on to the memory that the weights have left.
-    fn free_pool(&self) {
-        let device = self.runtime.device();
-        // The first sync sends queued drops off, and the second waits for the memory to go.
-        let freed = B::sync(device).and_then(|()| {
-            B::memory_cleanup(device);
-            B::sync(device)
-        });
-        if let Err(error) = freed {
-            self.runtime.defer_failure(error);
         }
     }
 

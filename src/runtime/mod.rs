@@ -159,23 +159,39 @@ impl<B: Backend> Runtime<B> {
     }
 
     pub fn set_budget(&self, size: Option<MemorySize>) -> Result<(), Error> {
-        self.between_ops(|state| {
+        let was_over = self.between_ops(|state| {
             let budget = state.budget.with_size(size, self.transport.memory())?;
             state.commitments(budget.fixed()).check()?;
             state.budget = budget;
             self.apply_budget(state);
-            Ok(())
-        })
-    }
-
-    /// Passes an earlier op's failure, which a sync has consumed, on to the next op.
-    pub fn defer_failure(&self, cause: impl ToString) {
-        self.state.lock().unreported.get_or_insert(Fault(cause.to_string()));
+            Ok::<_, Error>(state.block_bytes > state.engine.budget())
+        })?;
+        if was_over {
+            self.vacate();
+        }
+        Ok(())
     }
 
     /// Frees all device memory except that of kept weights.
+    ///
+    /// A driver takes memory back in large pieces. Each block that stayed would hold on to some,
+    /// and so does each idle page of the backend's pool that lies between the blocks.
     pub fn vacate(&self) {
         self.between_ops(|state| state.engine.vacate());
+        self.free_pool();
+    }
+
+    /// Hands back the memory that the backend's pool keeps for this thread's future tensors.
+    pub fn free_pool(&self) {
+        // The first sync sends queued drops off, and the second waits for the memory to go.
+        let freed = B::sync(&self.device).and_then(|()| {
+            B::memory_cleanup(&self.device);
+            B::sync(&self.device)
+        });
+        if let Err(error) = freed {
+            // The sync has consumed an earlier op's failure, which the next op must report.
+            self.state.lock().unreported.get_or_insert(Fault(error.to_string()));
+        }
     }
 
     /// Makes a change while no op holds a lease, so that all it frees is freed at once.

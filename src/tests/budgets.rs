@@ -79,8 +79,9 @@ fn lowering_the_budget_and_releasing_give_memory_back() {
     let everything = allocated();
 
     offload.set_weight_budget(MemorySize::bytes(50_000)).unwrap();
-    assert!(allocated() <= 50_000 && everything > 50_000);
+    assert!(allocated() == 0 && everything > 50_000);
     assert_same_steps(&model, &reference, 3);
+    assert!((1..=50_000).contains(&allocated()));
     offload.release();
     assert_eq!(allocated(), 0);
     assert_same_steps(&model, &reference, 3);
