@@ -46,11 +46,12 @@ impl<B: Backend> KvCache<B> {
             self.angles = angles(&self.config, self.length.next_power_of_two(), &self.device);
         }
         let shape = [tokens, self.capacity()];
+        let mask = Tensor::<B, 2, Bool>::tril_mask(shape, start as i64, &self.device);
         Span {
             start,
             angles: self.angles.clone().map(|table| table.narrow(1, start, tokens)),
-            is_future: Tensor::<B, 2, Bool>::tril_mask(shape, start as i64, &self.device)
-                .unsqueeze(),
+            // `expand` ends the mask's chain. While that is open, Fusion joins fewer later ops.
+            is_future: mask.unsqueeze::<4>().expand([1, 1, tokens, self.capacity()]),
         }
     }
 
