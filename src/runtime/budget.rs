@@ -37,6 +37,7 @@ pub(super) struct Budget {
     /// Uses that must pass without a surprise before the work counts as known.
     uses_until_known: usize,
     next_poll: Duration,
+    last_poll_took: Duration,
 }
 
 impl Budget {
@@ -69,6 +70,7 @@ impl Budget {
             granted: 0,
             uses_until_known: 1,
             next_poll: Duration::ZERO,
+            last_poll_took: Duration::ZERO,
         })
     }
 
@@ -143,7 +145,9 @@ impl<B: Backend> Runtime<B> {
         }
         let held = state.kept_bytes + state.block_bytes;
         let Some(spare) = state.budget.prospect(self.transport.memory(), held) else { return };
-        let cost = self.workers.now() - now;
+        let took = self.workers.now() - now;
+        // One slow answer must not blind the budget for seconds.
+        let cost = took.min(std::mem::replace(&mut state.budget.last_poll_took, took));
         state.budget.next_poll = now + POLL_INTERVAL.max(cost * POLL_COST_DIVISOR);
         if state.budget.observe(spare) {
             tracing::debug!(bytes = state.budget.granted, "the automatic budget has moved");

@@ -37,8 +37,13 @@ fn in_place(host_budget: u64, behaviour: Behaviour) -> Run {
 fn with_room_on_the_host_only_streamed_weights_are_pinned_and_the_file_is_left_alone() {
     let Run { offload, device, model, reference, .. } = &in_place(1 << 24, Behaviour::default());
     offload.release();
-    assert_same_steps(model, reference, 3);
-    let settled = offload.report();
+    // Pins follow a new plan only as its groups stream.
+    let under_one_plan = |_| {
+        let plans = offload.report().plans;
+        assert_same_steps(model, reference, 3);
+        Some(offload.report()).filter(|report| report.plans == plans)
+    };
+    let settled = (0..50).find_map(under_one_plan).expect("the plan settles");
     assert_eq!(settled.pinned_bytes, settled.models[0].offloaded_bytes);
     assert_eq!(
         (settled.host_bytes, settled.disk_bytes),
@@ -54,6 +59,9 @@ fn with_room_on_the_host_only_streamed_weights_are_pinned_and_the_file_is_left_a
 #[test]
 fn a_small_host_budget_is_filled_and_the_rest_is_read_on_every_step() {
     let Run { offload, device, model, reference, .. } = &in_place(40_000, Behaviour::default());
+    // Whatever the plan, the two budgets now leave over 10,000 bytes in the file alone.
+    offload.set_weight_budget(MemorySize::bytes(40_000)).unwrap();
+    assert_same_steps(model, reference, 8);
     let before = offload.report();
     assert_same_steps(model, reference, 10);
     let after = offload.report();
