@@ -65,9 +65,9 @@ pub enum Error {
 
     /// The budget cannot hold the largest group beside the kept weights.
     #[error(
-        "a weight budget of {} is too small: `{weight}` takes {} and {} is kept on the device. \
+        "a weight budget of {} is too small: `{weight}` takes {} and {} is kept on the device{}. \
          The smallest budget that works is {smallest_budget}",
-        Rounded(*budget_bytes), Rounded(*weight_bytes), Rounded(*kept_bytes)
+        Rounded(*budget_bytes), Rounded(*weight_bytes), Rounded(*kept_bytes), scratch(*scratch_bytes)
     )]
     #[non_exhaustive]
     BudgetTooSmall {
@@ -79,6 +79,8 @@ pub enum Error {
         weight_bytes: u64,
         /// The size of the weights that never leave the device.
         kept_bytes: u64,
+        /// The memory that packed weights are expanded into.
+        scratch_bytes: u64,
         /// What would be enough.
         smallest_budget: MemorySize,
     },
@@ -101,6 +103,27 @@ pub enum Error {
         pattern: String,
         /// The paths that it was tried on.
         paths: Vec<String>,
+    },
+
+    /// No module of the model has a type that was named.
+    #[error("no module with weights has the type `{name}`; the types are {}", list(types))]
+    #[non_exhaustive]
+    UnmatchedType {
+        /// The name.
+        name: String,
+        /// The model's types.
+        types: Vec<String>,
+    },
+
+    /// Weights cannot be quantized to this scheme as they load.
+    #[error(
+        "cannot store weights in this scheme: {cause}. For another, quantize the model with Burn \
+         and offload that"
+    )]
+    #[non_exhaustive]
+    UnsupportedScheme {
+        /// What would work.
+        cause: &'static str,
     },
 
     /// The grouping cannot be applied to this model.
@@ -153,7 +176,7 @@ pub enum Error {
         cause: String,
     },
 
-    /// Tensors of a checkpoint have the wrong shape or type for the model, or need a scale.
+    /// Tensors of a checkpoint have the wrong shape or type for the model, or an unusable scale.
     #[error(
         "{} does not fit the model: {}. Check the model's config and the checkpoint's layout, or \
          use an unquantized checkpoint",
@@ -224,7 +247,7 @@ pub enum Error {
         cause: String,
     },
 
-    /// A config file could not be read, or a trace could not be written.
+    /// A config file could not be read, or a trace or an export could not be written.
     #[error("{}: {cause}", path.display())]
     #[non_exhaustive]
     File {
@@ -254,6 +277,13 @@ impl Error {
 
     pub(crate) fn file(path: impl Into<PathBuf>, cause: impl fmt::Display) -> Self {
         Self::File { path: path.into(), cause: cause.to_string() }
+    }
+}
+
+fn scratch(bytes: u64) -> String {
+    match bytes {
+        0 => String::new(),
+        _ => format!(", beside {} that packed weights are expanded into", Rounded(bytes)),
     }
 }
 

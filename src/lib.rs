@@ -21,8 +21,8 @@ pub use backend::{Aliasing, OffloadBackend, OffloadQuantizedTensor, OffloadTenso
 pub use config::OffloadConfig;
 pub use error::{Error, Refused};
 pub use model::{
-    DryRun, Grouping, LoadProgress, Loader, ModelOptions, ModuleSize, Placement, WeightPlan,
-    WeightSource,
+    DryRun, Grouping, LoadProgress, Loader, ModelOptions, ModuleSize, Placement, StorageFormat,
+    WeightPlan, WeightSource,
 };
 pub use offload::Offload;
 pub use report::{ModelReport, Report};

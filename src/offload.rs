@@ -64,9 +64,23 @@ impl<B: Backend> Offload<B> {
     }
 
     /// Turns the model's weights back into ordinary tensors on the device, outside the budget.
-    /// Clones of the model stay offloaded.
+    /// Cast weights keep their rounded values. Clones of the model stay offloaded.
     pub fn restore<M: Module<OffloadBackend<B>>>(&self, model: M) -> Result<M, Refused<M>> {
         model::restore(&self.runtime, model)
+    }
+
+    /// Writes the model as one safetensors file, in which cast weights have their narrow type and
+    /// a `<name>_scale` beside them if they need one. [`Checkpoint::open`](crate::Checkpoint::open)
+    /// streams that file in place, with no casting left to do.
+    ///
+    /// Names and axes are those that Burn's stores write. Losslessly packed weights are written
+    /// as ordinary floats. A file at `path` is replaced only once the new one is whole.
+    pub fn export<M: Module<OffloadBackend<B>>>(
+        &self,
+        model: &M,
+        path: impl AsRef<Path>,
+    ) -> Result<(), Error> {
+        model::export(model, path.as_ref())
     }
 
     /// Changes the weight budget, or with `None` makes it automatic. If the weights take more

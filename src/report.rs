@@ -18,6 +18,10 @@ pub struct Report {
     pub transport: TransportKind,
     /// The weights of all models, without padding. Tied weights count once.
     pub model_bytes: u64,
+    /// The same in their storage formats.
+    pub stored_bytes: u64,
+    /// Values that were beyond their storage format's range, and became its largest.
+    pub saturated_values: u64,
     /// The weight budget in force.
     pub budget_bytes: u64,
     /// The device memory that weights take now.
@@ -30,6 +34,8 @@ pub struct Report {
     pub resident_bytes: u64,
     /// The device memory that the plan has for the others to take turns in.
     pub window_bytes: u64,
+    /// The part of the budget that packed weights are expanded into.
+    pub scratch_bytes: u64,
     /// The host budget in force.
     pub host_budget_bytes: u64,
     /// The most host memory that weights and the staging ring have taken.
@@ -95,6 +101,10 @@ pub struct ModelReport {
     pub name: String,
     /// Its weights, without padding.
     pub model_bytes: u64,
+    /// The same in their storage format.
+    pub stored_bytes: u64,
+    /// Its values that saturated when they were cast.
+    pub saturated_values: u64,
     /// Those that never leave the device.
     pub kept_bytes: u64,
     /// Those that the present plan leaves there.
@@ -159,6 +169,22 @@ impl Report {
         vec![
             ("transport", Some(self.transport.to_string())),
             ("weights", Some(format!("{}, under a budget of {budget}", Rounded(self.model_bytes)))),
+            (
+                "stored",
+                (self.scratch_bytes > 0 || self.stored_bytes != self.model_bytes).then(|| {
+                    let [stored, scratch] = [self.stored_bytes, self.scratch_bytes].map(Rounded);
+                    format!("{stored}, expanded in {scratch} of scratch")
+                }),
+            ),
+            (
+                "saturated",
+                (self.saturated_values > 0).then(|| {
+                    format!(
+                        "{} values; `Fp8Scaled` or `keep_precision` would keep them",
+                        self.saturated_values
+                    )
+                }),
+            ),
             ("device", Some(format!("{now} of weights now, {peak} at the peak"))),
             ("plan", Some(format!("{kept} kept, {resident} resident, {window} window"))),
             ("host", Some(format!("{host} of a budget of {host_budget}, {pinned} pinned"))),

@@ -4,6 +4,7 @@ mod budgets;
 mod decode;
 #[cfg(target_os = "linux")]
 mod disk;
+mod formats;
 mod measure;
 #[path = "../../examples/models/mod.rs"]
 pub mod models;
@@ -28,7 +29,7 @@ struct Args {
     /// The stack's sequence lengths [default: 1024,4096,16384 for `stack`, otherwise 1024]
     #[arg(long, value_delimiter = ',')]
     tokens: Vec<usize>,
-    /// [default: 432MiB for `stack` and `disk`, 4GiB for `llama`, 2GiB for `pipeline`]
+    /// [default: 432MiB for `stack`, `formats` and `disk`, 4GiB for `llama`, 2GiB for `pipeline`]
     #[arg(long)]
     budget: Option<MemorySize>,
     /// Interleaved repeats, of which the median counts
@@ -51,6 +52,8 @@ enum Benchmark {
     Stack,
     /// The stack under budgets from a tenth of its size to all of it
     Curve,
+    /// The stack in each storage format, against native bf16
+    Formats,
     /// What the decorator costs launch-bound decoding
     Overhead,
     /// Decoding with a Llama-3-8B shape, on one thread and on four
@@ -98,6 +101,7 @@ fn main() -> Result<()> {
         let table = match benchmark {
             Benchmark::Stack => stack::lengths(&args, &card),
             Benchmark::Curve => stack::curve(&args, &card),
+            Benchmark::Formats => formats::compare(&args, &card),
             Benchmark::Overhead => decode::overhead(&args),
             Benchmark::Llama => decode::llama(&args, &card),
             Benchmark::Pipeline => budgets::pipeline(&args),

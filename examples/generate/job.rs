@@ -6,7 +6,9 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, ensure};
 use burn::prelude::*;
 use burn::tensor::{DType, IntDType, set_default_dtypes};
-use burn_offload::{DryRun, MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig};
+use burn_offload::{
+    DryRun, MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig, WeightPlan,
+};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 
@@ -14,6 +16,7 @@ use crate::Args;
 use crate::checkpoint::Weights;
 use crate::files::{Files, read_json};
 use crate::models::{KvCache, Llama, LlamaConfig};
+use crate::perplexity::perplexity;
 use crate::text::Vocabulary;
 
 pub struct Job {
@@ -43,9 +46,12 @@ impl Job {
         }
         let offload = Offload::<B>::new(device, settings)?;
         let model = self.config.init::<OffloadBackend<B>>(device);
-        let sizes = offload.dry_run(&model)?;
+        let options =
+            ModelOptions::new().with_name(&self.args.model).with_storage(self.args.storage.into());
+        let loader = offload.with_options(options);
+        let sizes = loader.dry_run(&model)?;
         offload.set_weight_budget(self.args.budget.unwrap_or(default_budget(&sizes)))?;
-        let plan = offload.dry_run(&model)?;
+        let plan = loader.dry_run(&model)?;
         self.warn_of_tied_head(&plan);
         if self.args.dry_run {
             let text =
@@ -61,21 +67,20 @@ impl Job {
         let checkpoint = Weights::fetch(&self.files)?.in_place()?;
         let style = ProgressStyle::with_template("Loading {wide_bar} {percent:>3}%")?;
         let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
-        let model = offload
-            .with_options(ModelOptions::new().with_name(&self.args.model))
+        let model = loader
             .on_progress(move |progress| {
                 bar.set_length(progress.total);
                 bar.set_position(progress.done);
             })
             .load(model, checkpoint)?;
-        let tokens = self.decode(&model, &vocabulary, prompt, device)?;
+        let result = self.work(&model, &vocabulary, prompt, device)?;
 
         let report = offload.report();
         if let Some(path) = &self.args.trace {
             offload.write_trace(path)?;
         }
         if self.args.json {
-            return print_json(&vocabulary, &tokens, serde_json::to_value(report)?);
+            return print_json(result, serde_json::to_value(report)?);
         }
         Ok(writeln!(io::stdout(), "\n{report}")?)
     }
@@ -84,7 +89,7 @@ impl Job {
         let dtype = DType::from(self.args.dtype);
         let (vocabulary, prompt) = self.prompt()?;
         let model = Weights::fetch(&self.files)?.fill(self.config.init::<B>(device), dtype)?;
-        let tokens = self.decode(&model, &vocabulary, prompt, device)?;
+        let result = self.work(&model, &vocabulary, prompt, device)?;
         if !self.args.json {
             return Ok(());
         }
@@ -92,29 +97,37 @@ impl Job {
         let report = json!({
             "transport": "none",
             "model_bytes": bytes,
+            "stored_bytes": bytes,
             "budget_bytes": null,
             "peak_weight_bytes": bytes,
             "streamed_bytes": 0,
         });
-        print_json(&vocabulary, &tokens, report)
+        print_json(result, report)
     }
 
     /// A table does not count towards the smallest budget, since lookups need only its rows.
     fn warn_of_tied_head(&self, plan: &DryRun) {
         let table = &plan.weights[0];
-        if self.config.tie_word_embeddings && plan.budget_bytes < table.bytes {
+        if self.config.tie_word_embeddings && plan.budget_bytes < room_for(table) {
             eprintln!(
                 "The head is tied to `{}` and needs all {} MiB of it for each token. A smaller \
                  budget is exceeded for that op.",
                 table.path,
-                table.bytes.div_ceil(1 << 20)
+                room_for(table).div_ceil(1 << 20)
             );
         }
     }
 
     fn prompt(&self) -> Result<(Vocabulary, Vec<u32>)> {
         let vocabulary = Vocabulary::open(&self.files)?;
-        let prompt = vocabulary.encode(&self.files, &self.args.prompt, self.args.raw)?;
+        let prompt = match &self.args.perplexity {
+            Some(path) => {
+                let text = std::fs::read_to_string(path)
+                    .with_context(|| format!("cannot read {}", path.display()))?;
+                vocabulary.encode(&self.files, &text, true)?
+            }
+            None => vocabulary.encode(&self.files, &self.args.prompt, self.args.raw)?,
+        };
         let highest = *prompt.iter().max().context("the prompt is empty")?;
         let LlamaConfig { vocab_size, max_position_embeddings: longest, .. } = self.config;
         ensure!(
@@ -127,6 +140,28 @@ impl Job {
             prompt.len()
         );
         Ok((vocabulary, prompt))
+    }
+
+    /// Prints what is for people, and returns the same as JSON.
+    fn work<B: Backend>(
+        &self,
+        model: &Llama<B>,
+        vocabulary: &Vocabulary,
+        prompt: Vec<u32>,
+        device: &B::Device,
+    ) -> Result<Value> {
+        if self.args.perplexity.is_none() {
+            let tokens = self.decode(model, vocabulary, prompt, device)?;
+            return Ok(json!({ "tokens": tokens, "text": vocabulary.decode(&tokens)? }));
+        }
+        let perplexity = perplexity(model, &prompt, KvCache::new(&self.config, device))?;
+        let scored = prompt.len() - 1;
+        if !self.args.json {
+            writeln!(io::stdout(), "The perplexity of {scored} tokens is {perplexity:.4}.")?;
+        }
+        Ok(
+            json!({ "perplexity": perplexity, "scored_tokens": scored, "parameters": model.num_params() }),
+        )
     }
 
     fn decode<B: Backend>(
@@ -160,12 +195,17 @@ impl Job {
 
 /// A third of the model, in whole MiB, unless its largest weight asks for more.
 fn default_budget(sizes: &DryRun) -> MemorySize {
-    let largest = sizes.weights.iter().map(|weight| weight.bytes).max().unwrap_or(0);
-    let bytes = (sizes.model_bytes / 3).max(largest + largest / 4).max(sizes.smallest_budget_bytes);
+    let largest = sizes.weights.iter().map(|it| room_for(it) + it.bytes / 4).max().unwrap_or(0);
+    let bytes = (sizes.model_bytes / 3).max(largest).max(sizes.smallest_budget_bytes);
     MemorySize::bytes(bytes.next_multiple_of(1 << 20))
 }
 
-fn print_json(vocabulary: &Vocabulary, tokens: &[u32], report: Value) -> Result<()> {
-    let object = json!({ "tokens": tokens, "text": vocabulary.decode(tokens)?, "report": report });
-    Ok(writeln!(io::stdout(), "{object}")?)
+/// A packed weight is on the device beside its expansion.
+fn room_for(weight: &WeightPlan) -> u64 {
+    weight.bytes + if weight.stored_bytes < weight.bytes { weight.stored_bytes } else { 0 }
+}
+
+fn print_json(mut result: Value, report: Value) -> Result<()> {
+    result["report"] = report;
+    Ok(writeln!(io::stdout(), "{result}")?)
 }

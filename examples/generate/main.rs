@@ -6,6 +6,7 @@ mod hub;
 mod job;
 #[path = "../models/mod.rs"]
 pub mod models;
+mod perplexity;
 mod text;
 
 use std::path::PathBuf;
@@ -14,8 +15,9 @@ use std::{io, panic};
 
 use anyhow::Result;
 use burn::tensor::DType;
+use burn::tensor::quantization::{QuantLevel, QuantScheme, QuantValue};
 use burn_flex::Flex;
-use burn_offload::MemorySize;
+use burn_offload::{MemorySize, StorageFormat};
 use clap::{Parser, ValueEnum};
 
 use job::Job;
@@ -47,6 +49,12 @@ struct Args {
     /// The type of weights and activations
     #[arg(long, value_enum, default_value_t = Precision::F32)]
     dtype: Precision,
+    /// The format that weights rest and travel in
+    #[arg(long, value_enum, default_value_t = Storage::Native)]
+    storage: Storage,
+    /// Score this text, and generate none
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "raw", "max_tokens"])]
+    perplexity: Option<PathBuf>,
     /// Load the whole model on the plain backend
     #[arg(long)]
     no_offload: bool,
@@ -85,6 +93,36 @@ impl From<Precision> for DType {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Storage {
+    Native,
+    Lossless,
+    Fp8E4m3,
+    Fp8E5m2,
+    Fp8Scaled,
+    Int8,
+    Int4,
+}
+
+impl From<Storage> for StorageFormat {
+    fn from(storage: Storage) -> Self {
+        let quantized = |value, block| {
+            Self::Quantized(
+                QuantScheme::default().with_value(value).with_level(QuantLevel::block([block])),
+            )
+        };
+        match storage {
+            Storage::Native => Self::Native,
+            Storage::Lossless => Self::Lossless,
+            Storage::Fp8E4m3 => Self::Fp8E4m3,
+            Storage::Fp8E5m2 => Self::Fp8E5m2,
+            Storage::Fp8Scaled => Self::Fp8Scaled,
+            Storage::Int8 => quantized(QuantValue::Q8S, 64),
+            Storage::Int4 => quantized(QuantValue::Q4S, 32),
+        }
+    }
+}
+
 fn main() -> ExitCode {
     // An op can only panic, as it does if the checkpoint changes under it. Its message is enough.
     if std::env::var_os("RUST_BACKTRACE").is_none_or(|it| it == "0") {
@@ -102,6 +140,10 @@ fn main() -> ExitCode {
 }
 
 fn run(args: Args) -> Result<()> {
+    anyhow::ensure!(
+        !args.no_offload || args.storage == Storage::Native,
+        "`--storage` needs the offloader. Drop `--no-offload`; a `--budget` that the model fits in keeps it on the device"
+    );
     if args.backend != Backend::Cpu {
         match cuda::check() {
             Ok(()) => return cuda::run(&Job::open(args)?),

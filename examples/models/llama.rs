@@ -78,6 +78,15 @@ impl LlamaConfig {
 impl<B: Backend> Llama<B> {
     /// Appends `tokens` to the sequence in `cache`, and gives the logits of the next token.
     pub fn forward(&self, tokens: &[u32], cache: &mut KvCache<B>) -> Tensor<B, 1> {
+        self.logits(self.run_layers(tokens, cache).narrow(0, tokens.len() - 1, 1)).squeeze_dim(0)
+    }
+
+    /// The same, with a row of logits for the token after each.
+    pub fn forward_each(&self, tokens: &[u32], cache: &mut KvCache<B>) -> Tensor<B, 2> {
+        self.logits(self.run_layers(tokens, cache))
+    }
+
+    fn run_layers(&self, tokens: &[u32], cache: &mut KvCache<B>) -> Tensor<B, 2> {
         let ids = TensorData::new(tokens.to_vec(), [1, tokens.len()]);
         let ids = Tensor::from_data(ids, &self.embed_tokens.weight.device());
         let mut x = self.embed_tokens.forward(ids).squeeze_dim::<2>(0);
@@ -94,13 +103,15 @@ impl<B: Backend> Llama<B> {
             let gated = silu(project(gate_proj, normed.clone())) * project(up_proj, normed);
             x = x + project(down_proj, gated);
         }
+        x
+    }
 
-        let last = self.norm.forward(x.narrow(0, tokens.len() - 1, 1));
-        let logits = match &self.lm_head {
-            Some(head) => project(head, last),
-            None => product(last, self.embed_tokens.weight.val().transpose()),
-        };
-        logits.squeeze_dim(0)
+    fn logits(&self, x: Tensor<B, 2>) -> Tensor<B, 2> {
+        let x = self.norm.forward(x);
+        match &self.lm_head {
+            Some(head) => project(head, x),
+            None => product(x, self.embed_tokens.weight.val().transpose()),
+        }
     }
 
     /// The likeliest token after `tokens`.

@@ -3,6 +3,7 @@
 mod kv_cache;
 mod llama;
 mod llama_config;
+mod lora;
 mod product;
 mod stack;
 mod zoo;
@@ -10,5 +11,5 @@ mod zoo;
 pub use kv_cache::KvCache;
 pub use llama::Llama;
 pub use llama_config::LlamaConfig;
-pub use stack::{Stack, StackConfig};
+pub use stack::{Stack, StackBlock, StackConfig};
 pub use zoo::Zoo;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use burn_backend::{Backend, Shape, TensorData};
 
-use super::{Lazy, OffloadTensor};
+use super::{Lazy, OffloadQuantizedTensor, OffloadTensor};
 use crate::Error;
 use crate::runtime::{Axes, Keeper, Weight};
 
@@ -54,32 +54,41 @@ impl Capture {
         capture.error.map_or(Ok(loaded), Err)
     }
 
-    fn keep<B: Backend>(&mut self, data: &TensorData, device: &B::Device) -> OffloadTensor<B> {
+    /// Absent once the load has failed.
+    fn keep<B: Backend>(&mut self, data: &TensorData, device: &B::Device) -> Option<Lazy<B>> {
         let elements = data.num_elements() as u64;
         if self.panic.is_none() {
             self.panic = catch_unwind(AssertUnwindSafe(|| (self.on_progress)(elements))).err();
         }
         let name = format!("a tensor of shape {}", data.shape);
-        match self.error.take().map_or_else(|| self.keeper.keep(&name, data), Err) {
-            Ok(kept) => {
-                OffloadTensor::lazy(Lazy::new(Arc::new(Weight::new(kept, device)), Axes::default()))
-            }
-            Err(error) => {
-                self.error = Some(error);
-                // The load has failed, and only needs something of the right shape to finish.
-                let one = Shape::from(vec![1; data.shape.num_dims()]);
-                let zero = B::float_zeros(one, device, data.dtype.into());
-                OffloadTensor::from_inner(B::float_expand(zero, data.shape.clone()))
-            }
-        }
+        let kept = self.error.take().map_or_else(|| self.keeper.keep(&name, data), Err);
+        let kept = kept.map_err(|error| self.error = Some(error)).ok()?;
+        Some(Lazy::new(Arc::new(Weight::new(kept, device)), Axes::default()))
     }
 }
 
 pub(super) fn from_data<B: Backend>(data: TensorData, device: &B::Device) -> OffloadTensor<B> {
     // Taken out meanwhile, so that a callback which makes tensors gets ordinary ones.
     let mut scope = Outer(CAPTURE.take());
-    match scope.0.as_mut().filter(|_| data.num_elements() > 0) {
-        Some(capture) => capture.keep(&data, device),
-        None => OffloadTensor::from_inner(B::float_from_data(data, device)),
-    }
+    let Some(capture) = scope.0.as_mut().filter(|_| data.num_elements() > 0) else {
+        return OffloadTensor::from_inner(B::float_from_data(data, device));
+    };
+    capture.keep(&data, device).map(OffloadTensor::lazy).unwrap_or_else(|| {
+        // A failed load only needs something of the right shape to finish.
+        let one = Shape::from(vec![1; data.shape.num_dims()]);
+        let zero = B::float_zeros(one, device, data.dtype.into());
+        OffloadTensor::from_inner(B::float_expand(zero, data.shape))
+    })
+}
+
+pub(super) fn q_from_data<B: Backend>(
+    data: TensorData,
+    device: &B::Device,
+) -> OffloadQuantizedTensor<B> {
+    let mut scope = Outer(CAPTURE.take());
+    let Some(capture) = scope.0.as_mut().filter(|capture| capture.keeper.takes(&data)) else {
+        return OffloadQuantizedTensor::from_inner(B::q_from_data(data, device));
+    };
+    let kept = capture.keep(&data, device).map(OffloadQuantizedTensor::lazy);
+    kept.unwrap_or_else(|| OffloadQuantizedTensor::from_inner(B::q_from_data(data, device)))
 }

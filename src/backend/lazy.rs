@@ -1,17 +1,19 @@
 //! A handle to an offloaded weight, with the views that have been taken of it.
 
+use std::fmt;
 use std::sync::Arc;
 
 use burn_backend::tensor::FloatTensor;
-use burn_backend::{Backend, DType, ExecutionError, Shape, TensorData};
+use burn_backend::{Backend, DType, ExecutionError, Shape, TensorData, TensorPrimitive};
 
-use super::Origin;
+use super::{OffloadBackend, OffloadQuantizedTensor, OffloadTensor, Origin, quantized};
 use crate::runtime::{Axes, View, Weight};
 
 #[derive(Clone)]
 pub(crate) struct Lazy<B: Backend> {
     pub weight: Arc<Weight<B>>,
-    /// The permutations that came before any other view. They go into the weight's strides.
+    /// The permutations that came before any other view. They go into the weight's strides. A
+    /// quantized weight has none, as permuting it also changes its scheme.
     pub axes: Axes,
     /// The rest, which are replayed for each op.
     pub views: Vec<View>,
@@ -24,6 +26,25 @@ impl<B: Backend> Lazy<B> {
     pub fn new(weight: Arc<Weight<B>>, axes: Axes) -> Self {
         let shape = axes.arrange(&weight.host().layout().shape).into();
         Self { device: weight.device().clone(), weight, axes, views: Vec::new(), shape }
+    }
+
+    /// The handle that `tensor` is, if it is one.
+    pub fn within(tensor: &TensorPrimitive<OffloadBackend<B>>) -> Option<&Self> {
+        match tensor {
+            TensorPrimitive::Float(float) => float.as_lazy(),
+            TensorPrimitive::QFloat(quantized) => quantized.as_lazy(),
+        }
+    }
+
+    pub fn into_primitive(self) -> TensorPrimitive<OffloadBackend<B>> {
+        match self.is_quantized() {
+            true => TensorPrimitive::QFloat(OffloadQuantizedTensor::lazy(self)),
+            false => TensorPrimitive::Float(OffloadTensor::lazy(self)),
+        }
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.weight.host().form().is_quantized()
     }
 
     pub fn dtype(&self) -> DType {
@@ -48,22 +69,47 @@ impl<B: Backend> Lazy<B> {
 
     pub(super) fn with_view(&self, view: View) -> Self {
         let mut viewed = Self { shape: view.shape_after(&self.shape), ..self.clone() };
-        match view.permutation(self.shape.num_dims()).filter(|_| self.views.is_empty()) {
-            Some(order) => viewed.axes = self.axes.then(&order),
-            None => viewed.views.push(view),
+        let rank = self.shape.num_dims();
+        let last = self.views.last().and_then(|view| view.permutation(rank));
+        match (view.permutation(rank), last) {
+            (Some(order), _) if self.views.is_empty() && !self.is_quantized() => {
+                viewed.axes = self.axes.then(&order);
+            }
+            // Saving a `Linear` undoes the transposition that loading it made.
+            (Some(order), Some(last))
+                if Axes::default().then(&last).then(&order).order().is_none() =>
+            {
+                viewed.views.pop();
+            }
+            _ => viewed.views.push(view),
         }
         viewed
     }
 
-    /// The values, without touching the device.
+    /// The values, without touching the device. A quantized weight must have no views.
     pub fn to_data(&self) -> Result<TensorData, ExecutionError> {
-        let read = self.weight.host().read(&self.axes, &self.views, self.shape.clone());
+        let read = match self.is_quantized() {
+            true => self.weight.host().to_data(),
+            false => self.weight.host().read(&self.axes, &self.views, self.shape.clone()),
+        };
         read.map_err(|error| ExecutionError::WithContext { reason: error.to_string() })
     }
 
     /// Takes the views of `whole`, which is the weight with its axes in order.
-    pub fn replay(&self, whole: FloatTensor<B>) -> FloatTensor<B> {
-        self.views.iter().cloned().fold(whole, apply::<B>)
+    pub fn replay(&self, whole: TensorPrimitive<B>) -> TensorPrimitive<B> {
+        let views = self.views.iter().cloned();
+        match whole {
+            TensorPrimitive::Float(it) => TensorPrimitive::Float(views.fold(it, apply::<B>)),
+            TensorPrimitive::QFloat(it) => {
+                TensorPrimitive::QFloat(views.fold(it, quantized::apply::<B>))
+            }
+        }
+    }
+}
+
+impl<B: Backend> fmt::Debug for Lazy<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Offloaded({}, {:?}, {:?})", self.path(), self.shape, self.dtype())
     }
 }
 

@@ -1,10 +1,13 @@
 //! Turns an op's operands into tensors of the inner backend, leasing all its weights at once.
 
-use burn_backend::tensor::FloatTensor;
-use burn_backend::{Backend, Slice, TensorMetadata};
+use burn_backend::tensor::{FloatTensor, QuantizedTensor};
+use burn_backend::{Backend, Slice, TensorMetadata, TensorPrimitive};
 
-use super::{Lazy, OffloadTensor, Repr};
-use crate::runtime::{Axes, Lease, Request, arrange};
+use super::{
+    Lazy, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, QuantizedRepr, QuantizedResident,
+    Repr,
+};
+use crate::runtime::{Axes, Home, Lease, Request, arrange};
 
 /// Whether anything that outlives an op can share memory with its operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,17 +21,55 @@ pub enum Aliasing {
     Possible,
 }
 
+pub(super) enum Operand<'a, B: Backend> {
+    Float(&'a OffloadTensor<B>),
+    Quantized(&'a OffloadQuantizedTensor<B>),
+}
+
+impl<'a, B: Backend> Operand<'a, B> {
+    pub fn of(tensor: &'a TensorPrimitive<OffloadBackend<B>>) -> Self {
+        match tensor {
+            TensorPrimitive::Float(float) => Self::Float(float),
+            TensorPrimitive::QFloat(quantized) => Self::Quantized(quantized),
+        }
+    }
+
+    #[inline]
+    fn as_lazy(&self) -> Option<&'a Lazy<B>> {
+        match self {
+            Self::Float(float) => float.as_lazy(),
+            Self::Quantized(quantized) => quantized.as_lazy(),
+        }
+    }
+
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Float(float) => float.shape().num_elements() * float.dtype().size(),
+            Self::Quantized(quantized) => quantized.shape().num_elements(),
+        }
+    }
+}
+
+// Deriving these would ask the same of `B`.
+impl<B: Backend> Copy for Operand<'_, B> {}
+
+impl<B: Backend> Clone for Operand<'_, B> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
 /// Must outlive the call to the inner op.
 pub(super) struct Loan<B: Backend> {
     /// One for each handle among the operands, last first.
-    tensors: Vec<FloatTensor<B>>,
+    tensors: Vec<TensorPrimitive<B>>,
     leases: Vec<Lease<B>>,
 }
 
 impl<B: Backend> Loan<B> {
     #[inline]
     pub fn of<'a>(
-        operands: impl Iterator<Item = &'a OffloadTensor<B>> + Clone,
+        operands: impl Iterator<Item = Operand<'a, B>> + Clone,
         aliasing: Aliasing,
     ) -> Self {
         if operands.clone().any(|operand| operand.as_lazy().is_some()) {
@@ -42,7 +83,17 @@ impl<B: Backend> Loan<B> {
     pub fn take(&mut self, operand: OffloadTensor<B>) -> FloatTensor<B> {
         match operand.0 {
             Repr::Resident(resident) => resident.inner,
-            Repr::Lazy(_) => self.tensors.pop().expect("every handle was listed"),
+            Repr::Lazy(_) => self.tensors.pop().expect("every handle was listed").tensor(),
+        }
+    }
+
+    pub fn take_quantized(&mut self, operand: OffloadQuantizedTensor<B>) -> QuantizedTensor<B> {
+        if let QuantizedRepr::Resident(QuantizedResident { inner, .. }) = operand.0 {
+            return inner;
+        }
+        match self.tensors.pop() {
+            Some(TensorPrimitive::QFloat(quantized)) => quantized,
+            _ => unreachable!("every handle was listed"),
         }
     }
 
@@ -55,11 +106,21 @@ impl<B: Backend> Loan<B> {
         self.leases.iter_mut().for_each(|lease| lease.is_for_large_product = true);
     }
 
-    fn of_weights(operands: &[&OffloadTensor<B>], aliasing: Aliasing) -> Self {
+    fn of_weights(operands: &[Operand<B>], aliasing: Aliasing) -> Self {
         let handles: Vec<_> = operands.iter().filter_map(|operand| operand.as_lazy()).collect();
         let inputs = operands.iter().filter(|operand| operand.as_lazy().is_none());
-        let input_bytes =
-            inputs.map(|it| it.shape().num_elements() * it.dtype().size()).sum::<usize>();
+        let input_bytes = inputs.map(Operand::bytes).sum::<usize>();
+
+        // An expansion is new memory already.
+        let needs_copy = |handle: &Lazy<B>| {
+            aliasing == Aliasing::Possible
+                && handle.weight.host().form().codec().is_none()
+                && handle.weight.home().is_some_and(Home::is_overwritten_in_place)
+        };
+        // Burn has no op that copies a quantized tensor, so that copy comes from the host.
+        let is_leased = |handle: &Lazy<B>| {
+            !(handle.has_moved() || (handle.is_quantized() && needs_copy(handle)))
+        };
 
         let stored_order = Axes::default();
         let mut wholes = vec![None; handles.len()];
@@ -69,26 +130,26 @@ impl<B: Backend> Loan<B> {
                 continue;
             }
             let Lazy { weight, device, axes, .. } = handles[first];
-            let Some(first_home) = weight.home().filter(|_| !handles[first].has_moved()) else {
+            let Some(first_home) = weight.home().filter(|_| is_leased(handles[first])) else {
                 wholes[first] = Some(weight.upload_for_op(device, axes));
                 continue;
             };
             // One lease serves every operand from the same `Offload`.
-            let copies_out = aliasing == Aliasing::Possible && first_home.is_overwritten_in_place();
             let (indices, requests): (Vec<_>, Vec<_>) = (first..handles.len())
                 .filter_map(|index| {
                     let handle = handles[index];
-                    let home = handle.weight.home().filter(|_| !handle.has_moved())?;
-                    let axes = if copies_out { &stored_order } else { &handle.axes };
+                    let home = handle.weight.home().filter(|_| is_leased(handle))?;
+                    let axes = if needs_copy(handle) { &stored_order } else { &handle.axes };
                     home.shares_runtime_with(first_home).then_some((index, Request { home, axes }))
                 })
                 .unzip();
             let (lease, tensors) = Lease::take(&requests, input_bytes as u64);
             leases.push(lease);
             for (index, mut tensor) in indices.into_iter().zip(tensors) {
-                if copies_out {
+                if needs_copy(handles[index]) {
                     first_home.count_temporary_copy();
-                    tensor = arrange::<B>(copy::<B>(tensor), &handles[index].axes);
+                    let copy = TensorPrimitive::Float(copy::<B>(tensor.tensor()));
+                    tensor = arrange::<B>(copy, &handles[index].axes);
                 }
                 wholes[index] = Some(tensor);
             }

@@ -7,6 +7,7 @@ mod lookup;
 #[deny(clippy::missing_trait_methods)]
 mod ops;
 mod product;
+mod quantized;
 mod tensor;
 
 use std::marker::PhantomData;
@@ -17,10 +18,12 @@ use burn_backend::{Backend, BackendTypes, DType, DTypeUsageSet, ExecutionError, 
 pub(crate) use capture::{Capture, OnProgress};
 pub(crate) use lazy::Lazy;
 pub use loan::Aliasing;
-pub use tensor::{OffloadQuantizedTensor, OffloadTensor};
+pub use quantized::OffloadQuantizedTensor;
+pub(crate) use quantized::{QuantizedRepr, QuantizedResident};
+pub use tensor::OffloadTensor;
 pub(crate) use tensor::{Repr, Resident};
 
-use loan::Loan;
+use loan::{Loan, Operand};
 use tensor::Origin;
 
 /// Decorates the backend `B` so that its models can be offloaded.
@@ -65,7 +68,7 @@ impl<B: Backend> OffloadBackend<B> {
         aliasing: Aliasing,
         op: impl FnOnce([FloatTensor<B>; N]) -> T,
     ) -> T {
-        let mut loan = Loan::of(tensors.iter(), aliasing);
+        let mut loan = Loan::of(tensors.iter().map(Operand::Float), aliasing);
         op(tensors.map(|tensor| loan.take(tensor)))
     }
 }

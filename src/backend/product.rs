@@ -3,7 +3,7 @@
 use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, TensorMetadata};
 
-use super::{Aliasing, Loan, OffloadTensor, Origin};
+use super::{Aliasing, Loan, OffloadTensor, Operand, Origin};
 
 /// From this inner size on, writing a product out costs a few percent of computing it.
 const LEAST_DEPTH: usize = 2048;
@@ -11,7 +11,7 @@ const LEAST_DEPTH: usize = 2048;
 const LEAST_WORK: u64 = 1 << 33;
 
 pub(super) fn matmul<B: Backend>(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -> OffloadTensor<B> {
-    let mut loan = Loan::of([&lhs, &rhs].into_iter(), Aliasing::Never);
+    let mut loan = Loan::of([&lhs, &rhs].into_iter().map(Operand::Float), Aliasing::Never);
     keep_unfused_if_large(&mut loan, &lhs, &rhs);
     let is_at_risk = may_be_wrong_if_fused(&lhs, &rhs);
     let product = B::float_matmul(loan.take(lhs), loan.take(rhs));
@@ -23,7 +23,8 @@ pub(super) fn linear<B: Backend>(
     weight: OffloadTensor<B>,
     bias: Option<OffloadTensor<B>>,
 ) -> OffloadTensor<B> {
-    let mut loan = Loan::of([&x, &weight].into_iter().chain(&bias), Aliasing::Never);
+    let mut loan =
+        Loan::of([&x, &weight].into_iter().chain(&bias).map(Operand::Float), Aliasing::Never);
     keep_unfused_if_large(&mut loan, &x, &weight);
     let is_at_risk = may_be_wrong_if_fused(&x, &weight);
     let (x, weight, bias) = (loan.take(x), loan.take(weight), bias.map(|it| loan.take(it)));

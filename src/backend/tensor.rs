@@ -1,12 +1,10 @@
-//! The decorator's tensor primitives.
+//! The decorator's float primitive.
 
 use std::fmt;
 use std::sync::Arc;
 
-use burn_backend::quantization::QuantScheme;
-use burn_backend::tensor::{FloatTensor, QuantizedTensor};
-use burn_backend::{Backend, DType, QTensorPrimitive, Shape, TensorMetadata};
-use burn_std::quantization::{QuantAcc, QuantPropagation};
+use burn_backend::tensor::FloatTensor;
+use burn_backend::{Backend, DType, Shape, TensorMetadata};
 
 use super::Lazy;
 use crate::runtime::{Axes, ModelClaim, View};
@@ -60,6 +58,13 @@ impl<B: Backend> OffloadTensor<B> {
             Repr::Lazy(lazy) => Some(lazy),
             Repr::Resident(_) => None,
         }
+    }
+
+    pub(super) fn with_origin(mut self, origin: Origin) -> Self {
+        if let Repr::Resident(resident) = &mut self.0 {
+            resident.origin = origin;
+        }
+        self
     }
 
     pub(super) fn origin(&self) -> Origin {
@@ -135,46 +140,7 @@ impl<B: Backend> fmt::Debug for OffloadTensor<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
             Repr::Resident(resident) => resident.inner.fmt(f),
-            Repr::Lazy(lazy) => {
-                write!(f, "Offloaded({}, {:?}, {:?})", lazy.path(), lazy.shape, lazy.dtype())
-            }
+            Repr::Lazy(lazy) => lazy.fmt(f),
         }
-    }
-}
-
-/// The quantized primitive of [`OffloadBackend`](crate::OffloadBackend). It stays on the device.
-#[derive(Clone, Debug)]
-pub struct OffloadQuantizedTensor<B: Backend>(pub(crate) QuantizedTensor<B>);
-
-impl<B: Backend> TensorMetadata for OffloadQuantizedTensor<B> {
-    fn dtype(&self) -> DType {
-        self.0.dtype()
-    }
-
-    fn shape(&self) -> Shape {
-        self.0.shape()
-    }
-
-    fn rank(&self) -> usize {
-        self.0.rank()
-    }
-}
-
-#[deny(clippy::missing_trait_methods)]
-impl<B: Backend> QTensorPrimitive for OffloadQuantizedTensor<B> {
-    fn scheme(&self) -> &QuantScheme {
-        self.0.scheme()
-    }
-
-    fn acc_precision(&self) -> QuantAcc {
-        self.0.acc_precision()
-    }
-
-    fn propagation(&self) -> QuantPropagation {
-        self.0.propagation()
-    }
-
-    fn default_scheme() -> QuantScheme {
-        QuantizedTensor::<B>::default_scheme()
     }
 }

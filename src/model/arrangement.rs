@@ -3,15 +3,13 @@
 use std::collections::HashMap;
 use std::slice;
 
-use burn_backend::Backend;
+use burn_backend::{Backend, get_device_settings};
 
 use super::inventory::{Entry, Inventory};
 use super::options::{Patterns, parent};
 use crate::runtime::Commitments;
 use crate::{Error, Grouping, ModelOptions};
 
-/// Vectors up to this size are small: copying one would cost more in latency than in bytes.
-const LARGEST_SMALL_WEIGHT: u64 = 1 << 20;
 /// Small weights are kept if they take at most this part of the budget.
 const SMALL_SHARE_DIVISOR: u64 = 4;
 
@@ -21,6 +19,15 @@ pub(super) struct Group {
     pub members: Vec<usize>,
     pub bytes: u64,
     pub is_table: bool,
+    /// What its largest weight expands to, and what all its vectors do.
+    expansions: (u64, u64),
+}
+
+impl Group {
+    /// An op takes one matrix, and perhaps vectors with it. Of a table it takes only rows.
+    pub fn scratch_bytes(&self) -> u64 {
+        if self.is_table { 0 } else { self.expansions.0 + self.expansions.1 }
+    }
 }
 
 #[derive(Default)]
@@ -38,7 +45,11 @@ impl Arrangement {
         // Of equals the first is named, as the one a reader would look for.
         let largest = needed_whole.rev().max_by_key(|group| group.bytes);
         let largest = largest.map(|group| (group.bytes, group.name.clone()));
-        others.and(self.kept_bytes, largest.unwrap_or_default())
+        others.and(self.kept_bytes, self.scratch_bytes(), largest.unwrap_or_default())
+    }
+
+    fn scratch_bytes(&self) -> u64 {
+        self.groups.iter().map(Group::scratch_bytes).max().unwrap_or(0)
     }
 }
 
@@ -79,7 +90,9 @@ impl Choices {
     /// that comes closest.
     pub fn pick(self, others: &Commitments) -> Arrangement {
         let Some(budget) = others.budget else { return self.keeping };
-        let room = budget.saturating_sub(others.kept_bytes);
+        let room = budget.saturating_sub(
+            others.kept_bytes + others.scratch_bytes.max(self.keeping.scratch_bytes()),
+        );
         let small_bytes = self.keeping.kept_bytes - self.travelling.kept_bytes;
         let group_bytes: u64 = self.keeping.groups.iter().map(|group| group.bytes).sum();
         let is_cheap = small_bytes <= room / SMALL_SHARE_DIVISOR
@@ -104,12 +117,11 @@ enum Role {
 
 impl Role {
     fn of<B: Backend>(entry: &Entry<B>) -> Self {
-        let is_vector = entry.shape.iter().filter(|&&len| len > 1).count() <= 1;
-        if !entry.is_offloadable {
-            Self::Kept
-        } else if is_vector && entry.data_bytes <= LARGEST_SMALL_WEIGHT {
+        let Some(form) = &entry.form else { return Self::Kept };
+        if entry.is_small() {
             Self::Small
-        } else if entry.is_table {
+        // Burn dequantizes all of a table for a lookup.
+        } else if entry.is_table && !form.is_quantized() {
             Self::Table
         } else {
             Self::Large
@@ -146,11 +158,12 @@ impl<B: Backend> Sorter<'_, B> {
         let mut group_of = HashMap::new();
         for (index, entry) in self.inventory.originals() {
             let (role, path, module) = (self.roles[index], &*entry.path, parent(&entry.path));
-            if role == Role::Kept || (role == Role::Small && keeps_small) {
+            let is_kept = role == Role::Kept || (role == Role::Small && keeps_small);
+            let Some(form) = entry.form.as_ref().filter(|_| !is_kept) else {
                 arrangement.kept.push(index);
                 arrangement.kept_bytes += entry.device_bytes;
                 continue;
-            }
+            };
             let key = match (role, self.blocks[index], &self.options.grouping) {
                 (Role::Table, ..) | (Role::Large, _, Grouping::Auto) => Key::Alone(path),
                 (_, _, Grouping::Auto) => {
@@ -168,11 +181,19 @@ impl<B: Backend> Sorter<'_, B> {
                     members: Vec::new(),
                     bytes: 0,
                     is_table: role == Role::Table,
+                    expansions: (0, 0),
                 });
                 groups.len() - 1
             });
-            groups[group].members.push(index);
-            groups[group].bytes += entry.device_bytes;
+            let Group { members, bytes, expansions: (largest, vectors), .. } = &mut groups[group];
+            members.push(index);
+            *bytes += form.device_bytes();
+            let scratch =
+                form.scratch_bytes(get_device_settings::<B>(&entry.device).float_dtype.into());
+            match role {
+                Role::Small => *vectors += scratch,
+                _ => *largest = scratch.max(*largest),
+            }
         }
         arrangement
     }

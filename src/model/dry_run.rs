@@ -10,7 +10,7 @@ use super::arrangement::Choices;
 use super::inventory::Inventory;
 use super::options::{ancestry, parent};
 use crate::MemorySize;
-use crate::runtime::{GroupSpec, Runtime};
+use crate::runtime::{Form, GroupSpec, Runtime};
 use crate::size::Rounded;
 
 /// The printed table goes down to modules such as `layers.3`.
@@ -27,6 +27,9 @@ pub struct DryRun {
     pub name: String,
     /// Its size, with tied weights counted once.
     pub model_bytes: u64,
+    /// The same in its storage format. For lossless packing this is an estimate, which takes the
+    /// values to be bf16 ones of the usual spread.
+    pub stored_bytes: u64,
     /// The budget that was planned for.
     pub budget_bytes: u64,
     /// The least budget that would be accepted, with the models that are loaded already.
@@ -34,6 +37,8 @@ pub struct DryRun {
     pub smallest_budget_bytes: u64,
     /// The device memory that streamed weights would take turns in.
     pub window_bytes: u64,
+    /// The part of the budget that packed weights would be expanded into.
+    pub scratch_bytes: u64,
     /// Every module that has weights below it, outer before inner.
     pub modules: Vec<ModuleSize>,
     /// Every weight, in the order of declaration.
@@ -46,7 +51,7 @@ pub struct DryRun {
 pub struct ModuleSize {
     /// Its path.
     pub path: String,
-    /// The size of all weights below it.
+    /// The stored size of all weights below it.
     pub bytes: u64,
     /// The part that would stay on the device.
     pub device_bytes: u64,
@@ -60,6 +65,8 @@ pub struct WeightPlan {
     pub path: String,
     /// Its size.
     pub bytes: u64,
+    /// Its size in the storage format, which is smaller if it would be packed.
+    pub stored_bytes: u64,
     /// Where it would start. The planner revises this once it has timed some steps.
     pub placement: Placement,
     /// The name of the group that it would travel in.
@@ -95,7 +102,8 @@ pub(super) fn describe<B: Backend>(
     let groups = &arrangement.groups;
     let specs: Vec<_> =
         groups.iter().map(|it| GroupSpec { bytes: it.bytes, is_table: it.is_table }).collect();
-    let preview = runtime.preview(&specs, arrangement.kept_bytes);
+    let joined = arrangement.joining(&others);
+    let preview = runtime.preview(&specs, &joined);
 
     let mut homes = HashMap::new();
     for (group, resident) in groups.iter().zip(preview.resident) {
@@ -112,6 +120,9 @@ pub(super) fn describe<B: Backend>(
         WeightPlan {
             path: entry.path.clone(),
             bytes: entry.data_bytes,
+            stored_bytes: home
+                .and(entries[entry.original].form.as_ref())
+                .map_or(entry.data_bytes, Form::stored_bytes),
             placement: home.map_or(Placement::Kept, |(placement, _)| *placement),
             group: home.map(|(_, group)| (*group).clone()),
             tied_to: (entry.original != index).then(|| entries[entry.original].path.clone()),
@@ -121,9 +132,11 @@ pub(super) fn describe<B: Backend>(
     DryRun {
         name,
         model_bytes: inventory.originals().map(|(_, entry)| entry.data_bytes).sum(),
+        stored_bytes: inventory.originals().map(|(index, _)| weights[index].stored_bytes).sum(),
         budget_bytes: preview.budget_bytes,
         smallest_budget_bytes,
         window_bytes: preview.window_bytes,
+        scratch_bytes: joined.scratch_bytes,
         modules: modules(&weights),
         weights,
     }
@@ -140,9 +153,9 @@ fn modules(weights: &[WeightPlan]) -> Vec<ModuleSize> {
                 modules.push(ModuleSize { path: path.to_owned(), ..ModuleSize::default() });
                 modules.len() - 1
             });
-            modules[index].bytes += weight.bytes;
+            modules[index].bytes += weight.stored_bytes;
             if matches!(weight.placement, Placement::Kept | Placement::Resident) {
-                modules[index].device_bytes += weight.bytes;
+                modules[index].device_bytes += weight.stored_bytes;
             }
         }
     }
@@ -159,8 +172,12 @@ impl fmt::Display for DryRun {
             writeln!(f, "{path:<width$} {size:>11} {device:>11} {host:>11}")?;
         }
         let [size, budget, window] =
-            [self.model_bytes, self.budget_bytes, self.window_bytes].map(Rounded);
+            [self.stored_bytes, self.budget_bytes, self.window_bytes].map(Rounded);
         writeln!(f, "{size} in all, under a budget of {budget} with a window of {window}.")?;
+        if self.scratch_bytes > 0 {
+            let [full, scratch] = [self.model_bytes, self.scratch_bytes].map(Rounded);
+            writeln!(f, "That stands for {full}, and is expanded in {scratch} of scratch.")?;
+        }
         let smallest = MemorySize::at_least(self.smallest_budget_bytes);
         writeln!(f, "The smallest budget that works is {smallest}.")?;
         f.write_str("Plain `Tensor` fields are not counted: no visitor sees them, and they stay on the device.")

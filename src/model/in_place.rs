@@ -4,20 +4,14 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use burn::module::{Module, ModuleMapper, Param};
-use burn_backend::{Backend, DType, Shape, TensorPrimitive, get_device_settings};
+use burn_backend::{Backend, DType, Shape};
 use burn_tensor::{Bool, Int, Tensor};
 
-use super::options::parent;
 use super::walk::Position;
 use crate::backend::Lazy;
 use crate::runtime::{Axes, Layout, Runtime, Weight};
-use crate::storage::StoredTensor;
-use crate::{Checkpoint, Error, OffloadBackend, OffloadTensor};
-
-/// What quantizers call the tensors without which a weight's values mean nothing: endings of the
-/// weight's own name, and names beside it.
-const SCALE_ENDINGS: [&str; 5] = ["_scale", "_scale_inv", "_scales", ".scale", ".absmax"];
-const SCALE_NAMES: [&str; 4] = ["scale_weight", "scale", "scales", "SCB"];
+use crate::storage::{Companions, Element, StoredTensor};
+use crate::{Checkpoint, Error, OffloadBackend};
 
 /// Returns the model and the paths that the checkpoint has nothing for.
 pub(super) fn attach<B: Backend, M: Module<OffloadBackend<B>>>(
@@ -26,9 +20,11 @@ pub(super) fn attach<B: Backend, M: Module<OffloadBackend<B>>>(
     model: M,
 ) -> Result<(M, HashSet<String>), Error> {
     let (position, used, missing, problems) = Default::default();
-    let mut attacher = Attacher { runtime, checkpoint, position, used, missing, problems };
+    let companions = Companions::of(checkpoint);
+    let mut attacher =
+        Attacher { runtime, checkpoint, companions, position, used, missing, problems };
     let model = model.map(&mut attacher);
-    attacher.find_ignored_scales();
+    attacher.check_scales();
     if attacher.problems.is_empty() {
         return Ok((model, attacher.missing));
     }
@@ -38,9 +34,10 @@ pub(super) fn attach<B: Backend, M: Module<OffloadBackend<B>>>(
 struct Attacher<'a, B: Backend> {
     runtime: &'a Runtime<B>,
     checkpoint: &'a Checkpoint,
+    companions: Companions<'a>,
     position: Position,
-    /// Keys of the checkpoint.
-    used: Vec<&'a str>,
+    /// Each with whether it became a float weight.
+    used: Vec<(&'a StoredTensor, bool)>,
     missing: HashSet<String>,
     problems: Vec<String>,
 }
@@ -49,36 +46,27 @@ type Float<B, const D: usize> = Tensor<OffloadBackend<B>, D>;
 
 impl<'a, B: Backend> Attacher<'a, B> {
     /// The present parameter's tensor, with its type and its shape in `rank` dimensions.
-    fn find(
-        &mut self,
-        rank: usize,
-        suits: fn(&DType) -> bool,
-    ) -> Option<(&'a StoredTensor, DType, Shape)> {
+    fn find(&mut self, rank: usize, is_float: bool) -> Option<(&'a StoredTensor, Element, Shape)> {
         let mut keys = vec![self.position.path()];
         if self.checkpoint.has_pytorch_layout {
             keys.push(self.position.path_without_variants());
             keys.extend(keys.clone().iter().filter_map(|key| pytorch_norm_key(key)));
         }
-        let Some((key, tensor)) =
-            keys.iter().find_map(|key| self.checkpoint.tensors.get_key_value(key))
-        else {
+        let Some(tensor) = keys.iter().find_map(|key| self.checkpoint.tensors.get(key)) else {
             self.missing.insert(self.position.path());
             return None;
         };
-        self.used.push(key);
+        self.used.push((tensor, is_float));
 
         // Burn has no tensors without dimensions.
         let shape =
             if tensor.shape.is_empty() { vec![1; rank].into() } else { tensor.shape.clone() };
-        let problem = match &tensor.dtype {
+        let problem = match &tensor.element {
             Err(dtype) => format!("has the unsupported type {dtype}"),
-            Ok(dtype) if !suits(dtype) => {
-                format!("is {}, which its parameter cannot hold", dtype.name())
-            }
             Ok(_) if shape.len() != rank => {
                 format!("has shape {shape}, where the model has {rank} dimensions")
             }
-            Ok(dtype) => return Some((tensor, *dtype, shape)),
+            Ok(element) => return Some((tensor, *element, shape)),
         };
         self.problems.push(format!("`{}` {problem}", tensor.name));
         None
@@ -99,7 +87,14 @@ impl<'a, B: Backend> Attacher<'a, B> {
         expected: &Shape,
         suits: fn(&DType) -> bool,
     ) -> Option<burn_backend::TensorData> {
-        let (tensor, dtype, shape) = self.find(expected.len(), suits)?;
+        let (tensor, element, shape) = self.find(expected.len(), false)?;
+        let dtype = match element {
+            Element::Burn(dtype) if suits(&dtype) => dtype,
+            _ => {
+                self.problems.push(format!("`{}` {}", tensor.name, element.cannot_be_held()));
+                return None;
+            }
+        };
         self.fits(tensor, &shape, expected).then_some(())?;
         tensor.to_data(shape, dtype).map_err(|error| self.problems.push(error.to_string())).ok()
     }
@@ -107,32 +102,41 @@ impl<'a, B: Backend> Attacher<'a, B> {
     fn handle<const D: usize>(
         &self,
         tensor: &StoredTensor,
+        element: Element,
         shape: Shape,
         device: &B::Device,
-    ) -> Float<B, D> {
+    ) -> Result<Float<B, D>, String> {
         if shape.num_elements() == 0 {
-            return Tensor::empty(shape, device);
+            return Ok(Tensor::empty(shape, device));
         }
-        let dtype = get_device_settings::<B>(device).float_dtype.into();
-        let stored = tensor
-            .as_weight(Layout::new(shape, dtype, self.runtime.padding()), self.runtime.host());
+        let (padding, host) = (self.runtime.padding(), self.runtime.host());
+        let stored = match element {
+            Element::Burn(DType::QFloat(scheme)) => tensor.as_quantized(scheme, padding, host)?,
+            _ => {
+                let layout = Layout::new(shape, self.runtime.float_dtype(), padding);
+                tensor.as_weight(layout, self.companions.scale_of(tensor), host)?
+            }
+        };
         let lazy = Lazy::new(Arc::new(Weight::new(stored, device)), Axes::default());
-        Tensor::from_primitive(TensorPrimitive::Float(OffloadTensor::lazy(lazy)))
+        Ok(Tensor::from_primitive(lazy.into_primitive()))
     }
 
-    fn find_ignored_scales(&mut self) {
-        let used: HashSet<_> = self.used.iter().copied().collect();
-        for key in self.used.iter().filter(|key| key.ends_with("weight")) {
-            let module =
-                if key.contains('.') { format!("{}.", parent(key)) } else { String::new() };
-            let endings = SCALE_ENDINGS.iter().map(|ending| format!("{key}{ending}"));
-            let scales = endings.chain(SCALE_NAMES.iter().map(|name| format!("{module}{name}")));
-            let ignored = scales
-                .filter(|it| !used.contains(&**it))
-                .filter_map(|it| self.checkpoint.tensors.get(&it));
-            self.problems.extend(ignored.map(|scale| {
-                format!("`{key}` is quantized, and its scale `{}` would be ignored", scale.name)
-            }));
+    /// Each scale must be applied once: by the library, or by the model's own code.
+    fn check_scales(&mut self) {
+        let used: HashSet<_> = self.used.iter().map(|(tensor, _)| &tensor.name).collect();
+        for &(weight, is_float) in &self.used {
+            let applied = self.companions.scale_of(weight).filter(|_| is_float);
+            for scale in self.companions.of_weight(weight) {
+                let is_applied = applied.is_some_and(|it| it.name == scale.name);
+                let fate = match (is_applied, used.contains(&scale.name)) {
+                    (false, false) => "would be ignored",
+                    (true, true) => "would be applied twice, as the model has it too",
+                    _ => continue,
+                };
+                let (weight, scale) = (&weight.name, &scale.name);
+                self.problems
+                    .push(format!("`{weight}` is quantized, and its scale `{scale}` {fate}"));
+            }
         }
     }
 }
@@ -146,8 +150,8 @@ fn pytorch_norm_key(key: &str) -> Option<String> {
 }
 
 fn is_transposed<B: Backend, const D: usize>(param: &Param<Float<B, D>>) -> bool {
-    let TensorPrimitive::Float(tensor) = param.val().into_primitive() else { return false };
-    tensor.as_lazy().is_some_and(|lazy| lazy.axes != Axes::default())
+    let is_permuted = |lazy: &Lazy<B>| lazy.axes != Axes::default() || !lazy.views.is_empty();
+    Lazy::within(&param.val().into_primitive()).is_some_and(is_permuted)
 }
 
 impl<B: Backend> ModuleMapper<OffloadBackend<B>> for Attacher<'_, B> {
@@ -160,8 +164,14 @@ impl<B: Backend> ModuleMapper<OffloadBackend<B>> for Attacher<'_, B> {
     }
 
     fn map_float<const D: usize>(&mut self, param: Param<Float<B, D>>) -> Param<Float<B, D>> {
-        let Some((tensor, _, shape)) = self.find(D, DType::is_float) else { return param };
-        let mut handle = self.handle::<D>(tensor, shape, &param.lazy_device());
+        let Some((tensor, element, shape)) = self.find(D, true) else { return param };
+        let mut handle = match self.handle::<D>(tensor, element, shape, &param.lazy_device()) {
+            Ok(handle) => handle,
+            Err(problem) => {
+                self.problems.push(format!("`{}` {problem}", tensor.name));
+                return param;
+            }
+        };
         let load = |handle| param.clone().transform_for_load(handle, param.id);
         let mut loaded = load(handle.clone());
         // A `Linear` with the column layout transposes for itself.

@@ -9,9 +9,9 @@ use burn_backend::{Backend, DType, Shape, TensorMetadata, TensorPrimitive, get_d
 use burn_tensor::{Bool, Int, Tensor};
 
 use super::walk::Position;
-use crate::backend::Repr;
-use crate::runtime::{Layout, Padding, Weight};
-use crate::{Error, OffloadBackend};
+use crate::backend::{Lazy, QuantizedRepr, Repr};
+use crate::runtime::{Axes, Form, Padding, Weight};
+use crate::{Error, OffloadBackend, OffloadQuantizedTensor, OffloadTensor};
 
 /// What a parameter holds at present.
 pub(super) enum Holds<B: Backend> {
@@ -30,15 +30,27 @@ pub(super) struct Entry<B: Backend> {
     pub device: B::Device,
     /// As it is stored.
     pub shape: Shape,
+    /// Its size as an ordinary tensor, without padding and with it.
     pub data_bytes: u64,
     pub device_bytes: u64,
-    /// Only float tensors with some elements can be.
-    pub is_offloadable: bool,
+    /// Absent if it cannot leave the device, as only floats with some elements can.
+    pub form: Option<Form>,
     pub is_table: bool,
+    /// Whether its output channels lie along the last stored axis, and not the first.
+    pub has_outputs_last: bool,
+    pub module_types: Vec<Option<String>>,
     /// Its element of the outermost list of modules.
     pub block: Option<String>,
     /// The first entry with the same weight, which is this one unless it is tied.
     pub original: usize,
+}
+
+impl<B: Backend> Entry<B> {
+    /// Copying a small vector would cost more in latency than in bytes.
+    pub fn is_small(&self) -> bool {
+        const LARGEST: u64 = 1 << 20;
+        self.shape.iter().filter(|&&len| len > 1).count() <= 1 && self.data_bytes <= LARGEST
+    }
 }
 
 /// Every parameter and running statistic, in the order of declaration.
@@ -63,7 +75,7 @@ impl<B: Backend> Inventory<B> {
 
     /// The elements that a load or an apply will go through.
     pub fn float_elements(&self) -> u64 {
-        let floats = self.0.iter().filter(|entry| entry.is_offloadable);
+        let floats = self.0.iter().filter(|entry| entry.form.is_some());
         floats.map(|entry| entry.shape.num_elements() as u64).sum()
     }
 
@@ -90,6 +102,31 @@ enum Identity {
     Declared(ParamId, u64),
 }
 
+/// What an entry says of its tensor.
+struct Found {
+    shape: Shape,
+    bytes: (u64, u64),
+    form: Option<Form>,
+}
+
+impl Found {
+    fn ordinary(shape: Shape, dtype: DType, padding: Padding) -> Self {
+        let form = Form::of(shape.clone(), dtype, padding);
+        let bytes =
+            form.as_ref().map_or_else(|| odd_quantized_bytes(&shape, dtype), Form::ordinary_bytes);
+        let is_float = dtype.is_float() || matches!(dtype, DType::QFloat(_));
+        Self { shape, bytes, form: form.filter(|_| is_float && bytes.0 > 0) }
+    }
+
+    fn on_host(form: &Form) -> Self {
+        Self {
+            shape: form.layout.shape.clone(),
+            bytes: form.ordinary_bytes(),
+            form: Some(form.clone()),
+        }
+    }
+}
+
 struct Survey<B: Backend> {
     padding: Padding,
     position: Position,
@@ -98,11 +135,15 @@ struct Survey<B: Backend> {
 }
 
 impl<B: Backend> Survey<B> {
-    fn add<T>(&mut self, param: &Param<T>, holds: Holds<B>, shape: Shape, dtype: DType)
+    /// `axes` is absent where it is not known.
+    fn add<T>(&mut self, param: &Param<T>, holds: Holds<B>, tensor: Found, axes: Option<&Axes>)
     where
         T: Parameter<Device = B::Device>,
     {
-        let (data_bytes, device_bytes) = sizes(&shape, dtype, self.padding);
+        let Found { shape, bytes: (data_bytes, device_bytes), form } = tensor;
+        // Of an unknown layout, assume the one that makes the most channels.
+        let has_outputs_last = self.position.is_in("Struct:Linear")
+            && axes.map_or(shape.is_sorted(), |axes| axes.order().is_none());
         let identity = match &holds {
             Holds::HostWeight(weight) => Identity::Host(Arc::as_ptr(weight).addr()),
             _ => Identity::Declared(param.id, data_bytes),
@@ -115,8 +156,10 @@ impl<B: Backend> Survey<B> {
             shape,
             data_bytes,
             device_bytes,
-            is_offloadable: dtype.is_float() && data_bytes > 0,
+            form,
             is_table: self.position.is_in("Struct:Embedding"),
+            has_outputs_last,
+            module_types: self.position.types(),
             block: self.position.block(),
             original: *self.originals.entry(identity).or_insert(self.entries.len()),
         });
@@ -135,25 +178,33 @@ impl<B: Backend> ModuleVisitor<OffloadBackend<B>> for Survey<B> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<OffloadBackend<B>, D>>) {
         if !param.is_initialized() {
             let dtype = get_device_settings::<B>(&param.lazy_device()).float_dtype;
-            return self.add(param, Holds::Nothing, param.lazy_shape(), dtype.into());
+            let found = Found::ordinary(param.lazy_shape(), dtype.into(), self.padding);
+            return self.add(param, Holds::Nothing, found, None);
         }
         let tensor = param.val().into_primitive();
-        let (shape, dtype) = (tensor.shape(), tensor.dtype());
-        let TensorPrimitive::Float(float) = tensor else {
-            return self.add(param, Holds::DeviceTensor, shape, dtype);
-        };
-        let (holds, shape) = match float.0 {
-            Repr::Resident(resident) if resident.claim.is_some() => (Holds::OffloadedWeight, shape),
-            Repr::Resident(resident) => (Holds::DeviceTensor, resident.axes.stored(&shape).into()),
-            Repr::Lazy(lazy) => {
-                let shape = lazy.weight.host().layout().shape.clone();
-                match lazy.weight.home() {
-                    Some(_) => (Holds::OffloadedWeight, shape),
-                    None => (Holds::HostWeight(lazy.weight.clone()), shape),
-                }
+        if let Some(Lazy { weight, axes, .. }) = Lazy::within(&tensor) {
+            let holds = match weight.home() {
+                Some(_) => Holds::OffloadedWeight,
+                None => Holds::HostWeight(weight.clone()),
+            };
+            return self.add(param, holds, Found::on_host(weight.host().form()), Some(axes));
+        }
+        let (mut holds, mut axes, mut can_move) = (Holds::DeviceTensor, Axes::default(), true);
+        match &tensor {
+            TensorPrimitive::Float(OffloadTensor(Repr::Resident(resident))) => {
+                holds = resident.claim.as_ref().map_or(holds, |_| Holds::OffloadedWeight);
+                axes = resident.axes.clone();
             }
-        };
-        self.add(param, holds, shape, dtype);
+            TensorPrimitive::QFloat(OffloadQuantizedTensor(QuantizedRepr::Resident(resident))) => {
+                holds = resident.claim.as_ref().map_or(holds, |_| Holds::OffloadedWeight);
+                can_move = resident.can_move;
+            }
+            _ => unreachable!("handles have been dealt with"),
+        }
+        let mut found =
+            Found::ordinary(axes.stored(&tensor.shape()).into(), tensor.dtype(), self.padding);
+        found.form.take_if(|_| !can_move);
+        self.add(param, holds, found, Some(&axes));
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<OffloadBackend<B>, D, Int>>) {
@@ -163,7 +214,7 @@ impl<B: Backend> ModuleVisitor<OffloadBackend<B>> for Survey<B> {
                 (Holds::Nothing, get_device_settings::<B>(&param.lazy_device()).int_dtype.into())
             }
         };
-        self.add(param, holds, param.lazy_shape(), dtype);
+        self.add(param, holds, Found::ordinary(param.lazy_shape(), dtype, self.padding), None);
     }
 
     fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<OffloadBackend<B>, D, Bool>>) {
@@ -173,16 +224,13 @@ impl<B: Backend> ModuleVisitor<OffloadBackend<B>> for Survey<B> {
                 (Holds::Nothing, get_device_settings::<B>(&param.lazy_device()).bool_dtype.into())
             }
         };
-        self.add(param, holds, param.lazy_shape(), dtype);
+        self.add(param, holds, Found::ordinary(param.lazy_shape(), dtype, self.padding), None);
     }
 }
 
-/// A tensor's own size, and its size on the device.
-fn sizes(shape: &Shape, dtype: DType, padding: Padding) -> (u64, u64) {
-    let DType::QFloat(scheme) = dtype else {
-        let layout = Layout::new(shape.clone(), dtype, padding);
-        return (layout.data_bytes() as u64, layout.device_bytes());
-    };
+/// For a quantized tensor whose layout is not understood.
+fn odd_quantized_bytes(shape: &Shape, dtype: DType) -> (u64, u64) {
+    let DType::QFloat(scheme) = dtype else { unreachable!("every other type has a form") };
     let elements = shape.num_elements();
     let scales = match scheme.level {
         QuantLevel::Tensor => 1,

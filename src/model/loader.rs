@@ -12,11 +12,12 @@ use burn_backend::Backend;
 use super::arrangement::{Arrangement, Choices};
 use super::inventory::{Holds, Inventory};
 use super::options::Patterns;
+use super::packing::Targets;
 use super::residence::{keep_the_rest, move_to_host};
 use super::{dry_run, missing};
 use crate::backend::{Capture, OnProgress};
 use crate::runtime::{GroupContents, ModelContents, Runtime};
-use crate::{DryRun, Error, ModelOptions, OffloadBackend, Refused, WeightSource};
+use crate::{DryRun, Error, ModelOptions, OffloadBackend, Refused, StorageFormat, WeightSource};
 
 /// How far a load has come, counted in the elements of the model's float weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,15 +77,11 @@ impl<B: Backend> Loader<B> {
     }
 
     /// Offloads a model that has its weights already. Parameters that are not yet initialised
-    /// are initialised one at a time, so the model need never be whole on the device.
+    /// are initialised one at a time, so the model need never be whole on the device. A model
+    /// that is refused has its weights unrounded.
     pub fn apply<M: Module<OffloadBackend<B>>>(&self, model: M) -> Result<M, Refused<M>> {
-        let checked = self.survey(&model).and_then(|(inventory, choices)| {
-            let others = self.runtime.commitments();
-            choices.pick(&others).joining(&others).check()?;
-            Ok(self.meter(&inventory))
-        });
-        match checked {
-            Ok(meter) => self.adopt(model, &meter),
+        match self.check_budget(&model).map(|inventory| self.meter(&inventory)) {
+            Ok(meter) => self.adopt(model, &meter, self.options.storage.rounds()),
             Err(error) => Err(Refused::new(error, model)),
         }
     }
@@ -101,9 +98,10 @@ impl<B: Backend> Loader<B> {
     where
         M: Module<OffloadBackend<B>>,
     {
-        let inventory = Inventory::of(model, self.runtime.padding());
+        let mut inventory = Inventory::of(model, self.runtime.padding());
         inventory.check_is_fresh_on(self.runtime.device())?;
         Patterns::new(&self.options.allow_missing, inventory.paths())?;
+        Targets::choose(&inventory, &self.options)?.foresee(&mut inventory);
         let choices = Choices::new(&inventory, &self.options)?;
         Ok((inventory, choices))
     }
@@ -127,34 +125,86 @@ impl<B: Backend> Loader<B> {
         inventory.check_is_fresh_on(self.runtime.device())?;
         missing::check(&inventory, &skipped, &allowed)?;
         drop(inventory);
-        Ok(self.adopt(model, &meter)?)
+        Ok(self.adopt(model, &meter, false)?)
     }
 
+    /// With `keeps_originals`, a refusal gives back the weights as they were before packing.
     fn adopt<M: Module<OffloadBackend<B>>>(
         &self,
         model: M,
         meter: &Meter,
+        keeps_originals: bool,
     ) -> Result<M, Refused<M>> {
         let model = move_to_host(&self.runtime, model, &mut meter.counter())?;
         // Done before the kept weights return, which would each hold a large piece in place.
         self.runtime.free_pool();
-        let registered = self.survey(&model).and_then(|(inventory, choices)| {
+        let original = keeps_originals.then(|| model.clone());
+        let adopted = self.pack(model, meter).and_then(|model| self.register(model));
+        let model = adopted.map_err(|refused| match original {
+            Some(original) => Refused::new(refused.into(), original),
+            None => refused,
+        })?;
+        (meter.callback)(LoadProgress { done: meter.total, total: meter.total });
+        tracing::info!(model = self.name::<M>(), "offloaded");
+        Ok(model)
+    }
+
+    fn pack<M: Module<OffloadBackend<B>>>(&self, model: M, meter: &Meter) -> Result<M, Refused<M>> {
+        if self.options.storage == StorageFormat::Native {
+            return Ok(model);
+        }
+        // Packing takes a while, so a budget that is sure to be too small is refused first.
+        let is_sure = self.options.storage.rounds();
+        let checked = if is_sure { self.check_budget(&model).map(drop) } else { Ok(()) };
+        let choose =
+            |()| Targets::choose(&Inventory::of(&model, self.runtime.padding()), &self.options);
+        match checked.and_then(choose) {
+            Ok(targets) => targets.pack(&self.runtime, model, meter.total, &mut meter.counter()),
+            Err(error) => Err(Refused::new(error, model)),
+        }
+    }
+
+    fn register<M: Module<OffloadBackend<B>>>(&self, model: M) -> Result<M, Refused<M>> {
+        let inventory = Inventory::of(&model, self.runtime.padding());
+        let has_matrices = inventory.0.iter().any(|it| it.form.is_some() && it.shape.len() > 1);
+        let registered = Choices::new(&inventory, &self.options).and_then(|choices| {
             let others = self.runtime.commitments();
             let arrangement = choices.pick(&others);
             arrangement.joining(&others).check()?;
             self.runtime.make_room(arrangement.kept_bytes)?;
-            let has_matrices = inventory.0.iter().any(|it| it.is_offloadable && it.shape.len() > 1);
-            let contents = contents(self.name::<M>(), &inventory, arrangement);
-            Ok((self.runtime.register(contents)?, has_matrices))
+            self.runtime.register(self.contents::<M>(&inventory, arrangement))
         });
+        drop(inventory);
         match registered {
-            Ok((claim, has_matrices)) => {
-                let model = keep_the_rest(model, &claim, has_matrices)?;
-                (meter.callback)(LoadProgress { done: meter.total, total: meter.total });
-                tracing::info!(model = self.name::<M>(), "offloaded");
-                Ok(model)
-            }
+            Ok(claim) => keep_the_rest(model, &claim, has_matrices),
             Err(error) => Err(Refused::new(error, model)),
+        }
+    }
+
+    fn check_budget<M: Module<OffloadBackend<B>>>(&self, model: &M) -> Result<Inventory<B>, Error> {
+        let ((inventory, choices), others) = (self.survey(model)?, self.runtime.commitments());
+        choices.pick(&others).joining(&others).check()?;
+        Ok(inventory)
+    }
+
+    fn contents<M>(&self, inventory: &Inventory<B>, arrangement: Arrangement) -> ModelContents<B> {
+        let entries = &inventory.0;
+        let weight = |&index: &usize| match &entries[index].holds {
+            Holds::HostWeight(weight) => (entries[index].path.clone(), weight.clone()),
+            _ => unreachable!("every offloadable weight has been moved to the host"),
+        };
+        let groups = arrangement.groups.into_iter().map(|group| GroupContents {
+            weights: group.members.iter().map(weight).collect(),
+            scratch_bytes: group.scratch_bytes(),
+            name: group.name,
+            is_table: group.is_table,
+        });
+        ModelContents {
+            name: self.name::<M>(),
+            groups: groups.collect(),
+            kept_data_bytes: arrangement.kept.iter().map(|&index| entries[index].data_bytes).sum(),
+            kept_bytes: arrangement.kept_bytes,
+            has_native_storage: self.options.storage == StorageFormat::Native,
         }
     }
 
@@ -190,28 +240,5 @@ impl Meter {
             let done = done.fetch_add(elements, Ordering::Relaxed) + elements;
             callback(LoadProgress { done: done.min(total), total });
         })
-    }
-}
-
-fn contents<B: Backend>(
-    name: String,
-    inventory: &Inventory<B>,
-    arrangement: Arrangement,
-) -> ModelContents<B> {
-    let entries = &inventory.0;
-    let weight = |&index: &usize| match &entries[index].holds {
-        Holds::HostWeight(weight) => (entries[index].path.clone(), weight.clone()),
-        _ => unreachable!("every offloadable weight has been moved to the host"),
-    };
-    let groups = arrangement.groups.into_iter().map(|group| GroupContents {
-        weights: group.members.iter().map(weight).collect(),
-        name: group.name,
-        is_table: group.is_table,
-    });
-    ModelContents {
-        name,
-        groups: groups.collect(),
-        kept_data_bytes: arrangement.kept.iter().map(|&index| entries[index].data_bytes).sum(),
-        kept_bytes: arrangement.kept_bytes,
     }
 }

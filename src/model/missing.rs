@@ -3,12 +3,14 @@
 use std::collections::{HashMap, HashSet};
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
-use burn_backend::{Backend, TensorMetadata, TensorPrimitive};
+use burn_backend::{Backend, TensorMetadata};
 use burn_tensor::{Bool, Int, Tensor};
 
 use super::inventory::{Entry, Holds, Inventory};
 use super::options::Patterns;
-use crate::{Error, OffloadBackend, OffloadTensor};
+use super::walk::Primitive;
+use crate::backend::Lazy;
+use crate::{Error, OffloadBackend};
 
 /// Checkpoints hold a tied weight once. Gives the other parameters with its id the same value.
 pub(super) fn retie<B: Backend, M: Module<OffloadBackend<B>>>(model: M) -> M {
@@ -36,18 +38,17 @@ pub(super) fn check<B: Backend>(
 
 struct Ties<B: Backend> {
     /// Each as a checkpoint would hold it.
-    loaded: HashMap<ParamId, OffloadTensor<B>>,
+    loaded: HashMap<ParamId, Primitive<B>>,
 }
 
 fn is_loaded<B: Backend, const D: usize>(param: &Param<Tensor<OffloadBackend<B>, D>>) -> bool {
-    param.is_initialized()
-        && matches!(param.val().into_primitive(), TensorPrimitive::Float(it) if it.as_lazy().is_some())
+    param.is_initialized() && Lazy::within(&param.val().into_primitive()).is_some()
 }
 
 impl<B: Backend> ModuleVisitor<OffloadBackend<B>> for Ties<B> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<OffloadBackend<B>, D>>) {
         if is_loaded(param) {
-            let saved = || param.transform_for_save().val().into_primitive().tensor();
+            let saved = || param.transform_for_save().val().into_primitive();
             self.loaded.entry(param.id).or_insert_with(saved);
         }
     }
@@ -69,7 +70,7 @@ impl<B: Backend> ModuleMapper<OffloadBackend<B>> for Ties<B> {
             return param;
         }
         let id = param.id;
-        param.transform_for_load(Tensor::from_primitive(TensorPrimitive::Float(loaded.clone())), id)
+        param.transform_for_load(Tensor::from_primitive(loaded.clone()), id)
     }
 
     // The defaults would run these parameters' initialisers.

@@ -2,16 +2,21 @@
 
 mod arrangement;
 mod dry_run;
+mod export;
+mod format;
 mod in_place;
 mod inventory;
 mod loader;
 mod missing;
 mod options;
+mod packing;
 mod residence;
 mod source;
 mod walk;
 
 pub use dry_run::{DryRun, ModuleSize, Placement, WeightPlan};
+pub(crate) use export::export;
+pub use format::StorageFormat;
 pub use loader::{LoadProgress, Loader};
 pub use options::{Grouping, ModelOptions};
 pub(crate) use residence::restore;

@@ -3,7 +3,7 @@
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::{Error, StorageFormat};
 
 /// Which weights travel to the device together.
 ///
@@ -36,13 +36,32 @@ pub enum Grouping {
 /// A pattern is a regular expression that is searched for in paths such as `blocks.3.up.weight`.
 /// It takes in a weight if it matches the weight's path or that of a module above it. A pattern
 /// that matches nothing is an error.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ModelOptions {
     pub(super) name: Option<String>,
     pub(super) grouping: Grouping,
     pub(super) keep_resident: Vec<String>,
     pub(super) allow_missing: Vec<String>,
+    pub(super) storage: StorageFormat,
+    pub(super) keep_precision: Vec<String>,
+    pub(super) keep_precision_of_types: Vec<String>,
+    pub(super) default_exemptions: bool,
+}
+
+impl Default for ModelOptions {
+    fn default() -> Self {
+        Self {
+            name: None,
+            grouping: Grouping::default(),
+            keep_resident: Vec::new(),
+            allow_missing: Vec::new(),
+            storage: StorageFormat::default(),
+            keep_precision: Vec::new(),
+            keep_precision_of_types: Vec::new(),
+            default_exemptions: true,
+        }
+    }
 }
 
 impl ModelOptions {
@@ -77,6 +96,36 @@ impl ModelOptions {
     pub fn allow_missing(mut self, pattern: impl Into<String>) -> Self {
         self.allow_missing.push(pattern.into());
         self
+    }
+
+    /// Stores the weights in fewer bytes. Small vectors such as biases, and the weights that
+    /// [`keep_resident`](Self::keep_resident) names, always stay as they are.
+    #[must_use]
+    pub fn with_storage(self, storage: StorageFormat) -> Self {
+        Self { storage, ..self }
+    }
+
+    /// Exempts the weights that match from a storage format that rounds. Each call adds a pattern.
+    #[must_use]
+    pub fn keep_precision(mut self, pattern: impl Into<String>) -> Self {
+        self.keep_precision.push(pattern.into());
+        self
+    }
+
+    /// Exempts every weight inside a module of this type, such as `"Conv2d"` or a struct of your
+    /// own. It is an error if the model has none. Each call adds a type.
+    #[must_use]
+    pub fn keep_precision_of_type(mut self, name: impl Into<String>) -> Self {
+        self.keep_precision_of_types.push(name.into());
+        self
+    }
+
+    /// By default a format that rounds leaves alone the weights of an `Embedding`, those of a
+    /// type whose name ends in `Norm`, and the input and output projections, which are known by
+    /// names such as `proj_in` and `lm_head`. With `false`, only what you name is exempt.
+    #[must_use]
+    pub fn with_default_exemptions(self, default_exemptions: bool) -> Self {
+        Self { default_exemptions, ..self }
     }
 }
 

@@ -5,14 +5,15 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use burn::module::{Module, ParamId};
-use burn_backend::tensor::FloatTensor;
-use burn_backend::{Backend, TensorMetadata, read_sync};
+use burn_backend::{
+    Backend, ExecutionError, TensorData, TensorMetadata, TensorPrimitive, read_sync,
+};
 
 use super::inventory::{Holds, Inventory};
-use super::walk::{map_weights, try_map_weights};
-use crate::backend::{Lazy, Repr, Resident};
+use super::walk::{Primitive, map_weights, try_map_weights};
+use crate::backend::{Lazy, QuantizedRepr, QuantizedResident, Repr, Resident};
 use crate::runtime::{Axes, Keeper, ModelClaim, Runtime, Weight, arrange};
-use crate::{Error, OffloadBackend, OffloadTensor, Refused};
+use crate::{Error, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, Refused};
 
 /// Puts every float weight on the host, one at a time, with tied ones stored once. `on_progress`
 /// is told of the elements that were not there already. On failure the model is still whole.
@@ -25,7 +26,7 @@ pub(super) fn move_to_host<B: Backend, M: Module<OffloadBackend<B>>>(
     let on_device = inventory
         .0
         .iter()
-        .filter(|it| it.is_offloadable && !matches!(it.holds, Holds::HostWeight(_)));
+        .filter(|it| it.form.is_some() && !matches!(it.holds, Holds::HostWeight(_)));
     let mut keeper = runtime.keeper(on_device.map(|it| it.shape.num_elements() as u64).sum());
     let ids: HashMap<_, _> = inventory.0.into_iter().map(|it| (it.path, it.id)).collect();
     let mut stored: HashMap<ParamId, Vec<Arc<Weight<B>>>> = HashMap::new();
@@ -35,19 +36,36 @@ pub(super) fn move_to_host<B: Backend, M: Module<OffloadBackend<B>>>(
         if elements == 0 {
             return Ok(tensor.clone());
         }
-        if tensor.as_lazy().is_none() {
+        if Lazy::within(tensor).is_none() {
             on_progress(elements);
         }
-        let (weight, axes) = host_copy(&mut keeper, runtime.device(), path, tensor)?;
+        let lazy = match tensor {
+            TensorPrimitive::Float(float) => host_copy(&mut keeper, runtime.device(), path, float)?,
+            TensorPrimitive::QFloat(quantized) => match &quantized.0 {
+                QuantizedRepr::Lazy(lazy) => (**lazy).clone(),
+                QuantizedRepr::Resident(it) => {
+                    let data = it
+                        .can_move
+                        .then(|| read(path, B::q_into_data(it.inner.clone())))
+                        .transpose()?;
+                    let Some(data) = data.filter(|data| keeper.takes(data)) else {
+                        return Ok(
+                            QuantizedResident { can_move: false, ..it.clone() }.into_primitive()
+                        );
+                    };
+                    keep(&mut keeper, runtime.device(), path, &data, Axes::default())?
+                }
+            },
+        };
         // An id says that weights were tied once. Only their bytes say that they still are.
         let namesakes = stored.entry(ids[path]).or_default();
         for other in namesakes.iter() {
-            if other.host().equals(weight.host()).map_err(Error::load)? {
-                return Ok(OffloadTensor::lazy(Lazy::new(other.clone(), axes)));
+            if other.host().equals(lazy.weight.host()).map_err(Error::load)? {
+                return Ok(Lazy { weight: other.clone(), ..lazy }.into_primitive());
             }
         }
-        namesakes.push(weight.clone());
-        Ok(OffloadTensor::lazy(Lazy::new(weight, axes)))
+        namesakes.push(lazy.weight.clone());
+        Ok(lazy.into_primitive())
     })
 }
 
@@ -56,10 +74,10 @@ fn host_copy<B: Backend>(
     device: &B::Device,
     path: &str,
     tensor: &OffloadTensor<B>,
-) -> Result<(Arc<Weight<B>>, Axes), Error> {
+) -> Result<Lazy<B>, Error> {
     let (data, axes) = match &tensor.0 {
         Repr::Lazy(lazy) if lazy.views.is_empty() => {
-            return Ok((lazy.weight.clone(), lazy.axes.clone()));
+            return Ok(Lazy::new(lazy.weight.clone(), lazy.axes.clone()));
         }
         Repr::Lazy(lazy) => (lazy.to_data().map_err(Error::load)?, Axes::default()),
         Repr::Resident(Resident { inner, axes, .. }) => {
@@ -67,13 +85,27 @@ fn host_copy<B: Backend>(
                 Some(order) => B::float_permute(inner.clone(), &order),
                 None => inner.clone(),
             };
-            let data = read_sync(B::float_into_data(as_stored))
-                .map_err(|cause| Error::device(format_args!("reading `{path}` failed: {cause}")))?;
-            (data, axes.clone())
+            (read(path, B::float_into_data(as_stored))?, axes.clone())
         }
     };
-    let weight = Weight::new(keeper.keep(&format!("`{path}`"), &data)?, device);
-    Ok((Arc::new(weight), axes))
+    keep(keeper, device, path, &data, axes)
+}
+
+fn read(
+    path: &str,
+    data: impl Future<Output = Result<TensorData, ExecutionError>>,
+) -> Result<TensorData, Error> {
+    read_sync(data).map_err(|cause| Error::device(format_args!("reading `{path}` failed: {cause}")))
+}
+
+fn keep<B: Backend>(
+    keeper: &mut Keeper,
+    device: &B::Device,
+    path: &str,
+    data: &TensorData,
+    axes: Axes,
+) -> Result<Lazy<B>, Error> {
+    Ok(Lazy::new(Arc::new(Weight::new(keeper.keep(&format!("`{path}`"), data)?, device)), axes))
 }
 
 /// Makes ordinary tensors of the weights that no group has taken, and ties their life to `claim`.
@@ -83,14 +115,30 @@ pub(super) fn keep_the_rest<B: Backend, M: Module<OffloadBackend<B>>>(
     has_matrices: bool,
 ) -> Result<M, Refused<M>> {
     let mut uploads = Uploads::default();
-    try_map_weights(model, |_, tensor| match tensor.as_lazy() {
-        Some(lazy) if lazy.weight.home().is_none() => {
-            // A vector may be a running statistic, which clones that were never offloaded share.
-            let claim = (lazy.shape.num_dims() > 1 || !has_matrices).then(|| claim.clone());
-            uploads.resident(lazy, claim)
+    try_map_weights(model, |_, tensor| {
+        // A vector may be a running statistic, which clones that were never offloaded share.
+        let claim = (tensor.rank() > 1 || !has_matrices).then(|| claim.clone());
+        match Lazy::within(tensor) {
+            Some(lazy) if lazy.weight.home().is_none() => uploads.resident(lazy, claim),
+            Some(_) => Ok(tensor.clone()),
+            None => Ok(with_claim(tensor, claim)),
         }
-        _ => Ok(tensor.clone()),
     })
+}
+
+fn with_claim<B: Backend>(
+    tensor: &Primitive<B>,
+    claim: Option<Arc<ModelClaim<B>>>,
+) -> Primitive<B> {
+    let mut tensor = tensor.clone();
+    match &mut tensor {
+        TensorPrimitive::Float(OffloadTensor(Repr::Resident(it))) => it.claim = claim,
+        TensorPrimitive::QFloat(OffloadQuantizedTensor(QuantizedRepr::Resident(it))) => {
+            it.claim = claim
+        }
+        _ => {}
+    }
+    tensor
 }
 
 pub(crate) fn restore<B: Backend, M: Module<OffloadBackend<B>>>(
@@ -98,9 +146,9 @@ pub(crate) fn restore<B: Backend, M: Module<OffloadBackend<B>>>(
     model: M,
 ) -> Result<M, Refused<M>> {
     let mut sizes = HashMap::new();
-    let model = map_weights(model, |_, tensor: OffloadTensor<B>| {
-        if let Some(Lazy { weight, .. }) = tensor.as_lazy() {
-            sizes.insert(Arc::as_ptr(weight), weight.host().layout().device_bytes());
+    let model = map_weights(model, |_, tensor: Primitive<B>| {
+        if let Some(Lazy { weight, .. }) = Lazy::within(&tensor) {
+            sizes.insert(Arc::as_ptr(weight), weight.host().form().ordinary_bytes().1);
         }
         tensor
     });
@@ -108,18 +156,16 @@ pub(crate) fn restore<B: Backend, M: Module<OffloadBackend<B>>>(
         return Err(Refused::new(error, model));
     }
     let mut uploads = Uploads::default();
-    try_map_weights(model, |_, tensor| match &tensor.0 {
-        Repr::Lazy(lazy) => uploads.resident(lazy, None),
-        Repr::Resident(it) => {
-            Ok(OffloadTensor(Repr::Resident(Resident { claim: None, ..it.clone() })))
-        }
+    try_map_weights(model, |_, tensor| match Lazy::within(tensor) {
+        Some(lazy) => uploads.resident(lazy, None),
+        None => Ok(with_claim(tensor, None)),
     })
 }
 
 /// Uploads each weight once, however many parameters share it.
 struct Uploads<B: Backend> {
     /// Holding the weight keeps its address from being reused.
-    by_address: HashMap<usize, (Arc<Weight<B>>, FloatTensor<B>)>,
+    by_address: HashMap<usize, (Arc<Weight<B>>, TensorPrimitive<B>)>,
 }
 
 impl<B: Backend> Default for Uploads<B> {
@@ -133,7 +179,7 @@ impl<B: Backend> Uploads<B> {
         &mut self,
         lazy: &Lazy<B>,
         claim: Option<Arc<ModelClaim<B>>>,
-    ) -> Result<OffloadTensor<B>, Error> {
+    ) -> Result<Primitive<B>, Error> {
         let Lazy { weight, device, .. } = lazy;
         let (_, stored) = match self.by_address.entry(Arc::as_ptr(weight).addr()) {
             Entry::Occupied(uploaded) => uploaded.into_mut(),
@@ -144,9 +190,17 @@ impl<B: Backend> Uploads<B> {
                 entry.insert((weight.clone(), uploaded.map_err(Error::load)?))
             }
         };
-        let stored = B::float_to_device(stored.clone(), device);
-        let inner = lazy.replay(arrange::<B>(stored, &lazy.axes));
-        let axes = if lazy.views.is_empty() { lazy.axes.clone() } else { Axes::default() };
-        Ok(OffloadTensor(Repr::Resident(Resident { inner, axes, claim, origin: lazy.origin() })))
+        Ok(match lazy.replay(arrange::<B>(stored.clone(), &lazy.axes)) {
+            TensorPrimitive::Float(inner) => {
+                let inner = B::float_to_device(inner, device);
+                let axes = if lazy.views.is_empty() { lazy.axes.clone() } else { Axes::default() };
+                let resident = Resident { inner, axes, claim, origin: lazy.origin() };
+                TensorPrimitive::Float(OffloadTensor(Repr::Resident(resident)))
+            }
+            TensorPrimitive::QFloat(inner) => {
+                let (inner, can_move) = (B::q_to_device(inner, device), lazy.views.is_empty());
+                QuantizedResident { inner, can_move, claim }.into_primitive()
+            }
+        })
     }
 }

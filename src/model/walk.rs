@@ -4,7 +4,10 @@ use burn::module::{Module, ModuleMapper, Param};
 use burn_backend::{Backend, TensorPrimitive};
 use burn_tensor::Tensor;
 
-use crate::{Error, OffloadBackend, OffloadTensor, Refused};
+use crate::{Error, OffloadBackend, Refused};
+
+/// A float weight, which may be quantized.
+pub(super) type Primitive<B> = TensorPrimitive<OffloadBackend<B>>;
 
 #[derive(Default)]
 pub(super) struct Position {
@@ -36,6 +39,12 @@ impl Position {
         fields.map(|(name, _)| &**name).collect::<Vec<_>>().join(".")
     }
 
+    /// Of each module on the way, outermost first. Lists and tuples have none.
+    pub fn types(&self) -> Vec<Option<String>> {
+        let name = |(_, container): &(_, String)| Some(container.split_once(':')?.1.to_owned());
+        self.steps.iter().map(name).collect()
+    }
+
     pub fn is_in(&self, container: &str) -> bool {
         self.steps.last().is_some_and(|step| step.1 == container)
     }
@@ -49,7 +58,7 @@ impl Position {
 /// initialised one at a time on the way.
 pub(super) fn map_weights<B: Backend, M: Module<OffloadBackend<B>>>(
     model: M,
-    change: impl FnMut(&str, OffloadTensor<B>) -> OffloadTensor<B>,
+    change: impl FnMut(&str, Primitive<B>) -> Primitive<B>,
 ) -> M {
     model.map(&mut WeightMapper { position: Position::default(), change })
 }
@@ -57,7 +66,7 @@ pub(super) fn map_weights<B: Backend, M: Module<OffloadBackend<B>>>(
 /// Like [`map_weights`]. After a failure the other weights stay as they are, so the model is whole.
 pub(super) fn try_map_weights<B: Backend, M: Module<OffloadBackend<B>>>(
     model: M,
-    mut change: impl FnMut(&str, &OffloadTensor<B>) -> Result<OffloadTensor<B>, Error>,
+    mut change: impl FnMut(&str, &Primitive<B>) -> Result<Primitive<B>, Error>,
 ) -> Result<M, Refused<M>> {
     let mut failure = None;
     let model = map_weights(model, |path, tensor| match failure {
@@ -78,7 +87,7 @@ struct WeightMapper<F> {
 impl<B, F> ModuleMapper<OffloadBackend<B>> for WeightMapper<F>
 where
     B: Backend,
-    F: FnMut(&str, OffloadTensor<B>) -> OffloadTensor<B>,
+    F: FnMut(&str, Primitive<B>) -> Primitive<B>,
 {
     fn enter_module(&mut self, name: &str, container: &str) {
         self.position.enter(name, container);
@@ -92,13 +101,7 @@ where
         &mut self,
         param: Param<Tensor<OffloadBackend<B>, D>>,
     ) -> Param<Tensor<OffloadBackend<B>, D>> {
-        param.map(|tensor| {
-            Tensor::from_primitive(match tensor.into_primitive() {
-                TensorPrimitive::Float(float) => {
-                    TensorPrimitive::Float((self.change)(&self.position.path(), float))
-                }
-                quantized => quantized,
-            })
-        })
+        let path = self.position.path();
+        param.map(|tensor| Tensor::from_primitive((self.change)(&path, tensor.into_primitive())))
     }
 }

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use burn_backend::tensor::FloatTensor;
-use burn_backend::{Backend, StreamId};
+use burn_backend::{Backend, StreamId, TensorPrimitive};
 
 use super::trace::Lane;
 use super::workers::{CopyJob, Event};
@@ -147,5 +146,5 @@ pub(super) struct HeldBlock<B: Backend> {
     pub bytes: u64,
     /// The tensors made so far over a block that one group owns, by offset and axes. Reusing
     /// them spares Fusion an op that introduces the weight, so it runs as if never offloaded.
-    pub tensors: Vec<(u64, Axes, FloatTensor<B>)>,
+    pub tensors: Vec<(u64, Axes, TensorPrimitive<B>)>,
 }

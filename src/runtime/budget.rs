@@ -79,10 +79,10 @@ impl Budget {
     }
 
     /// The share of the groups. `lean` is the least that streams well.
-    pub fn for_groups(&self, kept_bytes: u64, lean: u64) -> u64 {
+    pub fn for_groups(&self, set_aside: u64, lean: u64) -> u64 {
         let bytes = match self.fixed {
-            Some(fixed) => fixed.saturating_sub(kept_bytes),
-            None => self.granted.saturating_sub(kept_bytes).max(lean),
+            Some(fixed) => fixed.saturating_sub(set_aside),
+            None => self.granted.saturating_sub(set_aside).max(lean),
         };
         bytes.min(self.ceiling)
     }

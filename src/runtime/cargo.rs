@@ -30,7 +30,7 @@ pub(super) enum Cache {
 
 impl Item {
     pub fn bytes(&self) -> u64 {
-        self.weight.layout().padded_bytes() as u64
+        self.weight.form().len() as u64
     }
 
     pub fn pages(&self) -> Option<Arc<Pages>> {

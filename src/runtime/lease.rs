@@ -5,8 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use burn_backend::tensor::FloatTensor;
-use burn_backend::{Backend, StreamId};
+use burn_backend::{Backend, StreamId, TensorPrimitive};
 use parking_lot::MutexGuard;
 
 use super::models::GroupClaim;
@@ -42,6 +41,7 @@ pub(crate) struct Lease<B: Backend> {
     claims: Vec<Arc<GroupClaim<B>>>,
     groups: Vec<GroupId>,
     stream: Stream,
+    scratch_bytes: u64,
     asked: Duration,
     ready: Duration,
     pub is_for_large_product: bool,
@@ -49,7 +49,7 @@ pub(crate) struct Lease<B: Backend> {
 
 /// Where a requested tensor comes from.
 enum Source<B: Backend> {
-    Made(FloatTensor<B>),
+    Made(TensorPrimitive<B>),
     Block { block: Arc<dyn Block<B>>, offset: u64 },
 }
 
@@ -59,7 +59,7 @@ impl<B: Backend> Lease<B> {
     /// # Panics
     ///
     /// If the device fails or is full, since an op has no other way to say so.
-    pub fn take(requests: &[Request<B>], input_bytes: u64) -> (Self, Vec<FloatTensor<B>>) {
+    pub fn take(requests: &[Request<B>], input_bytes: u64) -> (Self, Vec<TensorPrimitive<B>>) {
         Self::try_take(requests, input_bytes).unwrap_or_else(|fault| {
             let paths: Vec<_> = requests.iter().map(|request| &*request.home.path).collect();
             panic!("could not bring `{}` onto the device: {fault}", paths.join("`, `"))
@@ -69,7 +69,7 @@ impl<B: Backend> Lease<B> {
     fn try_take(
         requests: &[Request<B>],
         input_bytes: u64,
-    ) -> Result<(Self, Vec<FloatTensor<B>>), Fault> {
+    ) -> Result<(Self, Vec<TensorPrimitive<B>>), Fault> {
         let runtime = requests[0].home.runtime();
         let (mut claims, mut groups) = (Vec::new(), Vec::new());
         for claim in requests.iter().map(|request| &request.home.group) {
@@ -92,7 +92,11 @@ impl<B: Backend> Lease<B> {
             state.engine.review(stream, runtime.workers.now())
         });
         runtime.wait_for_company(&mut state, &mut turn, stream, &groups);
+        let scratch_bytes = requests.iter().map(|request| request.home.scratch_bytes).sum();
+        runtime.make_room_to_expand(&mut state, &groups, scratch_bytes, turn.is_some());
         let grant = runtime.admit(&mut state, stream, &groups, turn.is_some())?;
+        state.scratch.in_use += scratch_bytes;
+        state.note_peak();
         let site_of = |request: &Request<B>| {
             let index = groups.iter().position(|&group| group == request.home.group.id);
             grant.sites[index.expect("every request's group was asked for")]
@@ -113,8 +117,15 @@ impl<B: Backend> Lease<B> {
 
         LEASES_HELD.set(LEASES_HELD.get() + 1);
         let asked = runtime.workers.now();
-        let mut lease =
-            Self { claims, groups, stream, asked, ready: asked, is_for_large_product: false };
+        let mut lease = Self {
+            claims,
+            groups,
+            stream,
+            scratch_bytes,
+            asked,
+            ready: asked,
+            is_for_large_product: false,
+        };
         runtime.workers.wait(FenceId::default(), grant.ready_after)?;
         lease.ready = runtime.workers.now();
 
@@ -123,8 +134,9 @@ impl<B: Backend> Lease<B> {
                 Source::<B>::Made(tensor) => return tensor,
                 Source::Block { block, offset } => (block, offset),
             };
-            let tensor = block.tensor(offset, &request.home.layout, request.axes);
-            if !in_window && let Some(held) = runtime.state.lock().blocks.get_mut(&site.block) {
+            let tensor = block.tensor(offset, &request.home.form, request.axes);
+            let stays = !in_window && request.home.form.codec().is_none();
+            if stays && let Some(held) = runtime.state.lock().blocks.get_mut(&site.block) {
                 held.tensors.push((offset, request.axes.clone(), tensor.clone()));
             }
             tensor
@@ -143,6 +155,7 @@ impl<B: Backend> Drop for Lease<B> {
         let runtime = self.runtime();
         let state = &mut *runtime.state.lock();
         state.engine.release(self.stream, &self.groups, self.ready, runtime.workers.now());
+        state.scratch.in_use -= self.scratch_bytes;
         state.note_stall(self.stream, self.groups[0], self.asked..self.ready);
         // Fusion skips drops on a panicking thread, so then this is left to the next op.
         if !std::thread::panicking() {

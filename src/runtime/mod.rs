@@ -10,6 +10,7 @@ mod cargo;
 mod lease;
 mod models;
 mod reporting;
+mod scratch;
 mod staging;
 mod supply;
 mod trace;
@@ -19,11 +20,11 @@ mod workers;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use burn_backend::Backend;
+use burn_backend::{Backend, DType, get_device_settings};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 pub(crate) use crate::engine::GroupSpec;
-pub(crate) use crate::storage::{Axes, Keeper, Layout, Padding, View};
+pub(crate) use crate::storage::{Axes, Form, Keeper, Layout, Padding, View};
 pub(crate) use crate::transport::arrange;
 pub(crate) use lease::{Lease, Request};
 pub(crate) use models::{Commitments, GroupContents, ModelClaim, ModelContents};
@@ -37,6 +38,7 @@ use actions::HeldBlock;
 use budget::Budget;
 use models::{GroupRecord, ModelRecord};
 use reporting::Totals;
+use scratch::Scratch;
 use supply::Supply;
 use trace::Trace;
 use workers::Workers;
@@ -65,6 +67,7 @@ struct State<B: Backend> {
     models: BTreeMap<ModelId, ModelRecord>,
     /// The weights of all models that never leave the device.
     kept_bytes: u64,
+    scratch: Scratch,
     totals: Totals,
     trace: Option<Trace>,
     /// A failure that came to light outside any op. The next op reports it.
@@ -72,9 +75,17 @@ struct State<B: Backend> {
 }
 
 impl<B: Backend> State<B> {
+    fn weight_bytes(&self) -> u64 {
+        self.kept_bytes + self.block_bytes + self.scratch.in_use
+    }
+
     fn note_peak(&mut self) {
-        let peak = &mut self.totals.peak_weight_bytes;
-        *peak = (*peak).max(self.kept_bytes + self.block_bytes);
+        self.totals.peak_weight_bytes = self.totals.peak_weight_bytes.max(self.weight_bytes());
+    }
+
+    /// The part of the budget that the engine does not get.
+    fn set_aside(&self) -> u64 {
+        self.kept_bytes + self.scratch.reserved
     }
 }
 
@@ -111,6 +122,7 @@ impl<B: Backend> Runtime<B> {
             cached_for_plan: 0,
             models: BTreeMap::new(),
             kept_bytes: 0,
+            scratch: Scratch::default(),
             totals: Totals::default(),
             trace: config.trace.then(Trace::default),
             unreported: None,
@@ -130,6 +142,11 @@ impl<B: Backend> Runtime<B> {
 
     pub fn device(&self) -> &B::Device {
         &self.device
+    }
+
+    /// The type that floats have unless they say otherwise.
+    pub fn float_dtype(&self) -> DType {
+        get_device_settings::<B>(&self.device).float_dtype.into()
     }
 
     pub fn host(&self) -> &Host {
@@ -163,6 +180,7 @@ impl<B: Backend> Runtime<B> {
             let budget = state.budget.with_size(size, self.transport.memory())?;
             state.commitments(budget.fixed()).check()?;
             state.budget = budget;
+            state.reset_scratch();
             self.apply_budget(state);
             Ok::<_, Error>(state.block_bytes > state.engine.budget())
         })?;
@@ -212,9 +230,9 @@ impl<B: Backend> Runtime<B> {
         (!lease::is_held_by_this_thread()).then(|| self.turnstile.lock())
     }
 
-    /// Gives the engine what the budget leaves after the kept weights.
+    /// Gives the engine what the budget leaves after the kept weights and the scratch memory.
     fn apply_budget(&self, state: &mut State<B>) {
-        let bytes = state.budget.for_groups(state.kept_bytes, state.engine.lean_budget());
+        let bytes = state.budget.for_groups(state.set_aside(), state.engine.lean_budget());
         state.engine.set_budget(bytes);
     }
 }

@@ -15,6 +15,8 @@ pub(crate) struct GroupContents<B: Backend> {
     /// Each with its path.
     pub weights: Vec<(String, Arc<Weight<B>>)>,
     pub is_table: bool,
+    /// The most that one op is expected to expand.
+    pub scratch_bytes: u64,
 }
 
 pub(crate) struct ModelContents<B: Backend> {
@@ -23,6 +25,7 @@ pub(crate) struct ModelContents<B: Backend> {
     /// The kept weights' own size, and their size on the device.
     pub kept_data_bytes: u64,
     pub kept_bytes: u64,
+    pub has_native_storage: bool,
 }
 
 pub(super) struct ModelRecord {
@@ -30,11 +33,13 @@ pub(super) struct ModelRecord {
     pub kept_data_bytes: u64,
     pub kept_bytes: u64,
     pub group_count: usize,
+    pub has_native_storage: bool,
 }
 
 pub(super) struct GroupRecord {
     pub model: ModelId,
     pub spec: GroupSpec,
+    pub scratch_bytes: u64,
     pub cargo: Arc<Cargo>,
     /// The size of the inputs that its ops are known to get.
     pub known_input: Option<u64>,
@@ -46,18 +51,23 @@ pub(crate) struct Commitments {
     /// Absent when it is automatic.
     pub budget: Option<u64>,
     pub kept_bytes: u64,
+    pub scratch_bytes: u64,
     /// The size and name of the largest group that is needed whole.
     pub largest: (u64, String),
 }
 
 impl Commitments {
-    pub fn and(&self, kept_bytes: u64, largest: (u64, String)) -> Self {
-        let largest = if largest.0 >= self.largest.0 { largest } else { self.largest.clone() };
-        Self { budget: self.budget, kept_bytes: self.kept_bytes + kept_bytes, largest }
+    pub fn and(&self, kept_bytes: u64, scratch_bytes: u64, largest: (u64, String)) -> Self {
+        Self {
+            budget: self.budget,
+            kept_bytes: self.kept_bytes + kept_bytes,
+            scratch_bytes: self.scratch_bytes.max(scratch_bytes),
+            largest: if largest.0 >= self.largest.0 { largest } else { self.largest.clone() },
+        }
     }
 
     pub fn smallest_budget(&self) -> u64 {
-        self.kept_bytes + self.largest.0
+        self.kept_bytes + self.scratch_bytes + self.largest.0
     }
 
     pub fn check(&self) -> Result<(), Error> {
@@ -68,6 +78,7 @@ impl Commitments {
                     weight: self.largest.1.clone(),
                     weight_bytes: self.largest.0,
                     kept_bytes: self.kept_bytes,
+                    scratch_bytes: self.scratch_bytes,
                     smallest_budget: MemorySize::at_least(self.smallest_budget()),
                 })
             }
@@ -88,7 +99,8 @@ impl<B: Backend> State<B> {
         let needed_whole = self.groups.values().filter(|record| !record.spec.is_table);
         let largest = needed_whole.map(|record| (record.spec.bytes, &record.cargo.name)).max();
         let largest = largest.map(|(bytes, name)| (bytes, name.to_string())).unwrap_or_default();
-        Commitments { budget, kept_bytes: self.kept_bytes, largest }
+        let scratch_bytes = self.groups.values().map(|it| it.scratch_bytes).max().unwrap_or(0);
+        Commitments { budget, kept_bytes: self.kept_bytes, scratch_bytes, largest }
     }
 }
 
@@ -98,18 +110,19 @@ impl<B: Backend> Runtime<B> {
         state.commitments(state.budget.fixed())
     }
 
-    /// Plans for a model as if it alone were looping, in the order of `specs`.
-    pub fn preview(&self, specs: &[GroupSpec], kept_bytes: u64) -> Preview {
+    /// Plans for a model as if it alone were looping, in the order of `specs`. `joined` is what
+    /// the budget must cover with it.
+    pub fn preview(&self, specs: &[GroupSpec], joined: &Commitments) -> Preview {
         let state = self.state.lock();
         let held = state.kept_bytes + state.block_bytes;
         let prospect = state.budget.prospect(self.transport.memory(), held);
-        let kept_bytes = kept_bytes + state.kept_bytes;
+        let set_aside = joined.kept_bytes + joined.scratch_bytes;
         let mut engine = Engine::new(0, state.engine.streaming());
         drop(state);
 
         let groups = engine.add_model(ModelId(0), specs);
-        let budget_bytes = prospect.unwrap_or(kept_bytes + engine.lean_budget());
-        engine.set_budget(budget_bytes.saturating_sub(kept_bytes));
+        let budget_bytes = prospect.unwrap_or(set_aside + engine.lean_budget());
+        engine.set_budget(budget_bytes.saturating_sub(set_aside));
         let resident = groups.into_iter().map(|group| engine.is_resident(group)).collect();
         Preview { budget_bytes, window_bytes: engine.window_bytes(), resident }
     }
@@ -122,10 +135,13 @@ impl<B: Backend> Runtime<B> {
         let (specs, cargoes): (Vec<_>, Vec<_>) = model.groups.iter().map(pack).unzip();
         let needed_whole = std::iter::zip(&specs, &model.groups).filter(|(spec, _)| !spec.is_table);
         let largest = needed_whole.map(|(spec, group)| (spec.bytes, group.name.clone())).max();
+        let scratch_bytes = model.groups.iter().map(|it| it.scratch_bytes).max().unwrap_or(0);
 
         let (id, groups) = self.between_ops(|state| {
             let commitments = state.commitments(state.budget.fixed());
-            commitments.and(model.kept_bytes, largest.unwrap_or_default()).check()?;
+            commitments
+                .and(model.kept_bytes, scratch_bytes, largest.unwrap_or_default())
+                .check()?;
             state.totals.models += 1;
             let id = ModelId(state.totals.models);
             let record = ModelRecord {
@@ -133,14 +149,21 @@ impl<B: Backend> Runtime<B> {
                 kept_data_bytes: model.kept_data_bytes,
                 kept_bytes: model.kept_bytes,
                 group_count: specs.len(),
+                has_native_storage: model.has_native_storage,
             };
             state.models.insert(id, record);
             let groups = state.engine.add_model(id, &specs);
-            for ((&group, &spec), cargo) in groups.iter().zip(&specs).zip(&cargoes) {
-                let record =
-                    GroupRecord { model: id, spec, cargo: cargo.clone(), known_input: None };
+            for (index, &group) in groups.iter().enumerate() {
+                let record = GroupRecord {
+                    model: id,
+                    spec: specs[index],
+                    scratch_bytes: model.groups[index].scratch_bytes,
+                    cargo: cargoes[index].clone(),
+                    known_input: None,
+                };
                 state.groups.insert(group, record);
             }
+            state.reset_scratch();
             state.kept_bytes += model.kept_bytes;
             if state.groups.values().map(|it| it.cargo.bytes()).sum::<u64>()
                 > self.host.ledger.capacity()
@@ -157,8 +180,9 @@ impl<B: Backend> Runtime<B> {
         for ((id, contents), cargo) in groups.into_iter().zip(model.groups).zip(cargoes) {
             let group = Arc::new(GroupClaim { model: claim.clone(), id });
             for ((path, weight), item) in contents.weights.into_iter().zip(&cargo.items) {
-                let layout = item.weight.layout().clone();
-                weight.settle(Home { group: group.clone(), offset: item.offset, layout, path });
+                let (form, offset) = (item.weight.form().clone(), item.offset);
+                let scratch_bytes = form.scratch_bytes(self.float_dtype());
+                weight.settle(Home { group: group.clone(), offset, form, scratch_bytes, path });
             }
         }
         Ok(claim)
@@ -180,7 +204,7 @@ fn pack<B: Backend>(group: &GroupContents<B>) -> (GroupSpec, Arc<Cargo>) {
     let mut bytes = 0;
     let mut place = |weight: &Weight<B>| {
         let offset = bytes;
-        bytes += weight.host().layout().device_bytes();
+        bytes += weight.host().form().device_bytes();
         Arc::new(Item { offset, weight: weight.host().clone(), cache: Default::default() })
     };
     let items = group.weights.iter().map(|(_, weight)| place(weight)).collect();
@@ -198,6 +222,7 @@ impl<B: Backend> Drop for ModelClaim<B> {
     fn drop(&mut self) {
         self.runtime.clean_up(|state| {
             state.kept_bytes -= state.models.remove(&self.id).map_or(0, |model| model.kept_bytes);
+            state.reset_scratch();
             self.runtime.apply_budget(state);
             self.runtime.carry_out_quietly(state);
         });

@@ -45,11 +45,14 @@ impl<B: Backend> Runtime<B> {
         let mut report = Report {
             transport: self.transport.kind(),
             model_bytes: sum(|model| model.model_bytes),
-            budget_bytes: state.kept_bytes + engine.budget(),
-            weight_bytes: state.kept_bytes + state.block_bytes,
+            stored_bytes: sum(|model| model.stored_bytes),
+            saturated_values: sum(|model| model.saturated_values),
+            budget_bytes: state.set_aside() + engine.budget(),
+            weight_bytes: state.weight_bytes(),
             peak_weight_bytes: totals.peak_weight_bytes,
             kept_bytes: state.kept_bytes,
             resident_bytes: sum(|model| model.resident_bytes),
+            scratch_bytes: state.scratch.reserved,
             window_bytes: engine.window_bytes(),
             host_bytes: sum(|model| model.host_bytes),
             host_budget_bytes: self.host.budget,
@@ -67,7 +70,7 @@ impl<B: Backend> Runtime<B> {
             prefetch_misses: counters.misses,
             wrong_guesses: counters.wrong_guesses,
             wasted_transfers: counters.wasted_copies,
-            over_budget_allocations: counters.overflows,
+            over_budget_allocations: counters.overflows + state.scratch.overflows,
             temporary_copies: totals.temporary_copies,
             plans: counters.plans,
             stall_seconds: totals.stall.as_secs_f64(),
@@ -95,7 +98,8 @@ impl<B: Backend> Runtime<B> {
         streaming: Streaming,
         tiers: &Tiers,
     ) -> String {
-        let all_weights = MemorySize::at_least(report.kept_bytes + self.group_bytes());
+        let set_aside = report.kept_bytes + report.scratch_bytes;
+        let all_weights = MemorySize::at_least(set_aside + self.group_bytes());
         if report.models.iter().all(|model| model.offloaded_bytes == 0) {
             return "Compute limits the run: every weight stays on the device.".to_owned();
         }
@@ -114,16 +118,22 @@ impl<B: Backend> Runtime<B> {
         if outlook.step().as_secs_f64() <= COMPUTE_BOUND * compute {
             return "Compute limits the run: a larger budget would gain little.".to_owned();
         }
+        let advice = match 2 * tiers.packable > tiers.streamed {
+            true => {
+                " Lossless packing (`StorageFormat::Lossless`) would move fewer bytes for the same numbers."
+            }
+            false => "",
+        };
         if tiers.reads_every_step {
             let enough = MemorySize::at_least(tiers.streamed + Host::LARGEST_WORKSPACE);
             return format!(
-                "Reading from disk limits the run. A host budget of {enough} would end that."
+                "Reading from disk limits the run. A host budget of {enough} would end that.{advice}"
             );
         }
-        let for_groups = outlook.budget_for(COMPUTE_BOUND, report.budget_bytes - report.kept_bytes);
+        let for_groups = outlook.budget_for(COMPUTE_BOUND, report.budget_bytes - set_aside);
         format!(
-            "The link limits the run. A budget of {} would bring a step to about {:.1} ms.",
-            MemorySize::at_least(report.kept_bytes + for_groups),
+            "The link limits the run. A budget of {} would bring a step to about {:.1} ms.{advice}",
+            MemorySize::at_least(set_aside + for_groups),
             compute * 1e3
         )
     }
@@ -139,6 +149,8 @@ impl<B: Backend> State<B> {
         let mut report = ModelReport {
             name: model.name.clone(),
             model_bytes: model.kept_data_bytes,
+            stored_bytes: model.kept_data_bytes,
+            saturated_values: 0,
             kept_bytes: model.kept_bytes,
             resident_bytes: 0,
             offloaded_bytes: 0,
@@ -147,7 +159,9 @@ impl<B: Backend> State<B> {
         };
         for (&group, record) in self.groups.iter().filter(|(_, record)| record.model == id) {
             for item in &record.cargo.items {
-                report.model_bytes += item.weight.layout().data_bytes() as u64;
+                report.model_bytes += item.weight.form().ordinary_bytes().0;
+                report.stored_bytes += item.weight.form().stored_bytes();
+                report.saturated_values += item.weight.saturated;
                 report.host_bytes += item.pages().map_or(0, |_| item.bytes());
             }
             report.groups += 1;
@@ -174,6 +188,10 @@ impl<B: Backend> State<B> {
             }
             if self.engine.is_in_cycle(id) && !self.engine.is_resident(id) {
                 tiers.streamed += item.bytes();
+                let is_native = self.models[&self.groups[&id].model].has_native_storage;
+                if is_native && item.weight.suits_lossless_packing() {
+                    tiers.packable += item.bytes();
+                }
                 tiers.reads_every_step |= pages.is_none() && !self.groups[&id].cargo.is_cached();
             }
         }
@@ -189,5 +207,7 @@ struct Tiers {
     spilled: u64,
     /// The weights that every step brings in.
     streamed: u64,
+    /// The part of them that lossless packing would shrink.
+    packable: u64,
     reads_every_step: bool,
 }

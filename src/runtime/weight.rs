@@ -3,21 +3,21 @@
 use std::io;
 use std::sync::{Arc, OnceLock};
 
-use burn_backend::Backend;
-use burn_backend::tensor::FloatTensor;
+use burn_backend::{Backend, TensorPrimitive};
 use parking_lot::Mutex;
 
 use super::Runtime;
 use super::models::GroupClaim;
-use crate::storage::{Axes, HostWeight, Layout};
-use crate::transport::arrange;
+use crate::storage::{Axes, Form, HostWeight};
+use crate::transport::{arrange, upload};
 
 /// A weight's place in a runtime.
 pub(crate) struct Home<B: Backend> {
     pub(super) group: Arc<GroupClaim<B>>,
     /// From the start of the group.
     pub(super) offset: u64,
-    pub(super) layout: Layout,
+    pub(super) form: Form,
+    pub(super) scratch_bytes: u64,
     pub path: String,
 }
 
@@ -37,6 +37,10 @@ impl<B: Backend> Home<B> {
 
     /// Whether fetching `bytes` of rows on the host beats bringing the weight's group in.
     pub fn prefers_lookup(&self, bytes: u64) -> bool {
+        // On the device, a packed table would be expanded whole for each lookup.
+        if self.form.codec().is_some() {
+            return true;
+        }
         let runtime = self.runtime();
         let mut state = runtime.state.lock();
         let group_bytes = state.groups[&self.group.id].spec.bytes;
@@ -63,7 +67,7 @@ pub(crate) struct Weight<B: Backend> {
     home: OnceLock<Home<B>>,
     /// A tensor that is loaded but joins no model, such as a plain field, becomes an ordinary
     /// resident one when it is first used.
-    homeless_copy: Mutex<Option<FloatTensor<B>>>,
+    homeless_copy: Mutex<Option<TensorPrimitive<B>>>,
 }
 
 impl<B: Backend> Weight<B> {
@@ -95,12 +99,12 @@ impl<B: Backend> Weight<B> {
     }
 
     /// An ordinary tensor with the weight's values, as stored.
-    pub fn upload(&self, device: &B::Device) -> io::Result<FloatTensor<B>> {
-        Ok(B::float_from_data(self.host.to_data()?, device))
+    pub fn upload(&self, device: &B::Device) -> io::Result<TensorPrimitive<B>> {
+        Ok(upload(self.host.to_data()?, device))
     }
 
     /// For an op that the runtime cannot serve: the weight has no home, or has been moved.
-    pub fn upload_for_op(&self, device: &B::Device, axes: &Axes) -> FloatTensor<B> {
+    pub fn upload_for_op(&self, device: &B::Device, axes: &Axes) -> TensorPrimitive<B> {
         let upload = || {
             let uploaded = self.upload(device);
             uploaded.unwrap_or_else(|error| {

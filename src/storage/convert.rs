@@ -5,43 +5,68 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 /// Elements go through `f32` this many at a time, which stays in the nearest cache.
-const BATCH: usize = 1024;
+pub(super) const BATCH: usize = 1024;
 
 /// `from` and `to` must hold the same number of elements.
 pub(super) fn convert(from: &[u8], from_type: DType, to: &mut [u8], to_type: DType) {
     if from_type == to_type {
         return to.copy_from_slice(from);
     }
-    let (mut wide, mut halves) = ([0.0; BATCH], [f16::ZERO; BATCH]);
+    let mut wide = [0.0; BATCH];
     let batches = from.chunks(BATCH * from_type.size()).zip(to.chunks_mut(BATCH * to_type.size()));
     for (from, to) in batches {
-        let count = from.len() / from_type.size();
-        let (wide, halves) = (&mut wide[..count], &mut halves[..count]);
-        match from_type {
-            DType::BF16 => decode(from, wide, |[low, high]| f32::from_le_bytes([0, 0, low, high])),
-            DType::F16 => {
-                decode(from, halves, f16::from_le_bytes);
-                halves.convert_to_f32_slice(wide);
-            }
-            DType::F64 => decode(from, wide, |bytes| f64::from_le_bytes(bytes) as f32),
-            _ => decode(from, wide, f32::from_le_bytes),
-        }
-        match to_type {
-            DType::BF16 => encode(wide, to, |value| bf16::from_f32(value).to_le_bytes()),
-            DType::F16 => {
-                halves.convert_from_f32_slice(wide);
-                encode(halves, to, f16::to_le_bytes);
-            }
-            DType::F64 => encode(wide, to, |value| f64::from(value).to_le_bytes()),
-            _ => encode(wide, to, f32::to_le_bytes),
-        }
+        let wide = &mut wide[..from.len() / from_type.size()];
+        widen(from, from_type, wide);
+        narrow(wide, to, to_type);
     }
 }
 
-fn decode<T, const N: usize>(from: &[u8], to: &mut [T], value_of: impl Fn([u8; N]) -> T) {
+/// For at most a batch.
+pub(super) fn widen(from: &[u8], dtype: DType, wide: &mut [f32]) {
+    match dtype {
+        DType::BF16 => {
+            decode(from, wide, |bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16));
+        }
+        DType::F16 => {
+            let halves = &mut [f16::ZERO; BATCH][..wide.len()];
+            decode(from, halves, f16::from_le_bytes);
+            halves.convert_to_f32_slice(wide);
+        }
+        DType::F64 => decode(from, wide, |bytes| f64::from_le_bytes(bytes) as f32),
+        _ => decode(from, wide, f32::from_le_bytes),
+    }
+}
+
+/// For at most a batch.
+pub(super) fn narrow(wide: &[f32], to: &mut [u8], dtype: DType) {
+    match dtype {
+        DType::BF16 => encode(wide, to, |value| bf16::from_f32(value).to_le_bytes()),
+        DType::F16 => {
+            let halves = &mut [f16::ZERO; BATCH][..wide.len()];
+            halves.convert_from_f32_slice(wide);
+            encode(halves, to, f16::to_le_bytes);
+        }
+        DType::F64 => encode(wide, to, |value| f64::from(value).to_le_bytes()),
+        _ => encode(wide, to, f32::to_le_bytes),
+    }
+}
+
+/// Stops at the end of the shorter side.
+#[inline]
+pub(super) fn decode<T, const N: usize>(
+    from: &[u8],
+    to: &mut [T],
+    value_of: impl Fn([u8; N]) -> T,
+) {
     from.as_chunks().0.iter().zip(to).for_each(|(&bytes, value)| *value = value_of(bytes));
 }
 
-fn encode<T: Copy, const N: usize>(from: &[T], to: &mut [u8], bytes_of: impl Fn(T) -> [u8; N]) {
+/// Stops at the end of the shorter side.
+#[inline]
+pub(super) fn encode<T: Copy, const N: usize>(
+    from: &[T],
+    to: &mut [u8],
+    bytes_of: impl Fn(T) -> [u8; N],
+) {
     from.iter().zip(to.as_chunks_mut().0).for_each(|(&value, bytes)| *bytes = bytes_of(value));
 }

@@ -44,15 +44,34 @@ impl Reads {
 }
 
 pub(super) struct Extent {
-    pub name: Arc<str>,
+    name: Arc<str>,
     pub file: Arc<SourceFile>,
-    pub offset: u64,
+    offset: u64,
     pub dtype: DType,
-    pub reads: Arc<Reads>,
-    pub elements_read: AtomicU64,
+    reads: Arc<Reads>,
+    elements_read: AtomicU64,
 }
 
 impl Extent {
+    pub fn new(
+        name: Arc<str>,
+        (file, offset): (Arc<SourceFile>, u64),
+        dtype: DType,
+        reads: Arc<Reads>,
+    ) -> Self {
+        Self { name, file, offset, dtype, reads, elements_read: 0.into() }
+    }
+
+    /// The same bytes, to be read without conversion.
+    pub fn as_bytes(&self) -> Self {
+        Self::new(
+            self.name.clone(),
+            (self.file.clone(), self.offset),
+            DType::U8,
+            self.reads.clone(),
+        )
+    }
+
     /// Fills `into` with the part of `layout`'s padded bytes that begins at `start`.
     pub fn read(&self, layout: &Layout, start: usize, into: &mut [u8]) -> io::Result<()> {
         let elements = layout.element_at(start)..layout.element_at(start + into.len());
@@ -149,8 +168,7 @@ mod tests {
             let mut file = tempfile::tempfile().unwrap();
             file.write_all(&[&vec![0; offset as usize][..], stored.as_bytes()].concat()).unwrap();
             let file = Arc::new(SourceFile::private(file, "".as_ref()));
-            let (name, reads) = ("".into(), Reads::in_pieces_of(piece));
-            let extent = Extent { name, file, offset, dtype: from, reads, elements_read: 0.into() };
+            let extent = Extent::new("".into(), (file, offset), from, Reads::in_pieces_of(piece));
 
             let layout = Layout::new(shape.into(), to, padding);
             let mut padded = vec![0; layout.padded_bytes()];

@@ -1,58 +1,20 @@
-//! The host budget, and how weights that are in no usable file are put to rest within it.
+//! Puts weights that are in no usable file to rest within the host budget.
 
 use std::io::{self, Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use burn_backend::TensorData;
+use burn_backend::{DType, TensorData};
 
-use super::extent::{Extent, Reads};
+use super::codec::{Code, Packed, Target};
+use super::extent::Extent;
 use super::file::SourceFile;
-use super::ledger::Ledger;
-use super::system::{HostMemory, default_spill_folder};
+use super::ledger::Reservation;
+use super::system::default_spill_folder;
 use super::weight::Rest;
-use super::{HostWeight, Layout, Padding, Pages};
+use super::{Form, Host, HostWeight, Padding, Pages, Part};
+use crate::Error;
 use crate::size::Rounded;
-use crate::{Error, OffloadConfig};
-
-/// Files are read in pieces of this size, unless the budget is too small for that many of them.
-const LARGEST_PIECE: u64 = 4 << 20;
-const PIECES_IN_A_BUDGET: u64 = 128;
-
-/// One `Offload`'s share of the host.
-pub(crate) struct Host {
-    pub budget: u64,
-    /// For whole weights. It leaves out the staging ring and the readers' buffers.
-    pub ledger: Arc<Ledger>,
-    pub reads: Arc<Reads>,
-    spill_folder: Option<PathBuf>,
-}
-
-impl Host {
-    pub const SMALLEST_BUDGET: u64 = 8 << 20;
-    pub const STAGING_SLOTS: usize = 32;
-    pub const MOST_READERS: usize = 12;
-    const PIECES_AT_WORK: u64 = (Self::STAGING_SLOTS + Self::MOST_READERS) as u64;
-    pub const LARGEST_WORKSPACE: u64 = Self::PIECES_AT_WORK * LARGEST_PIECE;
-
-    pub fn new(config: &OffloadConfig) -> Result<Arc<Self>, Error> {
-        let HostMemory { total, available } = HostMemory::now();
-        let budget = match config.host_budget {
-            Some(size) => size.resolve(Some(total)).expect("the total is known"),
-            None => (available / 4 * 3).min(total / 2).max(Self::SMALLEST_BUDGET),
-        };
-        if let Some(size) = config.host_budget.filter(|_| budget > total) {
-            return Err(Error::LargerThanHost { size, host_bytes: total });
-        }
-        let piece = 1 << (budget / PIECES_IN_A_BUDGET).clamp(64, LARGEST_PIECE).ilog2();
-        Ok(Arc::new(Self {
-            budget,
-            ledger: Ledger::new(budget.saturating_sub(Self::PIECES_AT_WORK * piece)),
-            reads: Reads::in_pieces_of(piece as usize),
-            spill_folder: config.spill_folder.clone(),
-        }))
-    }
-}
 
 /// Puts one model's weights in memory while the budget lasts, and the rest in a spill file.
 pub(crate) struct Keeper {
@@ -68,65 +30,104 @@ impl Keeper {
         Self { host, padding, expected, spill: None }
     }
 
-    /// `data` must have at least one element.
-    pub fn keep(&mut self, name: &str, data: &TensorData) -> Result<HostWeight, Error> {
-        let layout = Layout::new(data.shape.clone(), data.dtype, self.padding);
-        let elements = data.as_bytes();
-        if elements.len() != layout.data_bytes() {
-            let (found, shape, dtype) = (elements.len(), &layout.shape, data.dtype);
-            return Err(Error::load(format_args!(
-                "{name} has {found} bytes, which is no {dtype:?} tensor of shape {shape}"
-            )));
-        }
-        let to_come = self.expected.max(data.num_elements() as u64) * data.dtype.size() as u64;
-        self.expected = self.expected.saturating_sub(data.num_elements() as u64);
-
-        let Some(reservation) = self.host.ledger.reserve(layout.padded_bytes() as u64) else {
-            let folder = self.host.spill_folder.clone().unwrap_or_else(default_spill_folder);
-            let spilled = self.spill(&folder, name, data, to_come);
-            let extent = spilled.map_err(|source| Error::Spill { folder, source })?;
-            return Ok(HostWeight { layout, rest: Rest::File(extent) });
-        };
-        let mut pages = Pages::new(layout.padded_bytes(), Some(reservation))
-            .map_err(|source| Error::HostMemory { weight: name.to_owned(), source })?;
-        let rows = elements.chunks_exact(layout.row_bytes());
-        for (row, padded) in rows.zip(pages.chunks_exact_mut(layout.pitch)) {
-            padded[..row.len()].copy_from_slice(row);
-        }
-        Ok(HostWeight { layout, rest: Rest::Memory(Arc::new(pages)) })
+    /// Whether [`keep`](Self::keep) takes it. Some of Burn's quantized layouts are not understood.
+    pub fn takes(&self, data: &TensorData) -> bool {
+        let is_understood =
+            |form: Form| form.is_plain() || form.stored_bytes() == data.bytes.len() as u64;
+        data.num_elements() > 0
+            && Form::of(data.shape.clone(), data.dtype, self.padding).is_some_and(is_understood)
     }
 
-    fn spill(
+    pub fn keep(&mut self, name: &str, data: &TensorData) -> Result<HostWeight, Error> {
+        let TensorData { shape, dtype, bytes } = data;
+        let form = Form::of(shape.clone(), *dtype, self.padding);
+        let Some(form) = form.filter(|form| form.stored_bytes() == bytes.len() as u64) else {
+            return Err(Error::load(format_args!(
+                "{name} has {} bytes, which is no {dtype:?} tensor of shape {shape}",
+                bytes.len()
+            )));
+        };
+        let mut rest = &bytes[..];
+        let split = |part: &Part| rest.split_off(..part.layout.data_bytes()).expect("sizes agree");
+        let parts: Vec<_> = form.parts.iter().map(split).collect();
+        let Some(reservation) = self.reserve(&form) else { return self.spill(name, form, &parts) };
+
+        let mut pages = Pages::new(form.len(), Some(reservation))
+            .map_err(|source| Error::HostMemory { weight: name.to_owned(), source })?;
+        for (Part { start, layout }, bytes) in form.parts.iter().zip(parts) {
+            let rows = bytes.chunks_exact(layout.row_bytes());
+            for (row, padded) in rows.zip(pages[*start..].chunks_exact_mut(layout.pitch)) {
+                padded[..row.len()].copy_from_slice(row);
+            }
+        }
+        Ok(HostWeight::new(form, Rest::Memory(Arc::new(pages))))
+    }
+
+    /// Packs a plain weight. Absent if it is better left as it is.
+    pub fn pack(
         &mut self,
-        folder: &Path,
         name: &str,
-        data: &TensorData,
-        to_come: u64,
-    ) -> io::Result<Extent> {
-        let spill = match &self.spill {
-            Some(spill) => spill,
+        weight: &HostWeight,
+        target: Target,
+    ) -> Result<Option<HostWeight>, Error> {
+        let Some(form) = target.foresee(weight.layout()) else { return Ok(None) };
+        // A file that has the narrow type already needs no second copy.
+        if let (Some(extent), Target::Cast(code, None)) = (weight.extent(), target)
+            && matches!((extent.dtype, code), (DType::F16, Code::F16) | (DType::BF16, Code::BF16))
+        {
+            return Ok(Some(HostWeight::new(form, Rest::File(vec![extent.as_bytes()]))));
+        }
+        let values = weight.form.to_data(weight.bytes_in_parallel().map_err(Error::load)?);
+        let packed = target.pack(weight.layout(), values.as_bytes());
+        let packed = packed.map_err(|source| Error::HostMemory { weight: name.into(), source })?;
+        let Some(Packed { form, pages, saturated }) = packed else { return Ok(None) };
+
+        let kept = match self.reserve(&form) {
+            Some(room) => HostWeight::new(form, Rest::Memory(Arc::new(pages.under(room)))),
             None => {
-                std::fs::create_dir_all(folder)?;
-                let free = fs4::available_space(folder)?;
-                if free < to_come {
-                    let cause =
-                        format!("{} are needed and {} are free", Rounded(to_come), Rounded(free));
-                    return Err(io::Error::new(io::ErrorKind::StorageFull, cause));
-                }
-                // It has no name, so no other run can open it, and not even a kill leaves it behind.
-                self.spill
-                    .insert(Arc::new(SourceFile::private(tempfile::tempfile_in(folder)?, folder)))
+                let parts: Vec<_> =
+                    form.parts.iter().map(|it| &pages[it.start..it.end()]).collect();
+                self.spill(name, form, &parts)?
             }
         };
-        let offset = (&spill.file).seek(SeekFrom::End(0))?;
-        (&spill.file).write_all(data.as_bytes())?;
-        Ok(Extent {
-            name: name.trim_matches('`').into(),
-            file: spill.clone(),
-            offset,
-            dtype: data.dtype,
-            reads: self.host.reads.clone(),
-            elements_read: 0.into(),
-        })
+        Ok(Some(HostWeight { saturated, ..kept }))
+    }
+
+    fn reserve(&mut self, form: &Form) -> Option<Reservation> {
+        self.expected = self.expected.saturating_sub(form.layout.shape.num_elements() as u64);
+        self.host.ledger.reserve(form.len() as u64)
+    }
+
+    /// `parts` has the unpadded bytes of each of the form's.
+    fn spill(&mut self, name: &str, form: Form, parts: &[&[u8]]) -> Result<HostWeight, Error> {
+        let folder = self.host.spill_folder.clone().unwrap_or_else(default_spill_folder);
+        let weights_to_come = 1.0 + self.expected as f64 / form.layout.shape.num_elements() as f64;
+        let to_come = (weights_to_come * form.stored_bytes() as f64) as u64;
+        let extents = self.spill_file(&folder, to_come).and_then(|spill| {
+            let append = |(part, bytes): (&Part, &&[u8])| {
+                let offset = (&spill.file).seek(SeekFrom::End(0))?;
+                (&spill.file).write_all(bytes)?;
+                let (name, reads) = (name.trim_matches('`').into(), self.host.reads.clone());
+                Ok(Extent::new(name, (spill.clone(), offset), part.layout.dtype, reads))
+            };
+            form.parts.iter().zip(parts).map(append).collect()
+        });
+        let extents = extents.map_err(|source| Error::Spill { folder, source })?;
+        Ok(HostWeight::new(form, Rest::File(extents)))
+    }
+
+    fn spill_file(&mut self, folder: &Path, to_come: u64) -> io::Result<Arc<SourceFile>> {
+        if let Some(spill) = &self.spill {
+            return Ok(spill.clone());
+        }
+        std::fs::create_dir_all(folder)?;
+        let free = fs4::available_space(folder)?;
+        if free < to_come {
+            let cause = format!("{} are needed and {} are free", Rounded(to_come), Rounded(free));
+            return Err(io::Error::new(io::ErrorKind::StorageFull, cause));
+        }
+        // It has no name, so no other run can open it, and not even a kill leaves it behind.
+        let spill = SourceFile::private(tempfile::tempfile_in(folder)?, folder);
+        Ok(self.spill.insert(Arc::new(spill)).clone())
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use burn_backend::{AllocationProperty, Bytes, DType, Shape, TensorData};
 
 /// The padding that a device gives to tensors.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Padding {
     None,
     /// Rows are padded to a power of two up to this many bytes, and to multiples of it beyond.
@@ -22,22 +22,24 @@ pub(crate) struct Layout {
     pub dtype: DType,
     /// Bytes from the start of one row to the next.
     pub pitch: usize,
-    alignment: usize,
+    padding: Padding,
 }
 
 impl Layout {
     pub fn new(shape: Shape, dtype: DType, padding: Padding) -> Self {
         let width = shape.last().copied().unwrap_or(1);
         let row_bytes = width * dtype.size();
-        let (pitch, alignment) = match padding {
-            Padding::None => (row_bytes, 1),
-            Padding::Pitched(widest) if width <= 1 => (row_bytes, widest),
-            Padding::Pitched(widest) => (
-                row_bytes.next_multiple_of(row_bytes.next_power_of_two().clamp(16, widest)),
-                widest,
-            ),
+        let pitch = match padding {
+            Padding::Pitched(widest) if width > 1 => {
+                row_bytes.next_multiple_of(row_bytes.next_power_of_two().clamp(16, widest))
+            }
+            _ => row_bytes,
         };
-        Self { shape, dtype, pitch, alignment }
+        Self { shape, dtype, pitch, padding }
+    }
+
+    pub fn with_dtype(&self, dtype: DType) -> Self {
+        Self::new(self.shape.clone(), dtype, self.padding)
     }
 
     pub fn width(&self) -> usize {
@@ -80,7 +82,15 @@ impl Layout {
 
     /// The device memory that the tensor takes.
     pub fn device_bytes(&self) -> u64 {
-        self.padded_bytes().next_multiple_of(self.alignment) as u64
+        self.aligned(self.padded_bytes())
+    }
+
+    /// Where the next tensor can start after `bytes`.
+    pub fn aligned(&self, bytes: usize) -> u64 {
+        match self.padding {
+            Padding::None => bytes as u64,
+            Padding::Pitched(alignment) => bytes.next_multiple_of(alignment) as u64,
+        }
     }
 
     /// In elements.

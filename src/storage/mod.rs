@@ -1,9 +1,13 @@
 //! Where a weight's bytes rest, and how they are read there.
 
 mod checkpoint;
+pub(crate) mod codec;
 mod convert;
+mod export;
 mod extent;
 mod file;
+mod form;
+mod host;
 mod keeper;
 mod layout;
 mod ledger;
@@ -14,8 +18,11 @@ mod view;
 mod weight;
 
 pub use checkpoint::Checkpoint;
-pub(crate) use checkpoint::StoredTensor;
-pub(crate) use keeper::{Host, Keeper};
+pub(crate) use checkpoint::{Companions, Element, StoredTensor};
+pub(crate) use export::{Exported, export};
+pub(crate) use form::{Form, Part};
+pub(crate) use host::Host;
+pub(crate) use keeper::Keeper;
 pub(crate) use layout::{Axes, Layout, Padding};
 pub(crate) use pages::{Pages, Pinning};
 pub(crate) use view::View;

@@ -36,6 +36,10 @@ impl Pages {
         Ok(Self { pinning: OnceLock::new(), map, _reservation: reservation })
     }
 
+    pub fn under(self, reservation: Reservation) -> Self {
+        Self { _reservation: Some(reservation), ..self }
+    }
+
     /// Calls `pin` unless that has been done. The bytes stay where they are for as long as its
     /// result lives.
     pub fn pin_with(&self, pin: impl FnOnce(&[u8]) -> Pinning) {

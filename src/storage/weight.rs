@@ -1,31 +1,48 @@
 //! A weight at rest, in host memory or in a file.
 
+use std::borrow::Cow;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
-use burn_backend::{Shape, TensorData};
+use burn_backend::{DType, Shape, TensorData};
 use bytes::Bytes;
+use rayon::prelude::*;
 
+use super::codec::Source;
 use super::extent::Extent;
-use super::{Axes, Layout, Pages, View, view};
+use super::{Axes, Form, Layout, Padding, Pages, View, view};
 
 /// Two weights are compared this many bytes at a time.
 const COMPARED_AT_ONCE: usize = 1 << 20;
+/// A core reads this many bytes at a time.
+const READ_AT_ONCE: usize = 2 << 20;
 
 /// Gives a weight's bytes exactly as the device will hold them, so that a plain copy moves it.
 pub(crate) struct HostWeight {
-    pub(super) layout: Layout,
+    pub(super) form: Form,
     pub(super) rest: Rest,
+    /// How many of its values were beyond the range of the type that they were cast to.
+    pub saturated: u64,
 }
 
 pub(super) enum Rest {
     Memory(Arc<Pages>),
-    File(Extent),
+    /// One extent for each part of the form.
+    File(Vec<Extent>),
 }
 
 impl HostWeight {
+    pub(super) fn new(form: Form, rest: Rest) -> Self {
+        Self { form, rest, saturated: 0 }
+    }
+
+    pub fn form(&self) -> &Form {
+        &self.form
+    }
+
     pub fn layout(&self) -> &Layout {
-        &self.layout
+        &self.form.layout
     }
 
     /// Absent if it is in a file.
@@ -36,71 +53,122 @@ impl HostWeight {
         }
     }
 
-    pub fn is_spilled(&self) -> bool {
-        matches!(&self.rest, Rest::File(extent) if extent.file.is_spill())
+    /// Where the values are, if they are in a file.
+    pub(super) fn extent(&self) -> Option<&Extent> {
+        match &self.rest {
+            Rest::Memory(_) => None,
+            Rest::File(extents) => extents.first(),
+        }
     }
 
-    /// Fills `into` with the padded bytes from `start` on. Both ends lie between elements.
+    pub fn is_spilled(&self) -> bool {
+        self.extent().is_some_and(|extent| extent.file.is_spill())
+    }
+
+    pub fn is_in_checkpoint(&self) -> bool {
+        self.extent().is_some_and(|extent| !extent.file.is_spill())
+    }
+
+    /// Whether it is plain, and its values are known to be bf16 in all but perhaps their type.
+    pub fn suits_lossless_packing(&self) -> bool {
+        let source = self.extent().map_or(self.layout().dtype, |extent| extent.dtype);
+        self.form.is_plain()
+            && matches!((source, self.layout().dtype), (DType::BF16, DType::F32) | (_, DType::BF16))
+    }
+
+    /// Fills `into` with the stored bytes from `start` on. Both ends lie between elements.
     pub fn read_into(&self, start: usize, into: &mut [u8]) -> io::Result<()> {
-        match &self.rest {
-            Rest::Memory(pages) => into.copy_from_slice(&pages[start..][..into.len()]),
-            Rest::File(extent) => extent.read(&self.layout, start, into)?,
+        let extents = match &self.rest {
+            Rest::Memory(pages) => {
+                into.copy_from_slice(&pages[start..][..into.len()]);
+                return Ok(());
+            }
+            Rest::File(extents) => extents,
+        };
+        for (part, extent) in self.form.parts.iter().zip(extents) {
+            let (from, to) = (start.max(part.start), part.end().min(start + into.len()));
+            if from < to {
+                extent.read(
+                    &part.layout,
+                    from - part.start,
+                    &mut into[from - start..to - start],
+                )?;
+            }
         }
         Ok(())
     }
 
-    /// The padded rows. From a file, they are in memory of their own, outside the host budget.
+    /// The stored bytes. From a file, they are in memory of their own, outside the host budget.
     pub fn bytes(&self) -> io::Result<Bytes> {
+        self.bytes_read_by(|pages| self.read_into(0, pages))
+    }
+
+    /// The same, read by every core.
+    pub(super) fn bytes_in_parallel(&self) -> io::Result<Bytes> {
+        self.bytes_read_by(|pages| {
+            let pieces = pages.par_chunks_mut(READ_AT_ONCE).enumerate();
+            pieces.try_for_each(|(index, into)| self.read_into(index * READ_AT_ONCE, into))
+        })
+    }
+
+    fn bytes_read_by(&self, read: impl FnOnce(&mut [u8]) -> io::Result<()>) -> io::Result<Bytes> {
         if let Some(pages) = self.pages() {
             return Ok(pages.share());
         }
-        let mut pages = Pages::new(self.layout.padded_bytes(), None)?;
-        self.read_into(0, &mut pages)?;
+        let mut pages = Pages::new(self.form.len(), None)?;
+        read(&mut pages)?;
         Ok(Arc::new(pages).share())
     }
 
-    /// The tensor as stored.
+    /// The tensor with its axes as stored.
     pub fn to_data(&self) -> io::Result<TensorData> {
-        match self.layout.is_padded() {
-            true => self.read(&Axes::default(), &[], self.layout.shape.clone()),
-            false => Ok(self.layout.data_over(self.bytes()?)),
-        }
+        Ok(self.form.to_data(self.bytes()?))
     }
 
-    /// The values that `axes` and then `views` show, which make up `shape`.
+    /// The floats that `axes` and then `views` show, which make up `shape`.
     pub fn read(&self, axes: &Axes, views: &[View], shape: Shape) -> io::Result<TensorData> {
-        let elements = view::evaluate(&self.bytes()?, &self.layout, axes, views);
-        Ok(TensorData::from_bytes_vec(elements, shape, self.layout.dtype))
+        let Layout { shape: stored, dtype, .. } = self.layout();
+        let dense = Layout::new(stored.clone(), *dtype, Padding::None);
+        let elements = view::evaluate(self.to_data()?.as_bytes(), &dense, axes, views);
+        Ok(TensorData::from_bytes_vec(elements, shape, *dtype))
     }
 
-    /// Some rows of a matrix.
+    /// Some rows of a matrix of floats.
     pub fn rows(&self, rows: &[usize]) -> io::Result<TensorData> {
-        let mut elements = vec![0; rows.len() * self.layout.row_bytes()];
-        for (row, into) in rows.iter().zip(elements.chunks_exact_mut(self.layout.row_bytes())) {
-            self.read_into(row * self.layout.pitch, into)?;
+        let layout = self.layout();
+        let mut elements = vec![0; rows.len() * layout.row_bytes()];
+        for (row, into) in rows.iter().zip(elements.chunks_exact_mut(layout.row_bytes())) {
+            match self.form.codec() {
+                Some(codec) => codec.unpack(self, row * layout.width(), layout.dtype, into)?,
+                None => self.read_into(row * layout.pitch, into)?,
+            }
         }
-        Ok(TensorData::from_bytes_vec(
-            elements,
-            [rows.len(), self.layout.width()],
-            self.layout.dtype,
-        ))
+        Ok(TensorData::from_bytes_vec(elements, [rows.len(), layout.width()], layout.dtype))
     }
 
     pub fn equals(&self, other: &Self) -> io::Result<bool> {
-        if std::ptr::eq(self, other) || self.layout != other.layout {
+        if std::ptr::eq(self, other) || self.form != other.form {
             return Ok(std::ptr::eq(self, other));
         }
-        let len = self.layout.padded_bytes();
+        let len = self.form.len();
         for start in (0..len).step_by(COMPARED_AT_ONCE) {
             // Padding is zero in memory, and a read from a file leaves it as it is.
-            let [mut mine, mut theirs] =
-                [(); 2].map(|()| vec![0; COMPARED_AT_ONCE.min(len - start)]);
-            self.read_into(start, &mut mine)?;
-            other.read_into(start, &mut theirs)?;
-            if mine != theirs {
+            let range = start..len.min(start + COMPARED_AT_ONCE);
+            if self.fetch(range.clone())? != other.fetch(range)? {
                 return Ok(false);
             }
         }
         Ok(true)
+    }
+}
+
+impl Source for HostWeight {
+    fn fetch(&self, range: Range<usize>) -> io::Result<Cow<'_, [u8]>> {
+        if let Some(pages) = self.pages() {
+            return Ok(Cow::Borrowed(&pages[range]));
+        }
+        let mut bytes = vec![0; range.len()];
+        self.read_into(range.start, &mut bytes)?;
+        Ok(Cow::Owned(bytes))
     }
 }

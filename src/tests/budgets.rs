@@ -3,13 +3,15 @@
 use std::thread;
 use std::time::Duration;
 
+use burn::module::Param;
 use burn::prelude::*;
+use burn::tensor::DType;
 use burn_flex::Flex;
 
 use super::models::{Stack, StackConfig, Zoo};
 use super::support::{assert_same_steps, zoo};
 use super::{Behaviour, Offloaded, budget, simulated};
-use crate::{Error, MemorySize, Offload, OffloadConfig};
+use crate::{Error, MemorySize, ModelOptions, Offload, OffloadConfig, StorageFormat};
 
 const KIB: u64 = 1024;
 const WIDTH: usize = 32;
@@ -67,6 +69,25 @@ fn the_report_names_the_limit_and_the_budget_that_lifts_it() {
     offload.set_weight_budget(advised).unwrap();
     run(&model, 4);
     assert!(offload.report().limit.starts_with("Compute limits"), "{}", offload.report());
+}
+
+#[test]
+fn the_report_recommends_packing_where_it_would_help() {
+    let recommends = |dtype: DType, storage| {
+        let slow_link = Behaviour { copy_delay: Duration::from_millis(20), ..Behaviour::default() };
+        let (offload, _) = simulated(&budget(30 * KIB), slow_link);
+        let ones = || Tensor::<Offloaded, 2>::ones([32, 64], (&Default::default(), dtype));
+        let loader = offload.with_options(ModelOptions::new().with_storage(storage));
+        let model =
+            loader.apply(Vec::from_iter((0..16).map(|_| Param::from_tensor(ones())))).unwrap();
+        (0..4).for_each(|_| model.iter().for_each(|weight| drop(weight.val().exp())));
+        let limit = offload.report().limit;
+        assert!(limit.starts_with("The link limits"), "{limit}");
+        limit.contains("StorageFormat::Lossless")
+    };
+    assert!(recommends(DType::BF16, StorageFormat::Native));
+    assert!(!recommends(DType::BF16, StorageFormat::Lossless));
+    assert!(!recommends(DType::F32, StorageFormat::Native));
 }
 
 #[test]

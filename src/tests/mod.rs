@@ -1,6 +1,7 @@
 //! Whole models on transports that the public API cannot choose: the simulated device, and CUDA
 //! without its fence.
 
+mod adapters;
 mod aliases;
 mod budgets;
 mod failures;
@@ -13,6 +14,8 @@ mod races;
 #[path = "../../tests/api/support.rs"]
 mod support;
 mod tiers;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 use std::sync::Arc;
 
@@ -20,7 +23,7 @@ use burn_flex::Flex;
 
 use crate::runtime::Runtime;
 use crate::transport::simulated::{Behaviour, Simulated};
-use crate::{Checkpoint, MemorySize, Offload, OffloadBackend, OffloadConfig};
+use crate::{Checkpoint, MemorySize, Offload, OffloadBackend, OffloadConfig, StorageFormat};
 
 type Offloaded = OffloadBackend<Flex>;
 

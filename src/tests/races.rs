@@ -1,19 +1,38 @@
 //! The runtime's threads against a device that is as late as it may be.
 
+use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
+use burn::prelude::Backend;
+use burn::tensor::quantization::QuantValue;
 use burn_flex::Flex;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, TestRunner};
 
 use super::models::Zoo;
-use super::support::{is_same, zoo};
+use super::support::{Weights, formats, is_same, quantize_blocks, scheme, zoo};
 use super::{Behaviour, Offloaded, budget, simulated};
-use crate::{Grouping, MemorySize, ModelOptions};
+use crate::{Checkpoint, Error, Grouping, MemorySize, ModelOptions, Offload, StorageFormat};
 
 const CASES: u32 = 64;
+const CASES_FOR_A_FORMAT: u32 = 12;
+const LEAST_HOST_BUDGET: u64 = 16_000;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Storage {
+    Format(StorageFormat),
+    /// An export of scaled fp8, which is read in place.
+    Exported,
+    QuantizedByBurn,
+}
+
+const NATIVE: Storage = Storage::Format(StorageFormat::Native);
+
+fn packed() -> impl Iterator<Item = Storage> {
+    formats().map(Storage::Format).into_iter().chain([Storage::Exported, Storage::QuantizedByBurn])
+}
 
 #[derive(Clone, Copy, Debug)]
 enum Source {
@@ -51,7 +70,7 @@ fn cases() -> impl Strategy<Value = Case> {
     ];
     let tier = (
         prop_oneof![Just(Source::Store), Just(Source::Checkpoint)],
-        prop_oneof![Just(1 << 24), 16_000..140_000u64],
+        prop_oneof![Just(1 << 24), LEAST_HOST_BUDGET..140_000],
     );
     let blocks = Zoo::<Flex>::BLOCKS;
     let step = prop_oneof![3 => Just(Vec::from_iter(0..blocks)), 1 => vec(0..blocks, 0..10)];
@@ -77,22 +96,65 @@ fn cases() -> impl Strategy<Value = Case> {
 }
 
 impl Case {
-    fn run(mut self, sabotage: fn(&mut Behaviour)) -> Result<(), TestCaseError> {
+    fn load(
+        &self,
+        storage: Storage,
+        offload: &Offload<Flex>,
+        weights: &Weights,
+        folder: &Path,
+    ) -> Result<Zoo<Offloaded>, Error> {
+        let options =
+            ModelOptions::new().with_grouping(self.grouping.clone()).with_default_exemptions(false);
+        let loader = |offload: &Offload<Flex>, format| {
+            offload.with_options(options.clone().with_storage(format))
+        };
+        let (model, native) =
+            (|| Zoo::new(&Default::default()), loader(offload, StorageFormat::Native));
+        match (storage, self.source) {
+            (Storage::Format(it), Source::Store) => {
+                loader(offload, it).load(model(), &mut weights.store())
+            }
+            (Storage::Format(it), Source::Checkpoint) => {
+                loader(offload, it).load(model(), weights.checkpoint_in(folder))
+            }
+            (Storage::Exported, _) => {
+                let (other, path) =
+                    (simulated(&budget(1 << 20), Behaviour::default()).0, folder.join("export"));
+                other.export(
+                    &loader(&other, StorageFormat::Fp8Scaled)
+                        .load(model(), &mut weights.store())?,
+                    &path,
+                )?;
+                native.load(model(), Checkpoint::open(path)?)
+            }
+            (Storage::QuantizedByBurn, _) => Ok(native.apply(quantized(weights.fill(model())))?),
+        }
+    }
+
+    fn run(mut self, storage: Storage, sabotage: fn(&mut Behaviour)) -> Result<(), TestCaseError> {
         sabotage(&mut self.behaviour);
         let (reference, weights) = zoo::<Flex>(&Default::default());
         let folder = tempfile::tempdir().unwrap();
-        let config = budget(1 << 20)
+        let (too_small, _) = simulated(&budget(1), Behaviour::default());
+        let Err(Error::BudgetTooSmall { smallest_budget, .. }) =
+            self.load(storage, &too_small, &weights, folder.path())
+        else {
+            panic!("one byte cannot be enough");
+        };
+        // Packed weights must be as short of room as plain ones.
+        let shrinkage = if matches!(storage, NATIVE) { 1 } else { 3 };
+        let bytes = smallest_budget.as_bytes().unwrap() + self.spare / shrinkage;
+        self.host_budget = (self.host_budget / shrinkage).max(LEAST_HOST_BUDGET);
+        let config = budget(bytes)
             .with_prefetch(self.prefetches)
             .with_host_budget(MemorySize::bytes(self.host_budget))
             .with_spill_folder(folder.path());
-        let (offload, device) = simulated(&config, self.behaviour);
-        let loader = offload.with_options(ModelOptions::new().with_grouping(self.grouping));
-        let model = Zoo::<Offloaded>::new(&Default::default());
-        let bytes = loader.dry_run(&model).unwrap().smallest_budget_bytes + self.spare;
-        offload.set_weight_budget(MemorySize::bytes(bytes)).unwrap();
-        let model = match self.source {
-            Source::Store => loader.load(model, &mut weights.store()).unwrap(),
-            Source::Checkpoint => loader.load(model, weights.checkpoint_in(folder.path())).unwrap(),
+        let (offload, device) = simulated(&config, self.behaviour.clone());
+        let model = self.load(storage, &offload, &weights, folder.path()).unwrap();
+        let reference = match storage {
+            NATIVE | Storage::Format(StorageFormat::Lossless) => reference,
+            Storage::QuantizedByBurn => quantized(reference),
+            _ => Weights::of(&model).fill(Zoo::new(&Default::default())),
         };
 
         let agrees = |steps: &Vec<Vec<usize>>| {
@@ -111,44 +173,66 @@ impl Case {
         let verdicts: Vec<_> = threads.into_iter().map(|it| it.join().unwrap()).collect();
         prop_assert!(!verdicts.contains(&false), "wrong numbers");
         let report = offload.report();
-        drop((model, loader, offload));
+        drop((model, offload));
 
         prop_assert_eq!(device.races().first().copied(), None, "a race");
         prop_assert!(report.peak_weight_bytes <= bytes, "{}", report);
         prop_assert!(report.peak_host_bytes <= self.host_budget, "{}", report);
         let ledger = device.ledger.lock();
-        prop_assert_eq!(ledger.peak + report.kept_bytes, report.peak_weight_bytes);
+        let expansions = report.peak_weight_bytes.checked_sub(ledger.peak + report.kept_bytes);
+        prop_assert!(expansions.is_some_and(|it| it <= report.scratch_bytes), "{}", report);
+        prop_assert_eq!(report.scratch_bytes == 0, matches!(storage, NATIVE));
         prop_assert_eq!((ledger.allocated, ledger.pinned_bytes), (0, 0));
         Ok(())
     }
 }
 
-fn run_cases(sabotage: fn(&mut Behaviour)) -> Result<(), String> {
+fn quantized<B: Backend>(model: Zoo<B>) -> Zoo<B> {
+    quantize_blocks(model, scheme(QuantValue::Q8S, Some(4)))
+}
+
+fn run_cases(
+    cases_to_run: u32,
+    storage: Storage,
+    sabotage: fn(&mut Behaviour),
+) -> Result<(), String> {
     let config = Config {
-        cases: CASES,
+        cases: cases_to_run,
         max_shrink_iters: 0,
         failure_persistence: None,
         ..Config::default()
     };
-    TestRunner::new(config).run(&cases(), |case| case.run(sabotage)).map_err(|it| it.to_string())
+    let outcome = TestRunner::new(config).run(&cases(), |case| case.run(storage, sabotage));
+    outcome.map_err(|failure| format!("{storage:?}: {failure}"))
 }
 
 #[test]
 fn threads_get_the_resident_numbers_in_any_order_within_the_budget() {
-    run_cases(|_| ()).unwrap();
+    run_cases(CASES, NATIVE, |_| ()).unwrap();
+}
+
+#[test]
+fn they_do_in_every_storage_format() {
+    packed().for_each(|storage| run_cases(CASES_FOR_A_FORMAT, storage, |_| ()).unwrap());
 }
 
 #[test]
 fn they_do_not_without_the_release_fence() {
-    let failure = run_cases(|device| device.has_release_fence = false).unwrap_err();
-    assert!(failure.contains("under a queued kernel"), "{failure}");
+    for storage in packed().chain([NATIVE]) {
+        let failure =
+            run_cases(CASES, storage, |device| device.has_release_fence = false).unwrap_err();
+        assert!(failure.contains("under a queued kernel"), "{failure}");
+    }
 }
 
+/// For a packed weight, this is an expansion that runs unordered against its copy.
 #[test]
 fn they_do_not_without_the_ready_fence() {
-    let failure = run_cases(|device| {
-        device.has_ready_fence = false;
-        device.copy_delay = Duration::from_millis(20);
-    });
-    assert!(failure.as_ref().unwrap_err().contains("wrong numbers"), "{failure:?}");
+    for storage in packed().chain([NATIVE]) {
+        let failure = run_cases(CASES, storage, |device| {
+            device.has_ready_fence = false;
+            device.copy_delay = Duration::from_millis(20);
+        });
+        assert!(failure.as_ref().unwrap_err().contains("wrong numbers"), "{failure:?}");
+    }
 }

@@ -1,19 +1,22 @@
 //! Moves bytes to a device and makes fences.
 
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod cube;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod portable;
 #[cfg(test)]
 pub(crate) mod simulated;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use burn_backend::tensor::FloatTensor;
-use burn_backend::{Backend, StreamId};
+use burn_backend::{Backend, DType, StreamId, TensorData, TensorPrimitive};
 use serde::{Deserialize, Serialize};
 
-use crate::storage::{Axes, Layout, Padding, Pages};
+use crate::storage::{Axes, Form, Padding, Pages};
 
 /// The way in which weights reach the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,8 +109,10 @@ pub(crate) trait Block<B: Backend>: Send + Sync {
     /// Only a transport that copies in place is given pieces.
     fn write(self: Arc<Self>, parcel: Parcel) -> Result<Signal, Fault>;
 
-    /// A tensor over a parcel whose copy has finished. No op will write to it in place.
-    fn tensor(&self, offset: u64, layout: &Layout, axes: &Axes) -> FloatTensor<B>;
+    /// A tensor over a weight whose copy has finished. No op will write to it in place.
+    ///
+    /// A packed weight is expanded into new memory instead, by an op on the caller's stream.
+    fn tensor(&self, offset: u64, form: &Form, axes: &Axes) -> TensorPrimitive<B>;
 }
 
 /// The fastest transport that `B` can use.
@@ -116,13 +121,30 @@ pub(crate) fn open<B: Backend>(device: &B::Device) -> Result<Arc<dyn Transport<B
     if let Some(cuda) = cuda::Cuda::open::<B>(device)? {
         return Ok(Arc::new(cuda));
     }
-    Ok(Arc::new(portable::Portable::<B>::new(device.clone())))
+    #[cfg(feature = "wgpu")]
+    let upload_packed = wgpu::uploader::<B>(device);
+    #[cfg(not(feature = "wgpu"))]
+    let upload_packed = None;
+    Ok(Arc::new(portable::Portable::<B>::new(device.clone(), upload_packed)))
+}
+
+/// An ordinary tensor, float or quantized.
+pub(crate) fn upload<B: Backend>(data: TensorData, device: &B::Device) -> TensorPrimitive<B> {
+    match data.dtype {
+        DType::QFloat(_) => TensorPrimitive::QFloat(B::q_from_data(data, device)),
+        _ => TensorPrimitive::Float(B::float_from_data(data, device)),
+    }
 }
 
 /// Shows a tensor's stored axes in the order `axes`.
-pub(crate) fn arrange<B: Backend>(stored: FloatTensor<B>, axes: &Axes) -> FloatTensor<B> {
-    match axes.order() {
-        Some(order) => B::float_permute(stored, order),
-        None => stored,
+pub(crate) fn arrange<B: Backend>(stored: TensorPrimitive<B>, axes: &Axes) -> TensorPrimitive<B> {
+    match (stored, axes.order()) {
+        (stored, None) => stored,
+        (TensorPrimitive::Float(it), Some(order)) => {
+            TensorPrimitive::Float(B::float_permute(it, order))
+        }
+        (TensorPrimitive::QFloat(it), Some(order)) => {
+            TensorPrimitive::QFloat(B::q_permute(it, order))
+        }
     }
 }

@@ -8,16 +8,16 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use burn_backend::ops::FloatTensorOps;
 use burn_backend::tensor::FloatTensor;
-use burn_backend::{StreamId, TensorData};
+use burn_backend::{StreamId, TensorPrimitive};
 use burn_flex::Flex;
 use parking_lot::Mutex;
 
 use super::{
     Block, DeviceMemory, Fault, Parcel, Signal, Transport, TransportKind, arrange, signalled,
+    upload,
 };
-use crate::storage::{Axes, Layout, Padding, Pages, Pinning};
+use crate::storage::{Axes, Form, Padding, Pages, Pinning};
 
 /// As a float of any size, this is not a number.
 const POISON: u8 = 0xff;
@@ -235,15 +235,15 @@ impl Block<Flex> for SimulatedBlock {
         Ok(signalled(()))
     }
 
-    fn tensor(&self, offset: u64, layout: &Layout, axes: &Axes) -> FloatTensor<Flex> {
-        let place = offset as usize..offset as usize + layout.padded_bytes();
-        let mut memory = self.memory.lock();
-        let bytes = memory.bytes[place.clone()].to_vec();
-        let rows = bytes.chunks(layout.pitch).map(|row| &row[..layout.row_bytes()]);
-        let elements = rows.collect::<Vec<_>>().concat();
-        let data = TensorData::from_bytes_vec(elements, layout.shape.clone(), layout.dtype);
-        let tensor = Flex::float_from_data(data, &Default::default());
-        memory.tensors.push((place.clone(), tensor.clone()));
+    fn tensor(&self, offset: u64, form: &Form, axes: &Axes) -> TensorPrimitive<Flex> {
+        let place = offset as usize..offset as usize + form.len();
+        let bytes = self.memory.lock().bytes[place.clone()].to_vec();
+        let tensor = upload::<Flex>(form.to_data(bytes.clone().into()), &Default::default());
+        let alias = match &tensor {
+            TensorPrimitive::Float(float) => form.is_plain().then_some(float),
+            TensorPrimitive::QFloat(quantized) => Some(quantized.tensor()),
+        };
+        self.memory.lock().tensors.extend(alias.map(|alias| (place.clone(), alias.clone())));
 
         let read = Read { memory: Arc::downgrade(&self.memory), place, bytes };
         let stream = StreamId::current().value;

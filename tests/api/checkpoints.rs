@@ -132,7 +132,7 @@ fn ordinary_oddities_just_work() {
     let floats = [DType::BF16, DType::F16, DType::F64, DType::F32];
     let stored = floats.map(|dtype| values(dtype.size(), &[70, 33], dtype));
     // One byte in front leaves every other tensor unaligned.
-    let mut file = File::default().with_raw("unused", "F8_E4M3", &[1], &[7]);
+    let mut file = File::default().with_raw("unused", "F8_E8M0", &[1], &[7]);
     for (index, data) in stored.iter().enumerate() {
         file = file.with(&format!("0.{index}"), data);
     }
@@ -180,8 +180,8 @@ fn tensors_that_do_not_fit_are_listed() {
     for (file, cause) in [
         (file.clone().with("2.weight", &values(0, &[24], DType::F32)), "`2.weight` has shape [24]"),
         (
-            file.clone().with_raw("2.weight", "F8_E4M3", &[4, 6], &[0; 24]),
-            "unsupported type F8_E4M3",
+            file.clone().with_raw("2.weight", "F8_E8M0", &[4, 6], &[0; 24]),
+            "unsupported type F8_E8M0",
         ),
         (file.clone().with_raw("2.weight", "I8", &[4, 6], &[0; 24]), "`2.weight` is i8"),
         (file.clone().with("0.weight_scale", &good), "scale `0.weight_scale` would be ignored"),

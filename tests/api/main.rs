@@ -1,5 +1,7 @@
 //! The public API on the CPU. The topics share one binary, since each would compile Burn anew.
 
+mod cast_files;
+mod casting;
 mod checkpoints;
 mod config;
 mod damaged;
@@ -13,12 +15,15 @@ mod loading;
 pub mod models;
 mod numbered;
 mod products;
+mod quantized;
 mod sizes;
 mod spill;
 mod support;
 
 use burn_flex::{Flex, FlexDevice};
-use burn_offload::{Checkpoint, MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig};
+use burn_offload::{
+    Checkpoint, MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig, StorageFormat,
+};
 
 use models::Zoo;
 

@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
-use burn::module::{ModuleMapper, Param};
+use burn::module::{ModuleMapper, Param, Quantizer};
 use burn::prelude::*;
-use burn::tensor::Distribution;
+use burn::tensor::quantization::{Calibration, QuantLevel, QuantScheme, QuantValue};
+use burn::tensor::{Distribution, bf16};
 use burn_store::{ModuleSnapshot, SafetensorsStore};
 
-use super::Checkpoint;
 use super::models::Zoo;
+use super::{Checkpoint, StorageFormat};
 
 /// A model's weights as a safetensors file in memory.
 #[derive(Clone, PartialEq)]
@@ -36,7 +37,8 @@ impl Weights {
     }
 }
 
-/// A resident zoo in which no two weights are alike, except the tied ones.
+/// A resident zoo in which no two weights are alike, except the tied ones. Its values are bf16
+/// ones, which lossless packing takes.
 pub fn zoo<B: Backend>(device: &B::Device) -> (Zoo<B>, Weights) {
     struct Jitter;
 
@@ -46,10 +48,22 @@ pub fn zoo<B: Backend>(device: &B::Device) -> (Zoo<B>, Weights) {
         }
     }
 
-    let mut model = Zoo::<B>::new(device).map(&mut Jitter);
+    let mut model = round_to_bf16(Zoo::<B>::new(device).map(&mut Jitter));
     model.head = model.tokens.weight.clone();
     let weights = Weights::of(&model);
     (weights.fill(Zoo::new(device)), weights)
+}
+
+pub fn round_to_bf16<B: Backend, M: Module<B>>(model: M) -> M {
+    struct Round;
+
+    impl<B: Backend> ModuleMapper<B> for Round {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<B, D>>) -> Param<Tensor<B, D>> {
+            param.map(|it| Tensor::from_data(it.to_data().convert::<bf16>(), &it.device()))
+        }
+    }
+
+    model.map(&mut Round)
 }
 
 /// Bit for bit, and without the NaN that would hide a difference.
@@ -67,4 +81,27 @@ pub fn assert_same_steps<A: Backend, B: Backend>(found: &Zoo<A>, expected: &Zoo<
     for step in 0..steps {
         assert!(is_same(found.forward(step), expected.forward(step)), "step {step} differs");
     }
+}
+
+/// Every storage format that packs, with a quantized scheme of each width.
+pub fn formats() -> [StorageFormat; 8] {
+    use StorageFormat::{Bf16, F16, Fp8E4m3, Fp8E5m2, Fp8Scaled, Lossless, Quantized};
+    let (eight, four) = (scheme(QuantValue::Q8S, None), scheme(QuantValue::Q4F, Some(4)));
+    [Lossless, Fp8E4m3, Fp8E5m2, Fp8Scaled, F16, Bf16, Quantized(eight), Quantized(four)]
+}
+
+pub fn scheme(value: QuantValue, block: Option<u8>) -> QuantScheme {
+    let level = block.map_or(QuantLevel::Tensor, |len| QuantLevel::block([len]));
+    QuantScheme::default().with_value(value).with_level(level)
+}
+
+/// Quantizes the matrices of a zoo's blocks with Burn's own quantizer.
+pub fn quantize_blocks<B: Backend>(mut model: Zoo<B>, scheme: QuantScheme) -> Zoo<B> {
+    let mut quantizer = Quantizer { calibration: Calibration::MinMax, scheme };
+    for block in &mut model.trunk.blocks {
+        for weight in [&mut block.up.weight, &mut block.down.weight] {
+            *weight = weight.clone().quantize_weights(&mut quantizer);
+        }
+    }
+    model
 }

@@ -6,7 +6,7 @@ use burn_backend::ops::{
 };
 use burn_backend::tensor::{BoolTensor, IntTensor};
 
-use crate::backend::{Loan, lookup, product};
+use crate::backend::{Loan, Operand, lookup, product};
 use crate::{Aliasing, OffloadBackend, OffloadTensor};
 
 impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
@@ -148,7 +148,11 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         options: DeformConvOptions<2>,
     ) -> DeformConv2dBackward<Self> {
         let mut loan = Loan::of(
-            [&x, &offset, &weight, &output_grad].into_iter().chain(&mask).chain(&bias),
+            [&x, &offset, &weight, &output_grad]
+                .into_iter()
+                .chain(&mask)
+                .chain(&bias)
+                .map(Operand::Float),
             Aliasing::Possible,
         );
         let inner = B::deform_conv2d_backward(
@@ -177,7 +181,7 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         dilation: usize,
         ceil_mode: bool,
     ) -> MaxPool1dWithIndices<Self> {
-        let mut loan = Loan::of([&x].into_iter(), Aliasing::Possible);
+        let mut loan = Loan::of([&x].into_iter().map(Operand::Float), Aliasing::Possible);
         let inner = B::max_pool1d_with_indices(
             loan.take(x),
             kernel_size,
@@ -199,7 +203,8 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         output_grad: OffloadTensor<B>,
         indices: IntTensor<B>,
     ) -> MaxPool1dBackward<Self> {
-        let mut loan = Loan::of([&x, &output_grad].into_iter(), Aliasing::Possible);
+        let mut loan =
+            Loan::of([&x, &output_grad].into_iter().map(Operand::Float), Aliasing::Possible);
         let inner = B::max_pool1d_with_indices_backward(
             loan.take(x),
             kernel_size,
@@ -221,7 +226,7 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         dilation: [usize; 2],
         ceil_mode: bool,
     ) -> MaxPool2dWithIndices<Self> {
-        let mut loan = Loan::of([&x].into_iter(), Aliasing::Possible);
+        let mut loan = Loan::of([&x].into_iter().map(Operand::Float), Aliasing::Possible);
         let inner = B::max_pool2d_with_indices(
             loan.take(x),
             kernel_size,
@@ -243,7 +248,8 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         output_grad: OffloadTensor<B>,
         indices: IntTensor<B>,
     ) -> MaxPool2dBackward<Self> {
-        let mut loan = Loan::of([&x, &output_grad].into_iter(), Aliasing::Possible);
+        let mut loan =
+            Loan::of([&x, &output_grad].into_iter().map(Operand::Float), Aliasing::Possible);
         let inner = B::max_pool2d_with_indices_backward(
             loan.take(x),
             kernel_size,

@@ -2,27 +2,15 @@ use burn_backend::ops::QTensorOps;
 use burn_backend::quantization::{QuantScheme, QuantizationParametersPrimitive};
 use burn_backend::{
     Backend, BoolDType, ExecutionError, FloatDType, IntDType, Scalar, Shape, Slice, TensorData,
+    TensorMetadata,
 };
 
+use crate::backend::{Lazy, Loan, Operand, QuantizedRepr, QuantizedResident, capture};
+use crate::runtime::View;
 use crate::{Aliasing, OffloadBackend, OffloadQuantizedTensor, OffloadTensor};
 
 impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
     forward! { Never:
-        q_from_data(data: TensorData, device: Device) -> Quant;
-        dequantize(tensor: Quant, dtype: FloatDType) -> Float;
-        q_to_device(tensor: Quant, device: Device) -> Quant;
-        q_reshape(tensor: Quant, shape: Shape) -> Quant;
-        q_detach(tensor: Quant) -> Quant;
-        q_set_require_grad(tensor: Quant, require_grad: bool) -> Quant;
-        q_expand(tensor: Quant, shape: Shape) -> Quant;
-        q_transpose(tensor: Quant) -> Quant;
-        q_swap_dims(tensor: Quant, dim1: usize, dim2: usize) -> Quant;
-        q_permute(tensor: Quant, axes: [&[usize]]) -> Quant;
-        q_flip(tensor: Quant, axes: [&[usize]]) -> Quant;
-        q_select(tensor: Quant, dim: usize, indices: Int) -> Quant;
-        q_slice(tensor: Quant, slices: [&[Slice]]) -> Quant;
-        q_gather(dim: usize, tensor: Quant, indices: Int) -> Quant;
-        q_repeat_dim(tensor: Quant, dim: usize, times: usize) -> Quant;
         q_add(lhs: Quant, rhs: Quant) -> FloatOrQuant;
         q_add_scalar(lhs: Quant, rhs: Scalar) -> FloatOrQuant;
         q_clamp_min(tensor: Quant, min: Scalar) -> FloatOrQuant;
@@ -55,7 +43,6 @@ impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
         q_powi_scalar(lhs: Quant, rhs: Scalar) -> FloatOrQuant;
         q_powf_scalar(tensor: Quant, value: Scalar) -> FloatOrQuant;
         q_sqrt(tensor: Quant) -> FloatOrQuant;
-        q_abs(tensor: Quant) -> Quant;
         q_cos(tensor: Quant) -> FloatOrQuant;
         q_sin(tensor: Quant) -> FloatOrQuant;
         q_tan(tensor: Quant) -> FloatOrQuant;
@@ -63,11 +50,26 @@ impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
         q_sinh(tensor: Quant) -> FloatOrQuant;
         q_tanh(tensor: Quant) -> FloatOrQuant;
         q_erf(tensor: Quant) -> FloatOrQuant;
-        q_cat(tensors: Quants, dim: usize) -> Quant;
         q_argmax(tensor: Quant, dim: usize, out_dtype: IntDType) -> Int;
         q_argtopk(tensor: Quant, dim: usize, k: usize, out_dtype: IntDType) -> Int;
-        q_topk(tensor: Quant, dim: usize, k: usize) -> Quant;
         q_argmin(tensor: Quant, dim: usize, out_dtype: IntDType) -> Int;
+        q_any(tensor: Quant, out_dtype: BoolDType) -> Bool;
+        q_any_dim(tensor: Quant, dim: usize, out_dtype: BoolDType) -> Bool;
+        q_all(tensor: Quant, out_dtype: BoolDType) -> Bool;
+        q_all_dim(tensor: Quant, dim: usize, out_dtype: BoolDType) -> Bool;
+        q_argsort(tensor: Quant, dim: usize, descending: bool, out_dtype: IntDType) -> Int;
+    }
+
+    forward! { Possible:
+        q_expand(tensor: Quant, shape: Shape) -> Quant;
+        q_flip(tensor: Quant, axes: [&[usize]]) -> Quant;
+        q_select(tensor: Quant, dim: usize, indices: Int) -> Quant;
+        q_slice(tensor: Quant, slices: [&[Slice]]) -> Quant;
+        q_gather(dim: usize, tensor: Quant, indices: Int) -> Quant;
+        q_repeat_dim(tensor: Quant, dim: usize, times: usize) -> Quant;
+        q_abs(tensor: Quant) -> Quant;
+        q_cat(tensors: Quants, dim: usize) -> Quant;
+        q_topk(tensor: Quant, dim: usize, k: usize) -> Quant;
         q_max(tensor: Quant) -> Quant;
         q_max_dim(tensor: Quant, dim: usize) -> Quant;
         q_max_dim_with_indices(tensor: Quant, dim: usize, out_dtype: IntDType) -> (Quant, Int);
@@ -76,18 +78,10 @@ impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
         q_min_dim_with_indices(tensor: Quant, dim: usize, out_dtype: IntDType) -> (Quant, Int);
         q_max_abs(tensor: Quant) -> Quant;
         q_max_abs_dim(tensor: Quant, dim: usize) -> Quant;
-        q_any(tensor: Quant, out_dtype: BoolDType) -> Bool;
-        q_any_dim(tensor: Quant, dim: usize, out_dtype: BoolDType) -> Bool;
-        q_all(tensor: Quant, out_dtype: BoolDType) -> Bool;
-        q_all_dim(tensor: Quant, dim: usize, out_dtype: BoolDType) -> Bool;
         q_sort(tensor: Quant, dim: usize, descending: bool) -> Quant;
         q_sort_with_indices(
             tensor: Quant, dim: usize, descending: bool, out_dtype: IntDType
         ) -> (Quant, Int);
-        q_argsort(tensor: Quant, dim: usize, descending: bool, out_dtype: IntDType) -> Int;
-    }
-
-    forward! { Possible:
         quantize_dynamic(tensor: Float, scheme: [&QuantScheme]) -> Quant;
     }
 
@@ -97,7 +91,7 @@ impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
         qparams: QuantizationParametersPrimitive<Self>,
     ) -> OffloadQuantizedTensor<B> {
         Self::with_inner([tensor, qparams.scales], Aliasing::Possible, |[tensor, scales]| {
-            OffloadQuantizedTensor(B::quantize(
+            OffloadQuantizedTensor::from_inner(B::quantize(
                 tensor,
                 scheme,
                 QuantizationParametersPrimitive { scales },
@@ -105,17 +99,84 @@ impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
         })
     }
 
+    fn dequantize(tensor: OffloadQuantizedTensor<B>, dtype: FloatDType) -> OffloadTensor<B> {
+        let origin = tensor.as_lazy().map(Lazy::origin);
+        let mut loan = Loan::of([Operand::Quantized(&tensor)].into_iter(), Aliasing::Never);
+        let floats = OffloadTensor::from_inner(B::dequantize(loan.take_quantized(tensor), dtype));
+        origin.into_iter().fold(floats, OffloadTensor::with_origin)
+    }
+
+    fn q_from_data(data: TensorData, device: &B::Device) -> OffloadQuantizedTensor<B> {
+        capture::q_from_data(data, device)
+    }
+
     fn q_into_data(
         tensor: OffloadQuantizedTensor<B>,
     ) -> impl Future<Output = Result<TensorData, ExecutionError>> + Send {
-        B::q_into_data(tensor.0)
+        let read = match tensor.as_lazy().filter(|lazy| lazy.views.is_empty()) {
+            Some(lazy) => Err(lazy.clone()),
+            None => Ok(B::q_into_data(tensor.into_inner())),
+        };
+        async move {
+            match read {
+                Ok(from_device) => from_device.await,
+                Err(on_host) => on_host.to_data(),
+            }
+        }
     }
 
     fn q_device(tensor: &OffloadQuantizedTensor<B>) -> B::Device {
-        B::q_device(&tensor.0)
+        match &tensor.0 {
+            QuantizedRepr::Resident(QuantizedResident { inner, .. }) => B::q_device(inner),
+            QuantizedRepr::Lazy(lazy) => lazy.device.clone(),
+        }
+    }
+
+    fn q_to_device(
+        tensor: OffloadQuantizedTensor<B>,
+        device: &B::Device,
+    ) -> OffloadQuantizedTensor<B> {
+        match tensor.as_lazy() {
+            Some(lazy) => {
+                OffloadQuantizedTensor::lazy(Lazy { device: device.clone(), ..lazy.clone() })
+            }
+            None => tensor.annotate(|inner| B::q_to_device(inner, device)),
+        }
+    }
+
+    fn q_detach(tensor: OffloadQuantizedTensor<B>) -> OffloadQuantizedTensor<B> {
+        tensor.annotate(B::q_detach)
+    }
+
+    fn q_set_require_grad(
+        tensor: OffloadQuantizedTensor<B>,
+        require_grad: bool,
+    ) -> OffloadQuantizedTensor<B> {
+        tensor.annotate(|inner| B::q_set_require_grad(inner, require_grad))
     }
 
     fn q_is_require_grad(tensor: &OffloadQuantizedTensor<B>) -> bool {
-        B::q_is_require_grad(&tensor.0)
+        matches!(&tensor.0, QuantizedRepr::Resident(QuantizedResident { inner, .. }) if B::q_is_require_grad(inner))
+    }
+
+    fn q_transpose(tensor: OffloadQuantizedTensor<B>) -> OffloadQuantizedTensor<B> {
+        let rank = tensor.rank();
+        tensor.view(View::SwapDims(rank - 2, rank - 1))
+    }
+
+    fn q_swap_dims(
+        tensor: OffloadQuantizedTensor<B>,
+        dim1: usize,
+        dim2: usize,
+    ) -> OffloadQuantizedTensor<B> {
+        tensor.view(View::SwapDims(dim1, dim2))
+    }
+
+    fn q_permute(tensor: OffloadQuantizedTensor<B>, axes: &[usize]) -> OffloadQuantizedTensor<B> {
+        tensor.view(View::Permute(axes.to_vec()))
+    }
+
+    fn q_reshape(tensor: OffloadQuantizedTensor<B>, shape: Shape) -> OffloadQuantizedTensor<B> {
+        tensor.view(View::Reshape(shape))
     }
 }

@@ -9,7 +9,7 @@
 macro_rules! forward {
     ($aliasing:ident: $($name:ident($($argument:ident: $kind:tt),*) -> $output:tt;)*) => {$(
         fn $name($($argument: kind!($kind)),*) -> kind!($output) {
-            let operands = std::iter::empty()$(.chain(floats_in!($argument: $kind)))*;
+            let operands = std::iter::empty()$(.chain(operands_in!($argument: $kind)))*;
             #[allow(unused_mut, unused_variables, reason = "some ops have no float operand")]
             let mut loan = $crate::backend::Loan::<B>::of(operands, $crate::Aliasing::$aliasing);
             wrap!(B::$name($(unwrap!(loan, $argument: $kind)),*) => $output)
@@ -34,16 +34,13 @@ macro_rules! kind {
 }
 
 #[rustfmt::skip]
-macro_rules! floats_in {
-    ($value:ident: Float) => { std::iter::once(&$value) };
-    ($value:ident: Floats) => { $value.iter() };
-    ($value:ident: MaybeFloat) => { $value.iter() };
-    ($value:ident: FloatOrQuant) => {
-        match &$value {
-            burn_backend::TensorPrimitive::Float(float) => Some(float),
-            burn_backend::TensorPrimitive::QFloat(_) => None,
-        }
-    };
+macro_rules! operands_in {
+    ($value:ident: Float) => { Some($crate::backend::Operand::Float(&$value)) };
+    ($value:ident: Floats) => { $value.iter().map($crate::backend::Operand::Float) };
+    ($value:ident: MaybeFloat) => { $value.iter().map($crate::backend::Operand::Float) };
+    ($value:ident: Quant) => { Some($crate::backend::Operand::Quantized(&$value)) };
+    ($value:ident: Quants) => { $value.iter().map($crate::backend::Operand::Quantized) };
+    ($value:ident: FloatOrQuant) => { Some($crate::backend::Operand::of(&$value)) };
     ($value:ident: $other:tt) => { None };
 }
 
@@ -52,13 +49,13 @@ macro_rules! unwrap {
     ($loan:ident, $value:ident: Float) => { $loan.take($value) };
     ($loan:ident, $value:ident: Floats) => { $value.into_iter().map(|it| $loan.take(it)).collect() };
     ($loan:ident, $value:ident: MaybeFloat) => { $value.map(|it| $loan.take(it)) };
-    ($loan:ident, $value:ident: Quant) => { $value.0 };
-    ($loan:ident, $value:ident: Quants) => { $value.into_iter().map(|it| it.0).collect() };
+    ($loan:ident, $value:ident: Quant) => { $loan.take_quantized($value) };
+    ($loan:ident, $value:ident: Quants) => { $value.into_iter().map(|it| $loan.take_quantized(it)).collect() };
     ($loan:ident, $value:ident: FloatOrQuant) => {{
         use burn_backend::TensorPrimitive::{Float, QFloat};
         match $value {
             Float(float) => Float($loan.take(float)),
-            QFloat(quantized) => QFloat(quantized.0),
+            QFloat(quantized) => QFloat($loan.take_quantized(quantized)),
         }
     }};
     ($loan:ident, $value:ident: $other:tt) => { $value };
@@ -67,7 +64,7 @@ macro_rules! unwrap {
 #[rustfmt::skip]
 macro_rules! wrap {
     ($value:expr => Float) => { $crate::OffloadTensor::from_inner($value) };
-    ($value:expr => Quant) => { $crate::OffloadQuantizedTensor($value) };
+    ($value:expr => Quant) => { $crate::OffloadQuantizedTensor::from_inner($value) };
     ($value:expr => FloatOrQuant) => {{
         use burn_backend::TensorPrimitive::{Float, QFloat};
         match $value {

@@ -17,7 +17,7 @@ impl<B: Backend> TransactionOps<Self> for OffloadBackend<B> {
         }
         let read = B::tr_execute(TransactionPrimitive::new(
             on_device,
-            transaction.read_qfloats.into_iter().map(|tensor| tensor.0).collect(),
+            transaction.read_qfloats.into_iter().map(|tensor| tensor.into_inner()).collect(),
             transaction.read_ints,
             transaction.read_bools,
         ));

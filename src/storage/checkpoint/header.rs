@@ -9,7 +9,7 @@ use std::sync::Arc;
 use burn_backend::{BoolStore, DType};
 use serde::Deserialize;
 
-use super::StoredTensor;
+use super::{Element, StoredTensor};
 use crate::Error;
 use crate::storage::file::SourceFile;
 
@@ -28,7 +28,7 @@ struct Entry<T> {
 }
 
 struct Header {
-    entries: BTreeMap<String, Entry<Result<DType, String>>>,
+    entries: BTreeMap<String, Entry<Result<Element, String>>>,
     data_start: u64,
 }
 
@@ -81,20 +81,13 @@ fn safetensors(file: &SourceFile, len: u64) -> Result<Header, String> {
             .map_err(|error| format!("its header is damaged: {error}"))?;
     values.remove("__metadata__");
     let entry = |(name, value)| match serde_json::from_value::<Entry<String>>(value) {
-        Ok(entry) => Ok((name, entry.with_dtype(dtype_named))),
+        Ok(entry) => Ok((name, entry.with_dtype(Element::named))),
         Err(error) => Err(format!("its header is damaged at `{name}`: {error}")),
     };
     Ok(Header {
         entries: values.into_iter().map(entry).collect::<Result<_, _>>()?,
         data_start: 8 + len,
     })
-}
-
-fn dtype_named(name: String) -> Result<DType, String> {
-    use DType::{BF16, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
-    let numbers = [F64, F32, F16, BF16, I64, I32, I16, I8, U64, U32, U16, U8];
-    let number = numbers.into_iter().find(|dtype| dtype.name().eq_ignore_ascii_case(&name));
-    number.or((name == "BOOL").then_some(DType::Bool(BoolStore::Native))).ok_or(name)
 }
 
 fn burnpack(file: &SourceFile, len: u64) -> Result<Header, String> {
@@ -107,9 +100,8 @@ fn burnpack(file: &SourceFile, len: u64) -> Result<Header, String> {
     let metadata: Metadata = ciborium::from_reader(&bytes_at(file, METADATA_START, len)?[..])
         .map_err(|error| format!("its header is damaged: {error}"))?;
     let usable = |dtype| match dtype {
-        DType::QFloat(_) => Err("a quantized type".to_owned()),
-        DType::Bool(BoolStore::U32) => Ok(DType::U32),
-        dtype => Ok(dtype),
+        DType::Bool(BoolStore::U32) => Ok(Element::Burn(DType::U32)),
+        dtype => Ok(Element::Burn(dtype)),
     };
     let entries =
         metadata.tensors.into_iter().map(|(name, entry)| (name, entry.with_dtype(usable)));
@@ -131,7 +123,7 @@ impl Header {
         let mut taken_to = 0;
         let place = |(name, Entry { dtype, shape, data_offsets: (start, end) }): (
             String,
-            Entry<Result<DType, _>>,
+            Entry<Result<Element, _>>,
         )| {
             let claim = || format!("`{name}` of shape {shape:?} cannot lie at {start}..{end}");
             // Zeros count as ones here, so that the shape's strides cannot overflow either.
@@ -139,9 +131,11 @@ impl Header {
             if start > end || room.is_none_or(|room| isize::try_from(room).is_err()) {
                 return Err(format!("its header is damaged: {}", claim()));
             }
-            let size =
-                dtype.as_ref().map(|dtype| shape.iter().product::<u64>() * dtype.size() as u64);
-            if size.is_ok_and(|size| size != end - start) || (start < taken_to && start < end) {
+            // A quantized tensor's size is checked when it is used.
+            let unit =
+                dtype.iter().map(|it| it.of_same_size()).find(|it| !matches!(it, DType::QFloat(_)));
+            let size = unit.map(|unit| shape.iter().product::<u64>() * unit.size() as u64);
+            if size.is_some_and(|size| size != end - start) || (start < taken_to && start < end) {
                 return Err(format!("its header is damaged: {}", claim()));
             }
             if end > data_len {
@@ -155,9 +149,10 @@ impl Header {
             Ok(StoredTensor {
                 name: name.into(),
                 shape,
-                dtype,
+                element: dtype,
                 file: file.clone(),
                 offset: self.data_start + start,
+                len: end - start,
             })
         };
         let tensors = entries.into_iter().map(place).collect::<Result<_, _>>()?;

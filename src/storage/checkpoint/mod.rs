@@ -1,27 +1,29 @@
 //! Checkpoints whose tensors are read from their own files.
 
+mod element;
 mod header;
+mod scales;
 mod shards;
+mod tensor;
 
 use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use burn_backend::{DType, Shape, TensorData};
 use regex::Regex;
 
-use super::extent::Extent;
-use super::file::SourceFile;
-use super::weight::Rest;
-use super::{Host, HostWeight, Layout, Padding};
+pub(crate) use element::Element;
+pub(crate) use scales::Companions;
+pub(crate) use tensor::StoredTensor;
+
 use crate::Error;
 
 /// Safetensors or burnpack files that weights stream from, with no copy on disk and none in
 /// memory beyond the host budget. Pass it to [`Offload::load`](crate::Offload::load).
 ///
-/// Floats are converted to the device's default type as they are read. The files are never
-/// written to, and must not change while a model uses them.
+/// Floats are converted to the device's default type as they are read. Weights in fp8 or a
+/// quantized type stay so until an op needs them. The files are never written to, and must not
+/// change while a model uses them.
 ///
 /// ```no_run
 /// let checkpoint = burn_offload::Checkpoint::open("SmolLM2-1.7B-Instruct")?
@@ -88,43 +90,5 @@ impl Checkpoint {
 impl fmt::Debug for Checkpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Checkpoint({:?}, {} tensors)", self.path, self.tensors.len())
-    }
-}
-
-/// A tensor whose place in its file has been checked.
-#[derive(Clone)]
-pub(crate) struct StoredTensor {
-    /// As the file has it.
-    pub name: Arc<str>,
-    pub shape: Shape,
-    /// Or the name of a type that cannot be used.
-    pub dtype: Result<DType, String>,
-    file: Arc<SourceFile>,
-    offset: u64,
-}
-
-impl StoredTensor {
-    /// A weight that is read as `layout` says. The tensor must be a float of as many elements.
-    pub fn as_weight(&self, layout: Layout, host: &Host) -> HostWeight {
-        let extent = Extent {
-            name: self.name.clone(),
-            file: self.file.clone(),
-            offset: self.offset,
-            dtype: self.dtype.clone().unwrap_or(layout.dtype),
-            reads: host.reads.clone(),
-            elements_read: 0.into(),
-        };
-        HostWeight { layout, rest: Rest::File(extent) }
-    }
-
-    /// Its values as they are. `dtype` is its own.
-    pub fn to_data(&self, shape: Shape, dtype: DType) -> Result<TensorData, Error> {
-        let mut bytes = vec![0; Layout::new(shape.clone(), dtype, Padding::None).data_bytes()];
-        let read = self.file.read(self.offset, &mut bytes);
-        read.map_err(|error| Error::checkpoint(&self.file.path, error))?;
-        if dtype.is_bool() {
-            return Ok(TensorData::new(bytes.into_iter().map(|byte| byte != 0).collect(), shape));
-        }
-        Ok(TensorData::from_bytes_vec(bytes, shape, dtype))
     }
 }

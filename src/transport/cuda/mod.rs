@@ -2,15 +2,14 @@
 //! stream of our own fills them. Both fences are waited for on the host.
 
 mod driver;
-mod front;
 
-use std::any::Any;
+use std::ops::Range;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
-use burn_backend::tensor::FloatTensor;
-use burn_backend::{Backend, Device, DeviceHandle, StreamId};
-use burn_cubecl::tensor::CubeTensor;
+use burn_backend::quantization::QParamTensor;
+use burn_backend::{Backend, Device, DeviceHandle, StreamId, TensorPrimitive};
+use burn_cubecl::tensor::{CubeTensor, QParams};
 use burn_std::Metadata;
 use cubecl::Runtime;
 use cubecl::client::ComputeClient;
@@ -18,10 +17,10 @@ use cubecl::cuda::{CudaDevice, CudaRuntime};
 use cubecl::future::block_on;
 use cubecl::server::{ComputeServer, Handle, ServerError};
 
+use super::cube::{Expansion, Front};
 use super::{Block, DeviceMemory, Fault, Parcel, Signal, Transport, TransportKind};
-use crate::storage::{Axes, Layout, Padding, Pages};
+use crate::storage::{Axes, Form, Padding, Pages};
 use driver::{DeviceSpan, Link};
-use front::Front;
 
 /// CubeCL has a pool for each stream. Blocks get one that no thread is likely to share, so that
 /// activations never land in it and cleaning it leaves theirs alone.
@@ -45,15 +44,14 @@ pub(super) struct Cuda {
     device: CudaDevice,
     client: ComputeClient<CudaRuntime>,
     server: DeviceHandle<<CudaRuntime as Runtime>::Server>,
-    front: Front,
+    front: Front<CudaRuntime>,
     link: Arc<Link>,
 }
 
 impl Cuda {
     /// Returns nothing if `B` is not one of Burn's CUDA backends.
     pub fn open<B: Backend>(device: &B::Device) -> Result<Option<Self>, Fault> {
-        let device = (device as &dyn Any).downcast_ref::<CudaDevice>();
-        let Some(device) = device.filter(|_| Front::serves::<B>()) else { return Ok(None) };
+        let Some(device) = Front::<CudaRuntime>::device_of::<B>(device) else { return Ok(None) };
         // Opened first, as it reports a missing driver or card where CubeCL would panic.
         let link = Arc::new(Link::open(device.index)?);
         let client = CudaRuntime::client(device);
@@ -174,19 +172,39 @@ impl<B: Backend> Block<B> for CudaBlock {
         self.cuda.link.copy(self.clone(), parcel)
     }
 
-    fn tensor(&self, offset: u64, layout: &Layout, axes: &Axes) -> FloatTensor<B> {
+    fn tensor(&self, offset: u64, form: &Form, axes: &Axes) -> TensorPrimitive<B> {
         let Cuda { client, device, front, .. } = &self.cuda;
-        // Kernels work in place only through a sole handle, and the block keeps another.
-        let handle = self.handle.clone().offset_start(offset);
-        let handle = handle.offset_end(self.bytes - offset - layout.padded_bytes() as u64);
+        let (client, device) = (client.clone(), device.clone());
+        if form.codec().is_some() {
+            let stored = self.view(offset, 0..form.len());
+            return front.expand(Expansion::new(client, device, stored, form, axes));
+        }
+        let (layout, values) = (&form.layout, &form.parts[0]);
         // With the permutation in the strides, Fusion sees the same ops as for a resident weight.
-        let metadata = Metadata::new(axes.arrange(&layout.shape), axes.arrange(&layout.strides()));
-        front.adopt::<B>(CubeTensor::new(
-            client.clone(),
-            handle,
-            metadata,
-            device.clone(),
-            layout.dtype,
-        ))
+        let metadata =
+            Metadata::new(axes.arrange(&layout.shape), axes.arrange(&values.layout.strides()));
+        let handle = self.view(offset, 0..values.end());
+        let mut tensor = CubeTensor::new(client, handle, metadata, device, layout.dtype);
+        tensor.qparams = form.parts.get(1).map(|scales| {
+            // Burn puts these offsets in the place of the handle's own.
+            let view = self.view(offset, scales.start..scales.end());
+            let scales = QParamTensor {
+                offset_start: view.offset_start.unwrap_or(0) as usize,
+                offset_end: view.offset_end.unwrap_or(0) as usize,
+                metadata: Metadata::new(scales.layout.shape.clone(), scales.layout.strides()),
+                dtype: scales.layout.dtype,
+            };
+            QParams { scales }
+        });
+        front.adopt(tensor)
+    }
+}
+
+impl CudaBlock {
+    /// Some bytes of the weight at `offset`. Kernels work in place only through a sole handle,
+    /// and the block keeps another.
+    fn view(&self, offset: u64, bytes: Range<usize>) -> Handle {
+        let handle = self.handle.clone().offset_start(offset + bytes.start as u64);
+        handle.offset_end(self.bytes - offset - bytes.end as u64)
     }
 }

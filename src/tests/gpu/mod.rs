@@ -15,12 +15,15 @@ use cubecl::cuda::{CudaDevice, CudaRuntime};
 
 use super::aliases::check_kept_results;
 use super::budget;
-use super::models::{KvCache, LlamaConfig, StackConfig, Zoo};
-use super::support::{Weights, is_same, zoo};
+use super::models::{KvCache, LlamaConfig, Stack, StackConfig, Zoo};
+use super::support::{Weights, is_same, round_to_bf16, zoo};
 use crate::runtime::Runtime;
 use crate::storage::{Layout, Padding, Pages};
 use crate::transport::{self, Block, DeviceMemory, Fault, Signal, Transport, signalled};
-use crate::{Error, Grouping, MemorySize, ModelOptions, Offload, OffloadBackend, TransportKind};
+use crate::{
+    Error, Grouping, MemorySize, ModelOptions, Offload, OffloadBackend, StorageFormat,
+    TransportKind,
+};
 
 type Unfused = CubeBackend<CudaRuntime, f32, i32, u8>;
 type Fused = burn_fusion::Fusion<Unfused>;
@@ -34,17 +37,19 @@ macro_rules! fused_and_unfused {
             #[test]
             #[ignore = "needs a CUDA card"]
             fn fused() {
-                super::$test::<super::Fused>();
+                super::$test::<$crate::tests::gpu::Fused>();
             }
 
             #[test]
             #[ignore = "needs a CUDA card"]
             fn unfused() {
-                super::$test::<super::Unfused>();
+                super::$test::<$crate::tests::gpu::Unfused>();
             }
         }
     )*};
 }
+
+mod formats;
 
 fused_and_unfused!(
     the_release_fence_is_what_keeps_numbers_right,
@@ -104,22 +109,31 @@ fn the_release_fence_is_what_keeps_numbers_right<B: Backend<Device = CudaDevice>
     const STEPS: usize = 6;
     // Kernels take far longer than copies here, and no matrix keeps its place in the window.
     let config = StackConfig { blocks: 7, width: 1024, hidden: 1024 };
-    let weights = Weights::of(&config.init::<B>(&DEVICE));
+    let weights = Weights::of(&round_to_bf16(config.init::<B>(&DEVICE)));
     let input = Tensor::<B, 2>::random([32_768, 1024], Distribution::Default, &DEVICE);
-    let expected = weights.fill(config.init::<B>(&DEVICE)).forward(input.clone()).into_data();
-    assert!(expected.iter::<f32>().take(1 << 16).all(f32::is_finite));
-    let input = Tensor::<OffloadBackend<B>, 2>::from_data(input.into_data(), &DEVICE);
+    let offloaded_input = Tensor::<OffloadBackend<B>, 2>::from_data(input.to_data(), &DEVICE);
 
-    let wrong_steps = |transport| {
-        let runtime = Runtime::over(transport, &DEVICE, &budget(13 * MIB)).unwrap();
+    let wrong_steps = |transport, format, bytes| {
+        let runtime = Runtime::over(transport, &DEVICE, &budget(bytes)).unwrap();
         let offload = Offload { runtime: Arc::new(runtime) };
-        let model = offload.load(config.init(&DEVICE), &mut weights.store()).unwrap();
-        let outputs: Vec<_> = (0..STEPS).map(|_| model.forward(input.clone())).collect();
+        let loader = offload.with_options(ModelOptions::new().with_storage(format));
+        let model = loader.load(config.init(&DEVICE), &mut weights.store()).unwrap();
+        let reference = Weights::of(&model).fill(config.init::<B>(&DEVICE));
+        let expected = reference.forward(input.clone()).into_data();
+        assert!(expected.iter::<f32>().take(1 << 16).all(f32::is_finite));
+        let outputs: Vec<_> = (0..STEPS).map(|_| model.forward(offloaded_input.clone())).collect();
         outputs.into_iter().filter(|output| output.to_data() != expected).count()
     };
     let cuda = transport::open::<B>(&DEVICE).unwrap();
-    assert_eq!(wrong_steps(cuda.clone()), 0);
-    assert!(wrong_steps(Arc::new(Unfenced(cuda))) > 0);
+    // Each budget has room for three matrices, and for an expansion if there is one.
+    for (format, bytes) in [
+        (StorageFormat::Native, 13 * MIB),
+        (StorageFormat::Lossless, 9 * MIB),
+        (StorageFormat::Fp8Scaled, 7 * MIB + MIB / 2),
+    ] {
+        assert_eq!(wrong_steps(cuda.clone(), format, bytes), 0, "{format:?}");
+        assert!(wrong_steps(Arc::new(Unfenced(cuda.clone())), format, bytes) > 0, "{format:?}");
+    }
 }
 
 fn resident_outputs<B: Backend<Device = CudaDevice>>() -> (Vec<TensorData>, Weights) {
@@ -256,7 +270,7 @@ fn memory_goes_back_to_the_driver<B: Backend<Device = CudaDevice>>() {
     let used = || offload.report().device_used_bytes.unwrap();
     let model = config.init::<OffloadBackend<B>>(&DEVICE);
     let expected = model.forward(input.clone()).into_data();
-    let run = |model: &super::models::Stack<_>| {
+    let run = |model: &Stack<_>| {
         (0..4).for_each(|_| assert!(model.forward(input.clone()).into_data() == expected));
     };
 

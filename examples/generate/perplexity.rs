@@ -1,0 +1,29 @@
+//! How surprised a model is by a text.
+
+use anyhow::{Result, ensure};
+use burn::prelude::*;
+use burn::tensor::DType;
+use burn::tensor::activation::log_softmax;
+
+use crate::models::{KvCache, Llama};
+
+/// Tokens are scored this many at a time, which bounds the size of the logits.
+const STRETCH: usize = 256;
+
+/// Each token after the first is scored given all before it.
+pub fn perplexity<B: Backend>(
+    model: &Llama<B>,
+    tokens: &[u32],
+    mut cache: KvCache<B>,
+) -> Result<f64> {
+    ensure!(tokens.len() > 1, "a text needs two tokens or more to be scored");
+    let mut surprise = 0.0;
+    for (read, next) in tokens[..tokens.len() - 1].chunks(STRETCH).zip(tokens[1..].chunks(STRETCH))
+    {
+        let logits = model.forward_each(read, &mut cache).cast(DType::F32);
+        let next =
+            Tensor::from_data(TensorData::new(next.to_vec(), [next.len(), 1]), &logits.device());
+        surprise -= log_softmax(logits, 1).gather(1, next).into_data().iter::<f64>().sum::<f64>();
+    }
+    Ok((surprise / (tokens.len() - 1) as f64).exp())
+}

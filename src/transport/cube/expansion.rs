@@ -1,0 +1,139 @@
+//! Launches the kernel that turns a packed weight into an ordinary tensor.
+
+use burn_backend::{DType, Shape};
+use burn_cubecl::CubeRuntime;
+use burn_cubecl::tensor::CubeTensor;
+use burn_std::Metadata;
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+use super::kernel::{GeometryLaunch, Input, Recipe, Scales, SectionsLaunch, VECTOR_BYTES, expand};
+use crate::storage::codec::{Codec, Grid, Minifloat};
+use crate::storage::{Axes, Form, Layout};
+
+const UNITS_IN_A_CUBE: u32 = 256;
+
+#[derive(Debug)]
+pub(in crate::transport) struct Expansion<R: CubeRuntime> {
+    /// The packed bytes, as words.
+    stored: CubeTensor<R>,
+    codec: Codec,
+    layout: Layout,
+    axes: Axes,
+}
+
+impl<R: CubeRuntime> Expansion<R> {
+    /// `stored` must be exactly the bytes of `form`, which must be packed.
+    pub fn new(
+        client: ComputeClient<R>,
+        device: R::Device,
+        stored: Handle,
+        form: &Form,
+        axes: &Axes,
+    ) -> Self {
+        let words = Metadata::new([form.len() / 4], [1]);
+        Self {
+            stored: CubeTensor::new(client, stored, words, device, DType::U32),
+            codec: form.codec().expect("only a packed weight is expanded"),
+            layout: form.layout.clone(),
+            axes: axes.clone(),
+        }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.layout.dtype
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.axes.arrange(&self.layout.shape).into()
+    }
+
+    /// The result is in the pool's memory, with the strides that an upload would give it.
+    pub fn launch(&self) -> CubeTensor<R> {
+        let Self { stored, layout, axes, .. } = self;
+        let vectors = layout.padded_bytes().div_ceil(VECTOR_BYTES);
+        let over = |handle, metadata, dtype| {
+            CubeTensor::new(stored.client.clone(), handle, metadata, stored.device.clone(), dtype)
+        };
+        let output = stored.client.empty(vectors * VECTOR_BYTES);
+        let words = Metadata::new([vectors * VECTOR_BYTES / 4], [1]);
+        let cube = CubeDim::new_1d(UNITS_IN_A_CUBE);
+        expand::launch(
+            &stored.client,
+            cubecl::calculate_cube_count_elemwise(&stored.client, vectors, cube),
+            cube,
+            VECTOR_BYTES / 4,
+            stored.clone().into_array_arg(),
+            over(output.clone(), words, DType::U32).into_array_arg(),
+            self.geometry(vectors),
+            self.sections(),
+            self.recipe(),
+        );
+        over(output, Metadata::new(self.shape(), axes.arrange(&layout.strides())), layout.dtype)
+    }
+
+    fn grid(&self) -> Option<Grid> {
+        match self.codec {
+            Codec::Cast(cast) => cast.grid,
+            Codec::Lossless(_) => None,
+        }
+    }
+
+    fn recipe(&self) -> Recipe {
+        let layout = &self.layout;
+        let lanes = VECTOR_BYTES / layout.dtype.size();
+        let is_aligned = !layout.is_padded() || layout.width().is_multiple_of(lanes);
+        let scales = self.grid().map(|grid| {
+            let is_in_one_row = is_aligned && grid.width.is_multiple_of(lanes);
+            match grid.block_width {
+                _ if grid.len() == 1 => Scales::Shared,
+                block if is_in_one_row && block.is_multiple_of(lanes) => Scales::Shared,
+                1 if is_in_one_row => Scales::Consecutive,
+                _ => Scales::Scattered,
+            }
+        });
+        Recipe {
+            input: match self.codec {
+                Codec::Cast(cast) => Input::Cast(cast.code),
+                Codec::Lossless(_) => Input::Lossless,
+            },
+            scales,
+            output: match layout.dtype {
+                DType::BF16 => Some(Minifloat::BF16),
+                DType::F16 => Some(Minifloat::F16),
+                _ => None,
+            },
+            is_padded: layout.is_padded(),
+            is_aligned,
+        }
+    }
+
+    fn geometry(&self, vectors: usize) -> GeometryLaunch<R> {
+        let layout = &self.layout;
+        let grid = self.grid().unwrap_or_else(|| Grid::whole(&layout.shape));
+        GeometryLaunch::new(
+            vectors as u32,
+            layout.shape.num_elements() as u32,
+            layout.width() as u32,
+            (layout.pitch / VECTOR_BYTES) as u32,
+            grid.width as u32,
+            grid.block_height as u32,
+            grid.block_width as u32,
+            grid.columns() as u32,
+        )
+    }
+
+    fn sections(&self) -> SectionsLaunch<R> {
+        let word = |byte: usize| (byte / 4) as u32;
+        match self.codec {
+            Codec::Cast(cast) => SectionsLaunch::new(word(cast.scales_at()), 0, 0, 0, 0),
+            Codec::Lossless(it) => SectionsLaunch::new(
+                0,
+                word(it.codes_at()),
+                word(it.index_at()),
+                word(it.escapes_at()),
+                it.least_exponent.into(),
+            ),
+        }
+    }
+}

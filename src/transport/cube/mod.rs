@@ -1,0 +1,10 @@
+//! What the transports for CubeCL's runtimes share: making tensors, and expanding packed weights.
+
+mod expansion;
+mod front;
+mod kernel;
+#[cfg(test)]
+mod tests;
+
+pub(super) use expansion::Expansion;
+pub(super) use front::Front;
