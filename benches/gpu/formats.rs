@@ -3,17 +3,15 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use burn::module::Param;
-use burn::prelude::*;
-use burn::tensor::TensorPrimitive;
 use burn::tensor::quantization::{QuantLevel, QuantScheme, QuantValue};
 use burn_offload::{Aliasing, MemorySize, ModelOptions, Offload, StorageFormat};
 use serde_json::json;
 
 use crate::measure::{Card, free_pool, interleaved, per_step, seeded, sync};
-use crate::models::{Stack, StackBlock};
+use crate::models::Stack;
 use crate::stack::{self, BLOCKS, WARM_UP_STEPS};
 use crate::table::{Row, Table, millis};
+use crate::twin::plain_twin;
 use crate::{Args, Offloaded, Plain};
 
 const STEPS: usize = 8;
@@ -62,7 +60,7 @@ fn measure(
 
     // The host expands the weights of this one, so the kernel has no part in it.
     let rounded = offload.restore(model.clone())?;
-    let rounded = Stack::<Plain> { blocks: rounded.blocks.into_iter().map(into_plain).collect() };
+    let rounded = plain_twin(&rounded, stack::config(BLOCKS).init::<Plain>(&Default::default()));
     let expected = stack::step_cut_alike(&rounded, &stack::input(args.length()))?.into_data();
     offload.set_weight_budget(AMPLE)?;
     time(&model, WARM_UP_STEPS)?;
@@ -96,17 +94,4 @@ fn expand_all(offload: &Offload<Plain>, model: &Stack<Offloaded>) -> Result<f64>
     sync()?;
     let seconds = start.elapsed().as_secs_f64();
     Ok(seconds / offload.report().model_bytes as f64)
-}
-
-fn into_plain(block: StackBlock<Offloaded>) -> StackBlock<Plain> {
-    fn inner<const D: usize>(tensor: Tensor<Offloaded, D>) -> Tensor<Plain, D> {
-        let unwrap = |[it]: [_; 1]| Tensor::from_primitive(TensorPrimitive::Float(it));
-        Offloaded::with_inner([tensor.into_primitive().tensor()], Aliasing::Possible, unwrap)
-    }
-
-    let mut plain = stack::config(1).init::<Plain>(&Default::default()).blocks.remove(0);
-    plain.up.weight = Param::from_tensor(inner(block.up.weight.val()));
-    plain.down.weight = Param::from_tensor(inner(block.down.weight.val()));
-    plain.norm.gamma = Param::from_tensor(inner(block.norm.gamma.val()));
-    plain
 }

@@ -4,14 +4,18 @@ mod budgets;
 mod decode;
 #[cfg(target_os = "linux")]
 mod disk;
+mod flux;
 mod formats;
 mod measure;
 #[path = "../../examples/models/mod.rs"]
 pub mod models;
+mod schedule;
 mod stack;
 mod table;
+mod twin;
 
 use anyhow::Result;
+use burn::prelude::Backend;
 use burn::tensor::bf16;
 use burn_offload::{MemorySize, Offload, OffloadBackend, OffloadConfig};
 use clap::{Parser, ValueEnum};
@@ -44,6 +48,8 @@ struct Args {
     /// `cargo bench` passes this
     #[arg(long, hide = true)]
     bench: bool,
+    #[command(flatten)]
+    flux: flux::Case,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -60,6 +66,8 @@ enum Benchmark {
     Llama,
     /// An encoder, a loop and a decoder in one budget
     Pipeline,
+    /// One case of FLUX.1-dev, for `benches/flux/compare.py`
+    Flux,
     /// No budget, on a card that is nearly full
     Crowded,
     /// The stack from a checkpoint, with and without a host budget
@@ -83,7 +91,7 @@ impl Args {
         self.tokens.first().copied().unwrap_or(1024)
     }
 
-    fn write_trace(&self, offload: &Offload<Plain>) -> Result<()> {
+    fn write_trace<B: Backend>(&self, offload: &Offload<B>) -> Result<()> {
         Ok(self.trace.iter().try_for_each(|path| offload.write_trace(path))?)
     }
 }
@@ -102,6 +110,7 @@ fn main() -> Result<()> {
             Benchmark::Stack => stack::lengths(&args, &card),
             Benchmark::Curve => stack::curve(&args, &card),
             Benchmark::Formats => formats::compare(&args, &card),
+            Benchmark::Flux => flux::case(&args, &card),
             Benchmark::Overhead => decode::overhead(&args),
             Benchmark::Llama => decode::llama(&args, &card),
             Benchmark::Pipeline => budgets::pipeline(&args),

@@ -50,6 +50,11 @@ impl Card {
         Ok(taken)
     }
 
+    pub fn used(&self) -> Result<usize> {
+        self.0.bind_to_thread()?;
+        Ok(result::mem_get_info().map(|(free, total)| total - free)?)
+    }
+
     pub fn free(&self) -> Result<usize> {
         self.0.bind_to_thread()?;
         Ok(result::mem_get_info()?.0)

@@ -11,7 +11,8 @@ use burn_offload::Checkpoint;
 use burn_store::{ModuleSnapshot, ModuleStore, SafetensorsStore, TensorSnapshot};
 use serde::Deserialize;
 
-use crate::files::{Files, read_json};
+use crate::files::Files;
+use crate::shared::read_json;
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use serde::de::DeserializeOwned;
 
 use crate::hub::Repository;
 
@@ -56,12 +55,4 @@ impl Files {
             }
         }
     }
-}
-
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let read = || -> Result<T> {
-        let text = std::fs::read_to_string(path)?;
-        Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
-    };
-    read().with_context(|| format!("could not read {}", path.display()))
 }

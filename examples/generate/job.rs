@@ -9,14 +9,14 @@ use burn::tensor::{DType, IntDType, set_default_dtypes};
 use burn_offload::{
     DryRun, MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig, WeightPlan,
 };
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 
 use crate::Args;
 use crate::checkpoint::Weights;
-use crate::files::{Files, read_json};
+use crate::files::Files;
 use crate::models::{KvCache, Llama, LlamaConfig};
 use crate::perplexity::perplexity;
+use crate::shared::{self, Task, read_json};
 use crate::text::Vocabulary;
 
 pub struct Job {
@@ -33,8 +33,10 @@ impl Job {
         config.check().map_err(|cause| anyhow!("{}: {cause}", path.display()))?;
         Ok(Self { args, files, config })
     }
+}
 
-    pub fn run<B: Backend>(&self, device: &B::Device) -> Result<()> {
+impl Task for Job {
+    fn run<B: Backend>(&self, device: &B::Device) -> Result<()> {
         set_default_dtypes::<B>(device, DType::from(self.args.dtype), IntDType::I32)?;
         if self.args.no_offload {
             return self.run_resident::<B>(device);
@@ -65,14 +67,7 @@ impl Job {
 
         let (vocabulary, prompt) = self.prompt()?;
         let checkpoint = Weights::fetch(&self.files)?.in_place()?;
-        let style = ProgressStyle::with_template("Loading {wide_bar} {percent:>3}%")?;
-        let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
-        let model = loader
-            .on_progress(move |progress| {
-                bar.set_length(progress.total);
-                bar.set_position(progress.done);
-            })
-            .load(model, checkpoint)?;
+        let model = shared::with_progress_bar(loader)?.load(model, checkpoint)?;
         let result = self.work(&model, &vocabulary, prompt, device)?;
 
         let report = offload.report();
@@ -84,7 +79,9 @@ impl Job {
         }
         Ok(writeln!(io::stdout(), "\n{report}")?)
     }
+}
 
+impl Job {
     fn run_resident<B: Backend>(&self, device: &B::Device) -> Result<()> {
         let dtype = DType::from(self.args.dtype);
         let (vocabulary, prompt) = self.prompt()?;

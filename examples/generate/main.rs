@@ -7,20 +7,18 @@ mod job;
 #[path = "../models/mod.rs"]
 pub mod models;
 mod perplexity;
+#[path = "../shared/mod.rs"]
+mod shared;
 mod text;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::{io, panic};
 
-use anyhow::Result;
-use burn::tensor::DType;
-use burn::tensor::quantization::{QuantLevel, QuantScheme, QuantValue};
-use burn_flex::Flex;
-use burn_offload::{MemorySize, StorageFormat};
-use clap::{Parser, ValueEnum};
+use burn_offload::MemorySize;
+use clap::Parser;
 
 use job::Job;
+use shared::{Precision, Processor, Storage};
 
 /// Generates text, greedily, with a model whose weights stream through a small memory budget.
 #[derive(Parser)]
@@ -44,8 +42,8 @@ struct Args {
     #[arg(long, value_name = "SIZE")]
     host_budget: Option<MemorySize>,
     /// Where to compute
-    #[arg(long, value_enum, default_value_t = Backend::Auto)]
-    backend: Backend,
+    #[arg(long, value_enum, default_value_t = Processor::Auto)]
+    backend: Processor,
     /// The type of weights and activations
     #[arg(long, value_enum, default_value_t = Precision::F32)]
     dtype: Precision,
@@ -69,123 +67,15 @@ struct Args {
     dry_run: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Backend {
-    Auto,
-    Cpu,
-    Cuda,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Precision {
-    F32,
-    Bf16,
-    F16,
-}
-
-impl From<Precision> for DType {
-    fn from(precision: Precision) -> Self {
-        match precision {
-            Precision::F32 => Self::F32,
-            Precision::Bf16 => Self::BF16,
-            Precision::F16 => Self::F16,
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Storage {
-    Native,
-    Lossless,
-    Fp8E4m3,
-    Fp8E5m2,
-    Fp8Scaled,
-    Int8,
-    Int4,
-}
-
-impl From<Storage> for StorageFormat {
-    fn from(storage: Storage) -> Self {
-        let quantized = |value, block| {
-            Self::Quantized(
-                QuantScheme::default().with_value(value).with_level(QuantLevel::block([block])),
-            )
-        };
-        match storage {
-            Storage::Native => Self::Native,
-            Storage::Lossless => Self::Lossless,
-            Storage::Fp8E4m3 => Self::Fp8E4m3,
-            Storage::Fp8E5m2 => Self::Fp8E5m2,
-            Storage::Fp8Scaled => Self::Fp8Scaled,
-            Storage::Int8 => quantized(QuantValue::Q8S, 64),
-            Storage::Int4 => quantized(QuantValue::Q4S, 32),
-        }
-    }
-}
-
 fn main() -> ExitCode {
-    // An op can only panic, as it does if the checkpoint changes under it. Its message is enough.
-    if std::env::var_os("RUST_BACKTRACE").is_none_or(|it| it == "0") {
-        panic::set_hook(Box::new(|panic| {
-            eprintln!("error: {}", panic.payload_as_str().unwrap_or("a panic"))
-        }));
-    }
-    let Ok(outcome) = panic::catch_unwind(|| run(Args::parse())) else { return ExitCode::FAILURE };
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
-    if error.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::BrokenPipe) {
-        return ExitCode::SUCCESS;
-    }
-    eprintln!("error: {error:#}");
-    ExitCode::FAILURE
-}
-
-fn run(args: Args) -> Result<()> {
-    anyhow::ensure!(
-        !args.no_offload || args.storage == Storage::Native,
-        "`--storage` needs the offloader. Drop `--no-offload`; a `--budget` that the model fits in keeps it on the device"
-    );
-    if args.backend != Backend::Cpu {
-        match cuda::check() {
-            Ok(()) => return cuda::run(&Job::open(args)?),
-            Err(cause) if args.backend == Backend::Cuda => {
-                anyhow::bail!("no usable GPU: {cause}. Pass `--backend cpu`");
-            }
-            Err(cause) => eprintln!("No usable GPU ({cause}), so this runs on the CPU."),
-        }
-    }
-    Job::open(args)?.run::<Flex>(&Default::default())
-}
-
-#[cfg(feature = "cuda")]
-mod cuda {
-    use burn_cuda::Cuda;
-    use burn_offload::{Offload, OffloadConfig};
-    use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
-
-    pub fn check() -> anyhow::Result<()> {
-        // CubeCL keeps its tuning between runs, but its compiled kernels only when asked to.
-        let mut config = CubeClRuntimeConfig::from_current_dir().override_from_env();
-        config.compilation.cache.get_or_insert_default();
-        CubeClRuntimeConfig::set(config);
-
-        // Without a driver or a card this is an error, where the backend itself would panic.
-        Offload::<Cuda>::new(&Default::default(), OffloadConfig::new())?;
-        Ok(())
-    }
-
-    pub fn run(job: &super::Job) -> anyhow::Result<()> {
-        eprintln!("Using CUDA. A first run spends some minutes compiling and tuning kernels.");
-        job.run::<Cuda>(&Default::default())
-    }
-}
-
-#[cfg(not(feature = "cuda"))]
-mod cuda {
-    pub fn check() -> anyhow::Result<()> {
-        anyhow::bail!("built without the `cuda` feature")
-    }
-
-    pub fn run(_: &super::Job) -> anyhow::Result<()> {
-        check()
-    }
+    shared::exit_with(|| {
+        let args = Args::parse();
+        anyhow::ensure!(
+            !args.no_offload || args.storage == Storage::Native,
+            "`--storage` needs the offloader. Drop `--no-offload`; a `--budget` that the model \
+             fits in keeps it on the device"
+        );
+        let is_on_gpu = shared::picks_gpu(args.backend)?;
+        shared::run(&Job::open(args)?, is_on_gpu)
+    })
 }

@@ -5,7 +5,8 @@ use minijinja::{Environment, context};
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
-use crate::files::{Files, read_json};
+use crate::files::Files;
+use crate::shared::read_json;
 
 pub struct Vocabulary {
     pub tokenizer: Tokenizer,

@@ -1,5 +1,6 @@
 //! Ordinary Burn models, generic over the backend, for the examples, tests and benchmarks.
 
+pub mod flux;
 mod kv_cache;
 mod llama;
 mod llama_config;
@@ -11,5 +12,5 @@ mod zoo;
 pub use kv_cache::KvCache;
 pub use llama::Llama;
 pub use llama_config::LlamaConfig;
-pub use stack::{Stack, StackBlock, StackConfig};
+pub use stack::{Stack, StackConfig};
 pub use zoo::Zoo;

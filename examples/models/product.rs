@@ -11,9 +11,13 @@ pub(super) fn product<B: Backend, const D: usize>(
     rhs: Tensor<B, D>,
 ) -> Tensor<B, D> {
     let product = lhs.matmul(rhs);
-    let shape = product.shape();
-    // This moves nothing, and cannot be fused.
-    if shape[D - 2] == 1 { product.expand(shape) } else { product }
+    if product.dims()[D - 2] == 1 { unfused(product) } else { product }
+}
+
+/// Moves nothing, and cannot be fused with the op before it or the op after it.
+pub(super) fn unfused<B: Backend, const D: usize>(x: Tensor<B, D>) -> Tensor<B, D> {
+    let shape = x.shape();
+    x.expand(shape)
 }
 
 pub(super) fn project<B: Backend>(linear: &Linear<B>, x: Tensor<B, 2>) -> Tensor<B, 2> {

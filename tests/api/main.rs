@@ -9,6 +9,7 @@ mod decorator;
 mod devices;
 mod embeddings;
 mod files;
+mod flux;
 mod grouping;
 mod loading;
 #[path = "../../examples/models/mod.rs"]

@@ -1,0 +1,134 @@
+"""Runs FLUX.1-dev's shape under burn-offload and under diffusers, and prints a table and JSON.
+
+It needs torch, diffusers, accelerate and nvidia-ml-py, a card of 32 GB or more to itself, about
+64 GB of RAM, and 48 GB of disk. Each case has a process of its own.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pynvml
+
+HERE = Path(__file__).resolve().parent
+OURS = {
+    "4GiB": "--budget 4GiB",
+    "1.3GiB": "--budget 1.3GiB",
+    "1.3GiB, lossless": "--budget 1.3GiB --storage lossless",
+    "400MiB": "--budget 400MiB",
+    "1.3GiB, fp8": "--budget 1.3GiB --storage fp8_e4m3",
+    "1.3GiB, from disk": "--budget 1.3GiB --host-budget 1GiB",
+    "8GiB card, 10GiB host": "--card 8GiB --host-budget 10GiB",
+    "4GiB, unfused": "--budget 4GiB --unfused",
+    "4GiB, 1024 pixels": "--budget 4GiB --height 1024",
+}
+THEIRS = {
+    "resident": "",
+    "leaf, record_stream": "--level leaf --record-stream",
+    "leaf": "--level leaf",
+    "block, record_stream": "--level block --record-stream",
+    "block": "--level block",
+    "leaf, record_stream, fp8": "--level leaf --record-stream --fp8",
+    "leaf, record_stream, from disk": "--level leaf --record-stream --disk",
+}
+
+
+def memory_in_use(card):
+    """By the driver's count, and by the kernel's, which leaves out the page cache."""
+    available = re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
+    return pynvml.nvmlDeviceGetMemoryInfo(card).used, -1024 * int(available[1])
+
+
+def run(command, card):
+    """Adds the peaks of memory, up to the moment at which the process says that it is warm."""
+    before = peaks = memory_in_use(card)
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    is_warm, errors = threading.Event(), []
+
+    def listen():
+        for line in process.stderr:
+            is_warm.set() if line.strip() == "warm" else errors.append(line)
+        is_warm.set()
+
+    threading.Thread(target=listen).start()
+    while not is_warm.wait(0.1):
+        peaks = tuple(map(max, peaks, memory_in_use(card)))
+    output = process.stdout.read()
+    if process.wait():
+        return {"error": "".join(errors[-20:])}
+    (row,) = json.loads(output.splitlines()[-1])["rows"]
+    driver = peaks[0] - before[0] - row.pop("taken_bytes", 0)
+    return row | {"driver_bytes": driver, "host_bytes": peaks[1] - before[1]}
+
+
+def add_their_floors(rows):
+    """They have no budget, so all that they held counts as one."""
+    link = [row["link_gb_per_s"] for row in rows if "link_gb_per_s" in row]
+    theirs = [row for row in rows if "allocated_bytes" in row]
+    resident = next((row["step_ms"] for row in theirs if row["case"].endswith("resident")), None)
+    for row in theirs if link and resident else []:
+        copying = (row["stored_bytes"] - row["allocated_bytes"]) / max(link) / 1e6
+        row |= {"resident_ms": resident, "ratio_to_floor": row["step_ms"] / max(resident, copying)}
+
+
+def print_table(rows):
+    def size(count):
+        return f"{count / 2**30:.2f} GiB"
+
+    columns = {
+        "Case": ("case", str),
+        "Step": ("step_ms", "{:.0f} ms".format),
+        "÷ floor": ("ratio_to_floor", "{:.2f}".format),
+        "Resident": ("resident_ms", "{:.0f} ms".format),
+        "Weights": ("weight_bytes", size),
+        "Allocated": ("allocated_bytes", size),
+        "Driver's peak": ("driver_bytes", size),
+        "Host": ("host_bytes", size),
+        "Set-up": ("set_up_s", "{:.1f} s".format),
+    }
+    print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
+    for row in rows:
+        print("|", " | ".join(show(row[key]) if key in row else "" for key, show in columns.values()), "|")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--checkpoint", type=Path, default=HERE.parent.parent / "target/flux")
+    parser.add_argument("--cases", default="", help="a regular expression for those to run")
+    parser.add_argument("--repeats", default="3")
+    parser.add_argument("--traces", type=Path, help="a folder for the timelines of our cases")
+    parser.add_argument("--bench", help="a built `gpu` benchmark, in place of `cargo bench`")
+    args = parser.parse_args()
+
+    cargo = ["cargo", "bench", "--manifest-path", HERE.parent.parent / "Cargo.toml", "--bench", "gpu"]
+    if not args.bench:
+        subprocess.run([*cargo, "--no-run"], check=True)
+    if not (args.checkpoint / "tensors.safetensors").exists():
+        subprocess.run([sys.executable, HERE / "make_checkpoint.py", args.checkpoint], check=True)
+    bench = [args.bench] if args.bench else [*cargo, "--quiet", "--"]
+    bench += ["flux", "--json", "--repeats", args.repeats, "--checkpoint", args.checkpoint.resolve()]
+    script = [sys.executable, HERE / "run_diffusers.py", args.checkpoint]
+    commands = {f"burn-offload, {name}": bench + flags.split() for name, flags in OURS.items()}
+    for name, command in commands.items() if args.traces else []:
+        command += ["--trace", args.traces.resolve() / (re.sub(r"[^\w.]+", "-", name) + ".json")]
+    commands |= {f"diffusers, {name}": script + flags.split() for name, flags in THEIRS.items()}
+
+    pynvml.nvmlInit()
+    card, rows = pynvml.nvmlDeviceGetHandleByIndex(0), []
+    for name, command in commands.items():
+        if re.search(args.cases, name):
+            start = time.monotonic()
+            rows.append({"case": name} | run(command, card))
+            print(f"[{time.monotonic() - start:.0f} s]", json.dumps(rows[-1]), file=sys.stderr, flush=True)
+    add_their_floors(rows)
+    print_table(rows)
+    print(json.dumps({"benchmark": "flux", "card": pynvml.nvmlDeviceGetName(card), "rows": rows}))
+    sys.exit(any("error" in row for row in rows))
+
+
+main()

@@ -1,0 +1,190 @@
+//! One case of FLUX.1-dev against its resident twin. `benches/flux/compare.py` runs them all.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow};
+use burn::prelude::*;
+use burn::tensor::bf16;
+use burn_cubecl::CubeBackend;
+use burn_offload::{
+    Checkpoint, MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig, StorageFormat,
+};
+use burn_store::{ModuleStore, SafetensorsStore};
+use cubecl::cuda::CudaRuntime;
+use serde_json::json;
+
+use crate::measure::{Card, difference, interleaved, per_step};
+use crate::models::flux::{Flux, FluxConfig, Positions, Prompt, Schedule};
+use crate::schedule::{least_step, measured_uses};
+use crate::table::{Table, millis};
+use crate::twin::plain_twin;
+use crate::{Args, Plain};
+
+/// After the first, so that the plan has settled.
+const WARM_UP_STEPS: usize = 5;
+const TIMED_STEPS: usize = 2;
+/// These two are exact in bf16, which diffusers rounds them to.
+const SIGMA: f32 = 0.5;
+const GUIDANCE: f32 = 4.0;
+const COLUMNS: usize = 64;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "For `flux`")]
+pub struct Case {
+    /// What `benches/flux/make_checkpoint.py` wrote
+    #[arg(long, value_name = "FOLDER")]
+    checkpoint: Option<PathBuf>,
+    /// The image is 1024 pixels wide
+    #[arg(long, default_value_t = 576)]
+    height: usize,
+    /// As in a config, such as `lossless` or `fp8_e4m3`
+    #[arg(long, default_value = "native", value_parser = |it: &str| serde_json::from_value::<StorageFormat>(json!(it)))]
+    storage: StorageFormat,
+    #[arg(long)]
+    host_budget: Option<MemorySize>,
+    /// Leave only this much of the card to the process
+    #[arg(long)]
+    card: Option<MemorySize>,
+    /// Without Fusion
+    #[arg(long)]
+    unfused: bool,
+}
+
+pub fn case(args: &Args, card: &Card) -> Result<Table> {
+    match args.flux.unfused {
+        true => measure::<CubeBackend<CudaRuntime, bf16, i32, u8>>(args, card),
+        false => measure::<Plain>(args, card),
+    }
+}
+
+/// A model with its inputs.
+struct Run<B: Backend> {
+    model: Flux<B>,
+    noise: Tensor<B, 2>,
+    prompt: Prompt<B>,
+}
+
+impl<B: Backend> Run<B> {
+    fn new(model: Flux<B>, config: &FluxConfig, case: &Case) -> Result<Self> {
+        let (device, rows) = (Default::default(), case.height / 16);
+        let read = |name| case.tensor(name).map(|data| Tensor::<B, 2>::from_data(data, &device));
+        let (text, pooled) = (read("prompt_embeds")?, read("pooled_prompt_embeds")?);
+        let positions = Positions::new(config, text.dims()[0], [rows, COLUMNS], &device);
+        let noise = read("latents")?.narrow(0, 0, rows * COLUMNS);
+        Ok(Self { model, noise, prompt: Prompt { text, pooled, guidance: GUIDANCE, positions } })
+    }
+
+    fn velocity(&self) -> Result<Tensor<B, 2>> {
+        let velocity = self.model.forward(self.noise.clone(), SIGMA, &self.prompt);
+        B::sync(&Default::default())?;
+        Ok(velocity)
+    }
+
+    fn time(&self) -> Result<f64> {
+        per_step(TIMED_STEPS, || self.velocity().map(drop))
+    }
+
+    fn denoise(&self) -> TensorData {
+        let levels = Schedule::default().levels(WARM_UP_STEPS, self.noise.dims()[0]).into_iter();
+        levels
+            .fold(self.noise.clone(), |it, levels| self.model.step(it, levels, &self.prompt))
+            .into_data()
+    }
+}
+
+impl Case {
+    fn path(&self, name: &str) -> Result<PathBuf> {
+        Ok(self.checkpoint.as_ref().context("`flux` needs `--checkpoint`")?.join(name))
+    }
+
+    fn tensor(&self, name: &str) -> Result<TensorData> {
+        let mut store = SafetensorsStore::from_file(self.path("tensors.safetensors")?);
+        let found = store.get_snapshot(name)?.with_context(|| format!("there is no `{name}`"))?;
+        found.to_data().map_err(|cause| anyhow!("{cause}"))
+    }
+
+    fn load<B: Backend>(
+        &self,
+        offload: &Offload<B>,
+        config: &FluxConfig,
+    ) -> Result<Flux<OffloadBackend<B>>> {
+        let checkpoint = Checkpoint::open(self.path("transformer")?)?.with_pytorch_layout();
+        let loader = offload.with_options(ModelOptions::new().with_storage(self.storage));
+        Ok(loader.load(config.init(&Default::default()), checkpoint)?)
+    }
+
+    /// Through an `Offload` of its own, so that the timed one sees no strange order.
+    fn resident<B: Backend>(&self, config: &FluxConfig) -> Result<Run<B>> {
+        let mut settings = OffloadConfig::new().with_weight_budget("1GiB".parse()?);
+        if self.storage == StorageFormat::Native {
+            settings = settings.with_host_budget("512MiB".parse()?);
+        }
+        let source = self.load(&Offload::new(&Default::default(), settings)?, config)?;
+        Run::new(plain_twin(&source, config.init::<B>(&Default::default())), config, self)
+    }
+}
+
+fn measure<B: Backend>(args: &Args, card: &Card) -> Result<Table> {
+    let (case, device) = (&args.flux, B::Device::default());
+    let config: FluxConfig =
+        serde_json::from_slice(&std::fs::read(case.path("transformer/config.json")?)?)?;
+    let left = case.card.and_then(MemorySize::as_bytes).map(|bytes| bytes as usize);
+    let crowd = left.map(|left| card.crowd(left.saturating_sub(card.used()?))).transpose()?;
+    let taken_bytes = crowd.as_ref().map_or(0, |it| it.len());
+
+    let start = Instant::now();
+    let mut settings = OffloadConfig::new().with_trace(true);
+    if let Some(budget) = case.host_budget {
+        settings = settings.with_host_budget(budget);
+    }
+    let offload = Offload::<B>::new(&device, settings)?;
+    offload.set_weight_budget(args.budget)?;
+    let run = Run::new(case.load(&offload, &config)?, &config, case)?;
+    let velocity = run.velocity()?.into_data();
+    let set_up = start.elapsed().as_secs_f64();
+    let latents = run.denoise();
+    let alone = run.time()?;
+    // Whoever watches this process's memory stops here, before the twin adds to it.
+    eprintln!("warm");
+
+    // An automatic budget would follow the card's free memory.
+    let settled = offload.report();
+    if args.budget.is_none() {
+        offload.set_weight_budget(MemorySize::bytes(settled.budget_bytes))?;
+    }
+    drop(crowd);
+    let resident = case.resident::<B>(&config)?;
+    let expected = resident.denoise();
+    let [seconds_per_byte, resident_step, step] = interleaved(
+        args.repeats,
+        [&mut card.link()?, &mut || resident.time(), &mut || run.time()],
+    )?;
+    args.write_trace(&offload)?;
+
+    let report = offload.report();
+    let budget_copy = report.budget_bytes as f64 * seconds_per_byte;
+    let floor = resident_step.max(report.stored_bytes as f64 * seconds_per_byte - budget_copy);
+    let loader = offload.with_options(ModelOptions::new().with_storage(case.storage));
+    let uses = measured_uses(&offload, &loader.dry_run(&config.init(&device))?, seconds_per_byte)?;
+    let best = least_step(&uses, budget_copy, resident_step).max(floor);
+    let theirs = case.tensor(&format!("velocity_{}", case.height)).ok();
+    Ok(Table(vec![vec![
+        ("step_ms", millis(step)),
+        ("step_before_twin_ms", millis(alone)),
+        ("resident_ms", millis(resident_step)),
+        ("link_gb_per_s", json!(1e-9 / seconds_per_byte)),
+        ("floor_ms", millis(floor)),
+        ("ratio_to_floor", json!(step / floor)),
+        ("best_schedule_ms", millis(best)),
+        ("ratio_to_best_schedule", json!(step / best)),
+        ("predicted_ms", json!(report.predicted_step_seconds.map(millis))),
+        ("set_up_s", json!(set_up)),
+        ("weight_bytes", json!(settled.peak_weight_bytes)),
+        ("window_bytes", json!(report.window_bytes)),
+        ("plans", json!(report.plans)),
+        ("taken_bytes", json!(taken_bytes)),
+        ("latents_difference", json!(difference(&latents, &expected))),
+        ("difference_from_diffusers", json!(theirs.map(|it| difference(&velocity, &it)))),
+    ]]))
+}

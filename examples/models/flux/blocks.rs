@@ -1,0 +1,89 @@
+//! The two kinds of block.
+
+use burn::nn::Linear;
+use burn::prelude::*;
+
+use super::attention::{JointAttention, SingleAttention};
+use super::layers::{
+    FeedForward, MLP_RATIO, Modulation, add_gated, gelu, linear, modulate, project,
+};
+use super::{FluxConfig, Positions};
+
+#[derive(Module, Debug)]
+pub(super) struct DoubleBlock<B: Backend> {
+    norm1: Modulation<B>,
+    norm1_context: Modulation<B>,
+    attn: JointAttention<B>,
+    ff: FeedForward<B>,
+    ff_context: FeedForward<B>,
+}
+
+impl<B: Backend> DoubleBlock<B> {
+    pub fn new(config: &FluxConfig, device: &B::Device) -> Self {
+        let width = config.width();
+        Self {
+            norm1: Modulation::new(width, 6, device),
+            norm1_context: Modulation::new(width, 6, device),
+            attn: JointAttention::new(config, device),
+            ff: FeedForward::new(width, device),
+            ff_context: FeedForward::new(width, device),
+        }
+    }
+
+    /// Takes and gives the image's tokens and the text's.
+    pub fn forward(
+        &self,
+        [image, text]: [Tensor<B, 2>; 2],
+        condition: &Tensor<B, 2>,
+        positions: &Positions<B>,
+    ) -> [Tensor<B, 2>; 2] {
+        let [for_image, for_text] =
+            [&self.norm1, &self.norm1_context].map(|it| it.forward::<6>(condition));
+        let normed = |x, [shift, scale, ..]: &[_; 6]| modulate(x, shift, scale);
+        let [mixed_image, mixed_text] =
+            self.attn.forward([normed(&image, &for_image), normed(&text, &for_text)], positions);
+        let finish =
+            |x, mixed, ff: &FeedForward<B>, [_, _, gate, shift, scale, ff_gate]: [_; 6]| {
+                let x = add_gated(x, &gate, mixed);
+                let change = ff.forward(modulate(&x, &shift, &scale));
+                add_gated(x, &ff_gate, change)
+            };
+        [
+            finish(image, mixed_image, &self.ff, for_image),
+            finish(text, mixed_text, &self.ff_context, for_text),
+        ]
+    }
+}
+
+#[derive(Module, Debug)]
+pub(super) struct SingleBlock<B: Backend> {
+    norm: Modulation<B>,
+    attn: SingleAttention<B>,
+    proj_mlp: Linear<B>,
+    proj_out: Linear<B>,
+}
+
+impl<B: Backend> SingleBlock<B> {
+    pub fn new(config: &FluxConfig, device: &B::Device) -> Self {
+        let width = config.width();
+        Self {
+            norm: Modulation::new(width, 3, device),
+            attn: SingleAttention::new(config, device),
+            proj_mlp: linear(width, MLP_RATIO * width, device),
+            proj_out: linear((1 + MLP_RATIO) * width, width, device),
+        }
+    }
+
+    pub fn forward(
+        &self,
+        x: Tensor<B, 2>,
+        condition: &Tensor<B, 2>,
+        positions: &Positions<B>,
+    ) -> Tensor<B, 2> {
+        let [shift, scale, gate] = self.norm.forward(condition);
+        let normed = modulate(&x, &shift, &scale);
+        let mixed = self.attn.forward(normed.clone(), positions);
+        let hidden = gelu(project(&self.proj_mlp, normed));
+        add_gated(x, &gate, project(&self.proj_out, Tensor::cat(vec![mixed, hidden], 1)))
+    }
+}

@@ -1,0 +1,60 @@
+//! The values of flags that the examples have in common.
+
+use burn::tensor::DType;
+use burn::tensor::quantization::{QuantLevel, QuantScheme, QuantValue};
+use burn_offload::StorageFormat;
+use clap::ValueEnum;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Processor {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Precision {
+    F32,
+    Bf16,
+    F16,
+}
+
+impl From<Precision> for DType {
+    fn from(precision: Precision) -> Self {
+        match precision {
+            Precision::F32 => Self::F32,
+            Precision::Bf16 => Self::BF16,
+            Precision::F16 => Self::F16,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Storage {
+    Native,
+    Lossless,
+    Fp8E4m3,
+    Fp8E5m2,
+    Fp8Scaled,
+    Int8,
+    Int4,
+}
+
+impl From<Storage> for StorageFormat {
+    fn from(storage: Storage) -> Self {
+        let quantized = |value, block| {
+            Self::Quantized(
+                QuantScheme::default().with_value(value).with_level(QuantLevel::block([block])),
+            )
+        };
+        match storage {
+            Storage::Native => Self::Native,
+            Storage::Lossless => Self::Lossless,
+            Storage::Fp8E4m3 => Self::Fp8E4m3,
+            Storage::Fp8E5m2 => Self::Fp8E5m2,
+            Storage::Fp8Scaled => Self::Fp8Scaled,
+            Storage::Int8 => quantized(QuantValue::Q8S, 64),
+            Storage::Int4 => quantized(QuantValue::Q4S, 32),
+        }
+    }
+}
