@@ -1,8 +1,8 @@
 //! Converts between float types, in bytes that need not be aligned.
 
 use burn_backend::DType;
+use half::f16;
 use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 
 /// Elements go through `f32` this many at a time, which stays in the nearest cache.
 pub(super) const BATCH: usize = 1024;
@@ -40,7 +40,7 @@ pub(super) fn widen(from: &[u8], dtype: DType, wide: &mut [f32]) {
 /// For at most a batch.
 pub(super) fn narrow(wide: &[f32], to: &mut [u8], dtype: DType) {
     match dtype {
-        DType::BF16 => encode(wide, to, |value| bf16::from_f32(value).to_le_bytes()),
+        DType::BF16 => encode(wide, to, |value| to_bf16(value).to_le_bytes()),
         DType::F16 => {
             let halves = &mut [f16::ZERO; BATCH][..wide.len()];
             halves.convert_from_f32_slice(wide);
@@ -49,6 +49,15 @@ pub(super) fn narrow(wide: &[f32], to: &mut [u8], dtype: DType) {
         DType::F64 => encode(wide, to, |value| f64::from(value).to_le_bytes()),
         _ => encode(wide, to, f32::to_le_bytes),
     }
+}
+
+/// As `bf16::from_f32`, in a form that vectorises.
+#[inline]
+fn to_bf16(value: f32) -> u16 {
+    let bits = value.to_bits() as i32;
+    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+    let quiet = bits | 0x40 << 16;
+    ((if value.is_nan() { quiet } else { rounded }) >> 16) as u16
 }
 
 /// Stops at the end of the shorter side.

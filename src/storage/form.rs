@@ -1,11 +1,13 @@
 //! The bytes that stand for a weight, on the host and on the device alike.
 
+use std::sync::Arc;
+
 use burn_backend::quantization::{QuantParam, QuantScheme, QuantStore, QuantValue, params_shape};
 use burn_backend::{DType, Shape, TensorData};
 use bytes::Bytes;
 
 use super::codec::Codec;
-use super::{Layout, Padding};
+use super::{Layout, Padding, Pages};
 
 /// A stretch of a weight's bytes that is a tensor of its own.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -141,19 +143,24 @@ impl Form {
     }
 
     /// The tensor that `stored` stands for.
+    ///
+    /// # Panics
+    ///
+    /// If there is no memory to expand it into.
     pub fn to_data(&self, stored: Bytes) -> TensorData {
-        let Layout { shape, dtype, .. } = &self.layout;
-        let bytes = match self.codec {
-            Some(codec) => {
-                let mut values = vec![0; self.layout.data_bytes()];
-                codec.unpack(&*stored, 0, *dtype, &mut values).expect("memory can be read");
-                values
-            }
-            None if self.is_plain() && !self.layout.is_padded() => {
-                return self.layout.data_over(stored);
-            }
-            None => self.parts.iter().flat_map(|it| it.rows(&stored)).collect::<Vec<_>>().concat(),
-        };
-        TensorData::from_bytes_vec(bytes, shape.clone(), *dtype)
+        let Self { layout, codec, parts } = self;
+        if let Some(codec) = codec {
+            // Huge pages spare a large weight thousands of page faults.
+            let expanded = Pages::new(layout.data_bytes(), None).and_then(|mut values| {
+                codec.unpack(&*stored, 0, layout.dtype, &mut values)?;
+                Ok(Arc::new(values).share())
+            });
+            return layout.data_over(expanded.expect("the host has no memory to expand a weight"));
+        }
+        if self.is_plain() && !layout.is_padded() {
+            return layout.data_over(stored);
+        }
+        let rows: Vec<_> = parts.iter().flat_map(|part| part.rows(&stored)).collect();
+        TensorData::from_bytes_vec(rows.concat(), layout.shape.clone(), layout.dtype)
     }
 }

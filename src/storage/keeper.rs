@@ -23,11 +23,13 @@ pub(crate) struct Keeper {
     /// The elements that are yet to come.
     expected: u64,
     spill: Option<Arc<SourceFile>>,
+    /// For the weight that is being packed.
+    buffer: Option<Pages>,
 }
 
 impl Keeper {
     pub fn new(host: Arc<Host>, padding: Padding, expected: u64) -> Self {
-        Self { host, padding, expected, spill: None }
+        Self { host, padding, expected, spill: None, buffer: None }
     }
 
     /// Whether [`keep`](Self::keep) takes it. Some of Burn's quantized layouts are not understood.
@@ -77,8 +79,8 @@ impl Keeper {
         {
             return Ok(Some(HostWeight::new(form, Rest::File(vec![extent.as_bytes()]))));
         }
-        let values = weight.form.to_data(weight.bytes_in_parallel().map_err(Error::load)?);
-        let packed = target.pack(weight.layout(), values.as_bytes());
+        let values = weight.values(&mut self.buffer).map_err(Error::load)?;
+        let packed = target.pack(weight.layout(), values);
         let packed = packed.map_err(|source| Error::HostMemory { weight: name.into(), source })?;
         let Some(Packed { form, pages, saturated }) = packed else { return Ok(None) };
 

@@ -100,24 +100,32 @@ impl HostWeight {
 
     /// The stored bytes. From a file, they are in memory of their own, outside the host budget.
     pub fn bytes(&self) -> io::Result<Bytes> {
-        self.bytes_read_by(|pages| self.read_into(0, pages))
-    }
-
-    /// The same, read by every core.
-    pub(super) fn bytes_in_parallel(&self) -> io::Result<Bytes> {
-        self.bytes_read_by(|pages| {
-            let pieces = pages.par_chunks_mut(READ_AT_ONCE).enumerate();
-            pieces.try_for_each(|(index, into)| self.read_into(index * READ_AT_ONCE, into))
-        })
-    }
-
-    fn bytes_read_by(&self, read: impl FnOnce(&mut [u8]) -> io::Result<()>) -> io::Result<Bytes> {
         if let Some(pages) = self.pages() {
             return Ok(pages.share());
         }
         let mut pages = Pages::new(self.form.len(), None)?;
-        read(&mut pages)?;
+        self.read_into(0, &mut pages)?;
         Ok(Arc::new(pages).share())
+    }
+
+    /// The elements of a plain weight. Unless they are in memory with no padding, every core
+    /// reads them into `buffer`, which grows as it must.
+    pub(super) fn values<'a>(&'a self, buffer: &'a mut Option<Pages>) -> io::Result<&'a [u8]> {
+        let layout = self.layout();
+        if let Some(pages) = self.pages().filter(|_| !layout.is_padded()) {
+            return Ok(pages);
+        }
+        buffer.take_if(|pages| pages.len() < layout.padded_bytes());
+        let pages = buffer.take().map_or_else(|| Pages::new(layout.padded_bytes(), None), Ok)?;
+        let bytes = &mut buffer.insert(pages)[..layout.padded_bytes()];
+        let pieces = bytes.par_chunks_mut(READ_AT_ONCE).enumerate();
+        pieces.try_for_each(|(index, into)| self.read_into(index * READ_AT_ONCE, into))?;
+        let padded_rows = if layout.is_padded() { bytes.len() / layout.pitch } else { 0 };
+        for row in 1..padded_rows {
+            let start = row * layout.pitch;
+            bytes.copy_within(start..start + layout.row_bytes(), row * layout.row_bytes());
+        }
+        Ok(&bytes[..layout.data_bytes()])
     }
 
     /// The tensor with its axes as stored.

@@ -55,7 +55,7 @@ impl Code {
             Self::Int { bits, least } => pairs.for_each(|(code, &value)| {
                 // This is `round`, which most x86 builds would call a library for.
                 let away = value + 0.499_999_97_f32.copysign(value);
-                *code = away.clamp(least.into(), greatest_int(bits)) as i32 as u32;
+                *code = truncate(away.clamp(least.into(), greatest_int(bits)));
             }),
         }
         match self.bits() {
@@ -81,6 +81,16 @@ impl Code {
             }
         }
     }
+}
+
+/// As `value as i32 as u32` for a small value, without the checks that keep that from vectorising.
+#[inline]
+fn truncate(value: f32) -> u32 {
+    /// Adding this leaves the nearest integer in the low bits.
+    const SHIFTER: f32 = (1 << 23) as f32;
+    let (size, shifted) = (value.abs(), value.abs() + SHIFTER);
+    let whole = shifted.to_bits() - SHIFTER.to_bits() - u32::from(shifted - SHIFTER > size);
+    if value < 0.0 { whole.wrapping_neg() } else { whole }
 }
 
 fn greatest_int(bits: u32) -> f32 {

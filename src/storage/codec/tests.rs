@@ -149,6 +149,9 @@ proptest! {
     #[test]
     fn half_precision_rounds_as_the_half_crate_does(bits in vec(any::<u32>(), 1000)) {
         for value in bits.into_iter().map(f32::from_bits) {
+            let mut narrowed = [0; 2];
+            crate::storage::convert::narrow(&[value], &mut narrowed, DType::BF16);
+            prop_assert_eq!(narrowed, bf16::from_f32(value).to_le_bytes());
             for (float, expected) in [
                 (Minifloat::F16, f16::from_f32(value).to_f32()),
                 (Minifloat::BF16, bf16::from_f32(value).to_f32()),
