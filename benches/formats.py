@@ -12,15 +12,15 @@ ROOT = Path(__file__).parent.parent
 FORMATS = ["native", "lossless", "fp8-e4m3", "fp8-e5m2", "fp8-scaled", "int8", "int4"]
 
 
-def run(storage):
+def run(storage, *flags):
     command = [ROOT / "target/release/examples/generate", "--json", "--storage", storage]
-    command += ["--perplexity", ROOT / "benches/perplexity.txt", *sys.argv[1:]]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    output = subprocess.run([*command, *flags, *sys.argv[1:]], check=True, stdout=subprocess.PIPE)
+    return json.loads(output.stdout)
 
 
-print("| Format | Stored | Share of the bf16 size | Perplexity |\n|---|---|---|---|")
+print("| Format | Size under bf16 | Share | Perplexity under f32 |\n|---|---|---|---|")
 for storage in FORMATS:
-    result = run(storage)
-    stored, in_bf16 = result["report"]["stored_bytes"], 2 * result["parameters"]
-    cells = [f"`{storage}`", f"{stored / 1e6:.1f} MB", f"{stored / in_bf16:.1%}", f"{result['perplexity']:.4f}"]
-    print("|", " | ".join(cells), "|", flush=True)
+    report = run(storage, "--dtype", "bf16", "--max-tokens", "0")["report"]
+    perplexity = run(storage, "--perplexity", ROOT / "benches/perplexity.txt")["perplexity"]
+    stored, share = report["stored_bytes"], report["stored_bytes"] / report["model_bytes"]
+    print(f"| `{storage}` | {stored / 1e6:.1f} MB | {share:.1%} | {perplexity:.2f} |", flush=True)

@@ -156,9 +156,7 @@ impl Job {
         if !self.args.json {
             writeln!(io::stdout(), "The perplexity of {scored} tokens is {perplexity:.4}.")?;
         }
-        Ok(
-            json!({ "perplexity": perplexity, "scored_tokens": scored, "parameters": model.num_params() }),
-        )
+        Ok(json!({ "perplexity": perplexity, "scored_tokens": scored }))
     }
 
     fn decode<B: Backend>(

@@ -5,6 +5,7 @@ mod action;
 mod admission;
 mod convoy;
 mod groups;
+mod inquiry;
 mod lookahead;
 mod order;
 mod outlook;
@@ -22,6 +23,7 @@ use std::time::Duration;
 
 pub(crate) use action::{Action, BlockId, CopyId, FenceId, GroupId, ModelId, Site, Stream};
 pub(crate) use groups::GroupSpec;
+pub(crate) use inquiry::{Inquiry, Proposal};
 pub(crate) use outlook::Outlook;
 pub(crate) use timing::Stretch;
 
@@ -81,6 +83,7 @@ pub(crate) struct Engine {
     streams: BTreeMap<Stream, Lookahead>,
     timing: Timing,
     review: Review,
+    inquiry: inquiry::Progress,
     /// The window's planned size. The rest of the plan is each group's `resident`.
     window_bytes: u64,
     /// Whether the link is idle for most of a step, so that copies can wait for a later fence.

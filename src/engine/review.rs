@@ -8,10 +8,13 @@ use super::{Engine, GroupId, ModelId, Stream, Streaming};
 
 /// A new plan must promise a step this much shorter, which keeps plans from oscillating.
 const WORTHWHILE: f64 = 0.98;
-/// A search holds ops up, so it is repeated only once the present plan's cost, or a step's
+/// A search takes time, so it is repeated only once the present plan's cost, or a step's
 /// compute, has moved by this share.
 const COST_DRIFT: f64 = 0.02;
 const COMPUTE_DRIFT: f64 = 0.3;
+/// From this many uses on a search takes ten milliseconds or more, so one that can wait is left
+/// to another thread.
+const USES_OF_A_LONG_SEARCH: usize = 100;
 /// How often one turn of a loop may use a group and still be recognised.
 const MOST_USES_IN_A_TURN: usize = 8;
 /// Reviews come at most this many steps apart, once a run has settled.
@@ -50,6 +53,11 @@ impl Review {
 
     pub fn invalidate(&mut self) {
         self.is_valid = false;
+    }
+
+    /// Has the end of this step reviewed.
+    pub fn hasten(&mut self) {
+        self.steps_to_next = 0;
     }
 
     pub fn retain(&mut self, keep: impl Fn(GroupId) -> bool) {
@@ -134,14 +142,22 @@ impl Engine {
         let present = self.present_cost(&workload, &members);
         let has_moved = |now: f64, then: f64, share: f64| (now - then).abs() > share * then;
         let Basis { cost, compute, is_complete } = self.review.basis;
-        if must_change
-            || !is_complete
-            || has_moved(present, cost, COST_DRIFT)
-            || has_moved(workload.compute(), compute, COMPUTE_DRIFT)
-        {
-            let candidate = plan::choose(&workload, self.budget, &self.plan_over(&members));
+        let is_urgent = must_change || !is_complete;
+        let mut candidate = self.take_answer(&members).filter(|_| !is_urgent);
+        let has_drifted = has_moved(present, cost, COST_DRIFT)
+            || has_moved(workload.compute(), compute, COMPUTE_DRIFT);
+        if is_urgent || (has_drifted && candidate.is_none()) {
+            match is_urgent || workload.uses.len() < USES_OF_A_LONG_SEARCH {
+                true => {
+                    candidate =
+                        Some(plan::choose(&workload, self.budget, &self.plan_over(&members)))
+                }
+                false => self.inquire(&workload, &members),
+            }
             let is_complete = workload.uses.iter().all(|used| used.compute > 0.0);
             self.review.basis = Basis { cost: present, compute: workload.compute(), is_complete };
+        }
+        if let Some(candidate) = candidate {
             let cost = plan::cost(&workload, &candidate);
             if must_change || cost < WORTHWHILE * present {
                 self.review.basis.cost = cost;

@@ -79,6 +79,7 @@ impl<B: Backend> Runtime<B> {
                         trace.add(Lane::Compute(stretch.stream), name, stretch.start..at);
                     }
                 }
+                Event::Proposed(proposal) => state.engine.propose(proposal),
                 Event::CopyFinished(copy) => {
                     let took = copy.times_the_link.then(|| copy.end - copy.start);
                     state.engine.copy_finished(copy.copy, copy.bytes, took);

@@ -91,6 +91,7 @@ impl<B: Backend> Lease<B> {
         runtime.timed(&mut state, "review", |state| {
             state.engine.review(stream, runtime.workers.now())
         });
+        state.engine.take_inquiry().into_iter().for_each(|it| runtime.workers.inquire(it));
         runtime.wait_for_company(&mut state, &mut turn, stream, &groups);
         let scratch_bytes = requests.iter().map(|request| request.home.scratch_bytes).sum();
         runtime.make_room_to_expand(&mut state, &groups, scratch_bytes, turn.is_some());

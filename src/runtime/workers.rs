@@ -2,7 +2,8 @@
 //!
 //! The *copier* starts each copy once its fence has passed. Two *watchers* wait for fences and
 //! for copies, each in order, and post their progress on a board. After a failure they go on
-//! counting, so nobody hangs, but no copy is started and no lease is given.
+//! counting, so nobody hangs, but no copy is started and no lease is given. The *planner* runs
+//! the long searches.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -13,7 +14,7 @@ use burn_backend::Backend;
 use parking_lot::{Condvar, Mutex};
 
 use super::supply::Delivery;
-use crate::engine::{CopyId, FenceId};
+use crate::engine::{CopyId, FenceId, Inquiry, Proposal};
 use crate::transport::{Block, Fault, Signal};
 
 pub(super) struct CopyJob<B: Backend> {
@@ -30,6 +31,7 @@ pub(super) struct CopyJob<B: Backend> {
 pub(super) enum Event {
     FencePassed { fence: FenceId, launched: Duration, at: Duration },
     CopyFinished(FinishedCopy),
+    Proposed(Proposal),
 }
 
 pub(super) struct FinishedCopy {
@@ -81,6 +83,7 @@ pub(super) struct Workers<B: Backend> {
     board: Arc<Board>,
     fences: Sender<(FenceId, Signal<Instant>)>,
     copies: Sender<CopyJob<B>>,
+    inquiries: Sender<Inquiry>,
     /// Dropped after the senders, whose closing is what ends the threads.
     _threads: Threads,
 }
@@ -92,13 +95,15 @@ impl<B: Backend> Workers<B> {
         let board = Arc::new(Board { progress, changed, epoch: Instant::now() });
         let (fences, fence_queue) = channel();
         let (copies, copy_queue) = channel();
+        let (inquiries, inquiry_queue) = channel();
         let (started, started_queue) = channel();
 
-        let [for_fences, for_copier, for_copies] = [(); 3].map(|()| board.clone());
+        let [for_fences, for_copier, for_copies, for_plans] = [(); 4].map(|()| board.clone());
         threads.spawn("offload-fences", move || watch_fences(&for_fences, fence_queue))?;
         threads.spawn("offload-copier", move || start_copies(&for_copier, copy_queue, &started))?;
         threads.spawn("offload-copies", move || watch_copies(&for_copies, started_queue))?;
-        Ok(Self { board, fences, copies, _threads: threads })
+        threads.spawn("offload-planner", move || search(&for_plans, inquiry_queue))?;
+        Ok(Self { board, fences, copies, inquiries, _threads: threads })
     }
 
     pub fn now(&self) -> Duration {
@@ -113,6 +118,10 @@ impl<B: Backend> Workers<B> {
         self.copies.send(job).expect("the copier outlives its queue");
     }
 
+    pub fn inquire(&self, inquiry: Inquiry) {
+        self.inquiries.send(inquiry).expect("the planner outlives its queue");
+    }
+
     /// Waits for both, then fails if anything ever has.
     pub fn wait(&self, fence: FenceId, copy: CopyId) -> Result<(), Fault> {
         self.board.wait(fence, copy)
@@ -120,6 +129,13 @@ impl<B: Backend> Workers<B> {
 
     pub fn take_events(&self) -> Vec<Event> {
         std::mem::take(&mut self.board.progress.lock().events)
+    }
+}
+
+fn search(board: &Board, queue: Receiver<Inquiry>) {
+    for inquiry in queue {
+        let proposal = inquiry.answer();
+        board.post(Ok(()), |progress| progress.events.push(Event::Proposed(proposal)));
     }
 }
 

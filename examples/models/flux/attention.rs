@@ -3,10 +3,9 @@
 use burn::nn::{Linear, RmsNorm, RmsNormConfig};
 use burn::prelude::*;
 use burn::tensor::DType;
-use burn::tensor::module::attention;
 
 use super::FluxConfig;
-use super::layers::{EPSILON, linear, project, wide};
+use super::layers::{EPSILON, linear, project, rounded, unfused, wide};
 
 const ROTARY_BASE: f64 = 10_000.0;
 
@@ -51,18 +50,26 @@ impl<B: Backend> Positions<B> {
         }
     }
 
-    fn rotate(&self, x: Tensor<B, 3>) -> Tensor<B, 3> {
+    fn rotate(&self, x: Tensor<B, 3>, scale: f32) -> Tensor<B, 3> {
         let partners = x.clone().select(2, self.partners.clone());
-        (wide(&x) * self.cosines.clone() + wide(&partners) * self.sines.clone()).cast(x.dtype())
+        let rotated = wide(&x) * self.cosines.clone() + wide(&partners) * self.sines.clone();
+        rounded(rotated * scale, x.dtype())
     }
 
     /// Takes queries, keys and values as `[tokens, heads, head]`.
+    ///
+    /// Burn's own `attention` takes the same steps unfused, and is less than half as fast.
     fn attend(&self, [queries, keys, values]: [Tensor<B, 3>; 3]) -> Tensor<B, 2> {
-        let [tokens, heads, head] = queries.dims();
-        let [queries, keys, values] = [self.rotate(queries), self.rotate(keys), values]
-            .map(|it| it.unsqueeze::<4>().swap_dims(1, 2));
-        let mixed = attention(queries, keys, values, None, None, Default::default());
-        mixed.swap_dims(1, 2).reshape([tokens, heads * head])
+        let ([tokens, heads, head], dtype) = (queries.dims(), queries.dtype());
+        let queries = self.rotate(queries, (head as f32).sqrt().recip()).permute([1, 0, 2]);
+        let keys = self.rotate(keys, 1.0).permute([1, 2, 0]);
+        let scores = unfused(queries.matmul(keys));
+        let peaks = unfused(scores.clone().max_dim(2));
+        let shares = rounded((scores.cast(DType::F32) - wide(&peaks)).exp(), dtype);
+        let totals = unfused(wide(&shares).sum_dim(2));
+        // Dividing afterwards spares a pass over the scores.
+        let mixed = unfused(shares.matmul(values.permute([1, 0, 2])));
+        rounded(wide(&mixed) / totals, dtype).permute([1, 0, 2]).reshape([tokens, heads * head])
     }
 }
 
@@ -79,8 +86,8 @@ fn heads<B: Backend>(
     let ([tokens, width], [head]) = (x.dims(), norm_q.gamma.dims());
     let split = |linear| project(linear, x.clone()).reshape([tokens, width / head, head]);
     let normed = |x: Tensor<B, 3>, norm: &RmsNorm<B>| {
-        let size = ((wide(&x) * wide(&x)).mean_dim(2) + EPSILON).sqrt();
-        (wide(&x) / size * wide(&norm.gamma.val().unsqueeze())).cast(x.dtype())
+        let size = (unfused((wide(&x) * wide(&x)).mean_dim(2)) + EPSILON).sqrt();
+        rounded(wide(&x) / size * wide(&norm.gamma.val().unsqueeze()), x.dtype())
     };
     [normed(split(to_q), norm_q), normed(split(to_k), norm_k), split(to_v)]
 }

@@ -1,12 +1,13 @@
 //! The pieces that FLUX's blocks are made of. Activations are `[tokens, width]`.
 //!
 //! Each piece computes in f32 and rounds once at its end. Under Fusion the casts cost nothing.
+//! Each also ends its chain of ops, so Fusion makes the same kernels of it whatever comes between.
 
 use burn::nn::{Gelu, Linear, LinearConfig, LinearLayout};
 use burn::prelude::*;
 use burn::tensor::DType;
 
-use super::super::product::unfused;
+pub(super) use super::super::product::unfused;
 
 pub(super) const EPSILON: f32 = 1e-6;
 pub(super) const MLP_RATIO: usize = 4;
@@ -19,15 +20,23 @@ pub(super) fn linear<B: Backend>(from: usize, to: usize, device: &B::Device) -> 
 /// The product stays alone, as Burn's fastest kernels for it cannot be fused.
 pub(super) fn project<B: Backend>(linear: &Linear<B>, x: Tensor<B, 2>) -> Tensor<B, 2> {
     let product = unfused(x.matmul(linear.weight.val()));
-    linear.bias.iter().fold(product, |product, bias| product + bias.val().unsqueeze())
+    linear.bias.iter().fold(product, |product, bias| unfused(product + bias.val().unsqueeze()))
 }
 
 pub(super) fn wide<B: Backend, const D: usize>(x: &Tensor<B, D>) -> Tensor<B, D> {
     x.clone().cast(DType::F32)
 }
 
+/// Ends a piece, in the type of its input.
+pub(super) fn rounded<B: Backend, const D: usize>(
+    result: Tensor<B, D>,
+    dtype: DType,
+) -> Tensor<B, D> {
+    unfused(result.cast(dtype))
+}
+
 pub(super) fn silu<B: Backend>(x: Tensor<B, 2>) -> Tensor<B, 2> {
-    (wide(&x) / ((-wide(&x)).exp() + 1.0)).cast(x.dtype())
+    rounded(wide(&x) / ((-wide(&x)).exp() + 1.0), x.dtype())
 }
 
 /// The tanh approximation, written with one exponential.
@@ -35,7 +44,7 @@ pub(super) fn gelu<B: Backend>(x: Tensor<B, 2>) -> Tensor<B, 2> {
     const SLOPE: f32 = -1.595_769_2;
     let wide = wide(&x);
     let exponent = (wide.clone() * wide.clone() * (SLOPE * 0.044_715) + SLOPE) * wide.clone();
-    (wide / (exponent.exp() + 1.0)).cast(x.dtype())
+    rounded(wide / (exponent.exp() + 1.0), x.dtype())
 }
 
 /// A layer norm whose gain and bias come from the timestep.
@@ -45,11 +54,11 @@ pub(super) fn modulate<B: Backend>(
     scale: &Tensor<B, 2>,
 ) -> Tensor<B, 2> {
     // Widening anew each time is cheaper than writing the wide values out.
-    let mean = wide(x).mean_dim(1);
+    let mean = unfused(wide(x).mean_dim(1));
     let deviation = wide(x) - mean.clone();
-    let variance = (deviation.clone() * deviation).mean_dim(1);
+    let variance = unfused((deviation.clone() * deviation).mean_dim(1));
     let normed = (wide(x) - mean) / (variance + EPSILON).sqrt();
-    (normed * (wide(scale) + 1.0) + wide(shift)).cast(x.dtype())
+    rounded(normed * (wide(scale) + 1.0) + wide(shift), x.dtype())
 }
 
 pub(super) fn add_gated<B: Backend>(
@@ -57,7 +66,7 @@ pub(super) fn add_gated<B: Backend>(
     gate: &Tensor<B, 2>,
     change: Tensor<B, 2>,
 ) -> Tensor<B, 2> {
-    (wide(&x) + wide(gate) * wide(&change)).cast(x.dtype())
+    rounded(wide(&x) + wide(gate) * wide(&change), x.dtype())
 }
 
 /// Makes a block's shifts, scales and gates.
@@ -73,8 +82,7 @@ impl<B: Backend> Modulation<B> {
 
     /// `condition` has been through its activation.
     pub fn forward<const PARTS: usize>(&self, condition: &Tensor<B, 2>) -> [Tensor<B, 2>; PARTS] {
-        let ([_, width], all) =
-            (condition.dims(), unfused(project(&self.linear, condition.clone())));
+        let ([_, width], all) = (condition.dims(), project(&self.linear, condition.clone()));
         std::array::from_fn(|part| unfused(all.clone().narrow(1, part * width, width)))
     }
 }

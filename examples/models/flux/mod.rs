@@ -15,7 +15,7 @@ pub use config::FluxConfig;
 pub use sampler::{Schedule, unpack_latents};
 
 use blocks::{DoubleBlock, SingleBlock};
-use layers::{Modulation, linear, modulate, project, silu};
+use layers::{Modulation, linear, modulate, project, silu, unfused};
 
 const SINUSOIDS: usize = 256;
 
@@ -106,7 +106,7 @@ impl<B: Backend> Conditioner<B> {
         let waves = |value| Tensor::from_data(sinusoids(value), (&pooled.device(), pooled.dtype()));
         let mut sum = self.timestep_embedder.forward(waves(sigma));
         if let Some(embedder) = &self.guidance_embedder {
-            sum = sum + embedder.forward(waves(*guidance));
+            sum = unfused(sum + embedder.forward(waves(*guidance)));
         }
         silu(sum + self.text_embedder.forward(pooled.clone()))
     }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::device::{Device, Kernel, MIB};
-use crate::engine::{Engine, Grant, GroupId, GroupSpec, ModelId, Stream, Streaming};
+use crate::engine::{Engine, Grant, GroupId, GroupSpec, Inquiry, ModelId, Stream, Streaming};
 
 const POLL: Duration = Duration::from_micros(500);
 const LAUNCH_TIME: Duration = Duration::from_micros(5);
@@ -60,6 +60,8 @@ pub struct Host {
     /// Allocations that took the device above the budget of the moment.
     pub over_budget: u64,
     pub now: Duration,
+    /// Long searches, which wait here until a test answers them.
+    pub inquiries: Vec<Inquiry>,
     models: u64,
 }
 
@@ -142,6 +144,9 @@ impl Host {
                     self.engine.announce(stream, &groups, self.now);
                     self.carry_out();
                     self.engine.review(stream, self.now);
+                    if let Some(inquiry) = self.engine.take_inquiry() {
+                        self.inquiries.push(inquiry);
+                    }
                 }
                 if !matches!(phase, Phase::Waiting)
                     && self.engine.holds_back(stream, &groups, self.now)

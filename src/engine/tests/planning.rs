@@ -107,6 +107,48 @@ fn a_stretch_with_many_bytes_and_little_compute_is_hidden() {
     assert!(seconds < 1.03 * floor(20 * 2500 + 10 * 50, 480, 200), "{seconds}");
 }
 
+/// A host whose model has moved its compute from one half of the step to the other.
+fn after_a_shift_of_work() -> (Host, Vec<Command>) {
+    let mut host = Host::new(320);
+    let groups = host.add_model(&[8; 120]);
+    let step_with_work_in = |half| {
+        let ops =
+            (0..120).map(|index| op(groups[index], if index / 60 == half { 1200 } else { 20 }));
+        ops.chain([Command::Sync]).collect::<Vec<_>>()
+    };
+    host.run(repeated(&step_with_work_in(0), 3));
+    host.inquiries.drain(..).for_each(|inquiry| host.engine.propose(inquiry.answer()));
+    let shifted = step_with_work_in(1);
+    while host.inquiries.is_empty() {
+        host.run(repeated(&shifted, 8));
+    }
+    (host, shifted)
+}
+
+#[test]
+fn a_long_search_holds_no_op_up_and_its_answer_is_used() {
+    let (mut host, step) = after_a_shift_of_work();
+    let (plans, before) = (host.engine.counters().plans, host.settled_step(&step));
+    assert_eq!((host.engine.counters().plans, host.inquiries.len()), (plans, 1));
+    for _ in 0..2 {
+        host.inquiries.drain(..).for_each(|inquiry| host.engine.propose(inquiry.answer()));
+        host.run(repeated(&step, 2));
+    }
+    assert!(host.settled_step(&step) < 0.9 * before);
+    assert_eq!(host.device.audit(), Ok(()));
+}
+
+#[test]
+fn an_answer_for_an_earlier_budget_is_dropped() {
+    let (mut host, step) = after_a_shift_of_work();
+    let proposal = host.inquiries.remove(0).answer();
+    host.run([vec![Command::SetBudget(100)], repeated(&step, 3)].concat());
+    let plans = host.engine.counters().plans;
+    host.engine.propose(proposal);
+    host.run(repeated(&step, 3));
+    assert_eq!((host.engine.counters().plans, host.over_budget), (plans, 0));
+}
+
 #[test]
 fn noisy_timings_do_not_make_plans_oscillate() {
     let mut host = Host::new(150);

@@ -7,7 +7,9 @@ use burn_std::Metadata;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::kernel::{GeometryLaunch, Input, Recipe, Scales, SectionsLaunch, VECTOR_BYTES, expand};
+use super::kernel::{
+    Cut, GeometryLaunch, Input, Lie, Recipe, Scales, SectionsLaunch, VECTOR_BYTES, expand,
+};
 use crate::storage::codec::{Codec, Grid, Minifloat};
 use crate::storage::{Axes, Form, Layout};
 
@@ -64,6 +66,7 @@ impl<R: CubeRuntime> Expansion<R> {
             cube,
             VECTOR_BYTES / 4,
             stored.clone().into_array_arg(),
+            stored.clone().into_array_arg(),
             over(output.clone(), words, DType::U32).into_array_arg(),
             self.geometry(vectors),
             self.sections(),
@@ -85,11 +88,21 @@ impl<R: CubeRuntime> Expansion<R> {
         let is_aligned = !layout.is_padded() || layout.width().is_multiple_of(lanes);
         let scales = self.grid().map(|grid| {
             let is_in_one_row = is_aligned && grid.width.is_multiple_of(lanes);
-            match grid.block_width {
-                _ if grid.len() == 1 => Scales::Shared,
-                block if is_in_one_row && block.is_multiple_of(lanes) => Scales::Shared,
-                1 if is_in_one_row => Scales::Consecutive,
-                _ => Scales::Scattered,
+            let lie = match grid.block_width {
+                _ if grid.len() == 1 => Lie::Shared,
+                block if is_in_one_row && block.is_multiple_of(lanes) => Lie::Shared,
+                1 if is_in_one_row => Lie::Consecutive,
+                _ => Lie::Scattered,
+            };
+            let cut = |count, block| match (count, block) {
+                (1, _) => Cut::Nowhere,
+                (_, 1) => Cut::Everywhere,
+                _ => Cut::InBlocks,
+            };
+            Scales {
+                lie,
+                rows: cut(grid.rows(), grid.block_height),
+                columns: cut(grid.columns(), grid.block_width),
             }
         });
         Recipe {

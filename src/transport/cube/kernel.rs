@@ -30,12 +30,28 @@ pub(super) enum Input {
     Lossless,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Scales {
+    pub lie: Lie,
+    /// Divisions are most of the kernel's work, so it leaves out those that it can.
+    pub rows: Cut,
+    pub columns: Cut,
+}
+
 /// How the scales of one vector's values lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Scales {
+pub(super) enum Lie {
     Shared,
     Consecutive,
     Scattered,
+}
+
+/// How an axis of the grid is cut into blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Cut {
+    Nowhere,
+    Everywhere,
+    InBlocks,
 }
 
 impl Recipe {
@@ -71,9 +87,11 @@ pub(super) struct Sections {
     least_exponent: u32,
 }
 
+/// `stored_vectors` is the same memory as `stored`.
 #[cube(launch)]
 pub(super) fn expand<N: Size>(
     stored: &Array<u32>,
+    stored_vectors: &Array<Vector<u32, N>>,
     output: &mut Array<Vector<u32, N>>,
     geometry: &Geometry,
     sections: &Sections,
@@ -100,7 +118,7 @@ pub(super) fn expand<N: Size>(
         Input::Lossless => read_lossless(stored, first, sections, &mut values, recipe),
     }
     if comptime!(recipe.scales.is_some()) {
-        scale(stored, first, geometry, sections, &mut values, recipe);
+        scale(stored, stored_vectors, first, geometry, sections, &mut values, recipe);
     }
     let mut vector = Vector::<u32, N>::empty();
     #[unroll]
@@ -204,34 +222,57 @@ fn escaped_exponent(stored: &Array<u32>, element: u32, sections: &Sections) -> u
 }
 
 #[cube]
-fn scale(
+fn scale<N: Size>(
     stored: &Array<u32>,
+    stored_vectors: &Array<Vector<u32, N>>,
     first: u32,
     geometry: &Geometry,
     sections: &Sections,
     values: &mut Array<u32>,
     #[comptime] recipe: Recipe,
 ) {
-    let start = sections.scales + scale_index(first, geometry);
+    let scales = comptime!(recipe.scales.expect("the caller has checked"));
+    let start = sections.scales + scale_index(first, geometry, scales);
     #[unroll]
-    for lane in 0..comptime!(recipe.lanes()) {
-        let at = match comptime!(recipe.scales.unwrap_or(Scales::Shared)) {
-            Scales::Shared => start,
-            Scales::Consecutive => start + lane,
-            Scales::Scattered => sections.scales + scale_index(first + lane, geometry),
-        };
-        let product =
-            f32::reinterpret(values[lane as usize]) * f32::reinterpret(stored[at as usize]);
-        values[lane as usize] = u32::reinterpret(product);
+    for quad in 0..comptime!(recipe.lanes() / 4) {
+        let mut factors = Vector::<u32, N>::empty();
+        match comptime!(scales.lie) {
+            Lie::Shared => factors = Vector::new(stored[start as usize]),
+            Lie::Consecutive => factors = stored_vectors[(start / 4 + quad) as usize],
+            Lie::Scattered =>
+            {
+                #[unroll]
+                for lane in 0..4u32 {
+                    let element = u32::min(first + 4 * quad + lane, geometry.elements - 1);
+                    let at = sections.scales + scale_index(element, geometry, scales);
+                    factors[lane as usize] = stored[at as usize];
+                }
+            }
+        }
+        #[unroll]
+        for lane in 0..4u32 {
+            let at = (4 * quad + lane) as usize;
+            let product = f32::reinterpret(values[at]) * f32::reinterpret(factors[lane as usize]);
+            values[at] = u32::reinterpret(product);
+        }
     }
 }
 
 #[cube]
-fn scale_index(element: u32, geometry: &Geometry) -> u32 {
-    let element = u32::min(element, geometry.elements - 1);
+fn scale_index(element: u32, geometry: &Geometry, #[comptime] scales: Scales) -> u32 {
     let row = element / geometry.grid_width;
     let column = element - row * geometry.grid_width;
-    (row / geometry.block_height) * geometry.grid_columns + column / geometry.block_width
+    block_of(row, geometry.block_height, comptime!(scales.rows)) * geometry.grid_columns
+        + block_of(column, geometry.block_width, comptime!(scales.columns))
+}
+
+#[cube]
+fn block_of(index: u32, block: u32, #[comptime] cut: Cut) -> u32 {
+    match cut {
+        Cut::Nowhere => 0u32.runtime(),
+        Cut::Everywhere => index,
+        Cut::InBlocks => index / block,
+    }
 }
 
 /// The bits of the `f32` that a code stands for.
