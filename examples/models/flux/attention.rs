@@ -5,7 +5,7 @@ use burn::prelude::*;
 use burn::tensor::DType;
 
 use super::FluxConfig;
-use super::layers::{EPSILON, linear, project, rounded, unfused, wide};
+use super::layers::{linear, project, size, unfused, wide};
 
 const ROTARY_BASE: f64 = 10_000.0;
 
@@ -50,26 +50,26 @@ impl<B: Backend> Positions<B> {
         }
     }
 
-    fn rotate(&self, x: Tensor<B, 3>, scale: f32) -> Tensor<B, 3> {
-        let partners = x.clone().select(2, self.partners.clone());
-        let rotated = wide(&x) * self.cosines.clone() + wide(&partners) * self.sines.clone();
-        rounded(rotated * scale, x.dtype())
+    fn rotate(&self, x: Tensor<B, 3>) -> Tensor<B, 3> {
+        let (dtype, partners) = (x.dtype(), x.clone().select(2, self.partners.clone()));
+        let turned = wide(partners) * self.sines.clone();
+        unfused((wide(x) * self.cosines.clone() + turned).cast(dtype))
     }
 
     /// Takes queries, keys and values as `[tokens, heads, head]`.
     ///
-    /// Burn's own `attention` takes the same steps unfused, and is less than half as fast.
+    /// Burn's own `attention` is fastest when it takes these steps too, but it does not fuse them.
     fn attend(&self, [queries, keys, values]: [Tensor<B, 3>; 3]) -> Tensor<B, 2> {
         let ([tokens, heads, head], dtype) = (queries.dims(), queries.dtype());
-        let queries = self.rotate(queries, (head as f32).sqrt().recip()).permute([1, 0, 2]);
-        let keys = self.rotate(keys, 1.0).permute([1, 2, 0]);
-        let scores = unfused(queries.matmul(keys));
-        let peaks = unfused(scores.clone().max_dim(2));
-        let shares = rounded((scores.cast(DType::F32) - wide(&peaks)).exp(), dtype);
-        let totals = unfused(wide(&shares).sum_dim(2));
+        let (queries, keys) = (self.rotate(queries), self.rotate(keys));
+        let scores = unfused(queries.permute([1, 0, 2]).matmul(keys.permute([1, 2, 0])));
+        let peaks = unfused(wide(unfused(scores.clone().max_dim(2))));
+        let shares =
+            unfused(((wide(scores) - peaks) * (head as f32).sqrt().recip()).exp().cast(dtype));
+        let totals = unfused(shares.clone().sum_dim(2));
         // Dividing afterwards spares a pass over the scores.
-        let mixed = unfused(shares.matmul(values.permute([1, 0, 2])));
-        rounded(wide(&mixed) / totals, dtype).permute([1, 0, 2]).reshape([tokens, heads * head])
+        let mixed = unfused(shares.matmul(values.permute([1, 0, 2]))) / totals;
+        unfused(mixed.permute([1, 0, 2]).reshape([tokens, heads * head]))
     }
 }
 
@@ -84,10 +84,11 @@ fn heads<B: Backend>(
     [norm_q, norm_k]: [&RmsNorm<B>; 2],
 ) -> [Tensor<B, 3>; 3] {
     let ([tokens, width], [head]) = (x.dims(), norm_q.gamma.dims());
-    let split = |linear| project(linear, x.clone()).reshape([tokens, width / head, head]);
+    let split = |linear| unfused(project(linear, x.clone()).reshape([tokens, width / head, head]));
     let normed = |x: Tensor<B, 3>, norm: &RmsNorm<B>| {
-        let size = (unfused((wide(&x) * wide(&x)).mean_dim(2)) + EPSILON).sqrt();
-        rounded(wide(&x) / size * wide(&norm.gamma.val().unsqueeze()), x.dtype())
+        let (dtype, gain) = (x.dtype(), unfused(norm.gamma.val().unsqueeze()));
+        let size = size(wide(x.clone()));
+        unfused((wide(x) / size).cast(dtype) * gain)
     };
     [normed(split(to_q), norm_q), normed(split(to_k), norm_k), split(to_v)]
 }

@@ -5,7 +5,7 @@ use burn::prelude::*;
 
 use super::attention::{JointAttention, SingleAttention};
 use super::layers::{
-    FeedForward, MLP_RATIO, Modulation, add_gated, gelu, linear, modulate, project,
+    FeedForward, MLP_RATIO, Modulation, gelu, linear, modulate, project_then, unfused,
 };
 use super::{FluxConfig, Positions};
 
@@ -39,15 +39,17 @@ impl<B: Backend> DoubleBlock<B> {
     ) -> [Tensor<B, 2>; 2] {
         let [for_image, for_text] =
             [&self.norm1, &self.norm1_context].map(|it| it.forward::<6>(condition));
-        let normed = |x, [shift, scale, ..]: &[_; 6]| modulate(x, shift, scale);
-        let [mixed_image, mixed_text] =
-            self.attn.forward([normed(&image, &for_image), normed(&text, &for_text)], positions);
-        let finish =
-            |x, mixed, ff: &FeedForward<B>, [_, _, gate, shift, scale, ff_gate]: [_; 6]| {
-                let x = add_gated(x, &gate, mixed);
-                let change = ff.forward(modulate(&x, &shift, &scale));
-                add_gated(x, &ff_gate, change)
-            };
+        let normed =
+            |x: &Tensor<B, 2>, [shift, scale, ..]: [_; 6]| modulate(x.clone(), shift, scale);
+        let inputs = [normed(&image, for_image.clone()), normed(&text, for_text.clone())];
+        let [mixed_image, mixed_text] = self.attn.forward(inputs, positions);
+        let finish = |x,
+                      mixed: Tensor<B, 2>,
+                      ff: &FeedForward<B>,
+                      [_, _, gate, shift, scale, ff_gate]: [Tensor<B, 2>; 6]| {
+            let x = unfused(mixed * gate + x);
+            ff.forward(modulate(x.clone(), shift, scale), |change| change * ff_gate + x)
+        };
         [
             finish(image, mixed_image, &self.ff, for_image),
             finish(text, mixed_text, &self.ff_context, for_text),
@@ -81,9 +83,11 @@ impl<B: Backend> SingleBlock<B> {
         positions: &Positions<B>,
     ) -> Tensor<B, 2> {
         let [shift, scale, gate] = self.norm.forward(condition);
-        let normed = modulate(&x, &shift, &scale);
+        let normed = modulate(x.clone(), shift, scale);
         let mixed = self.attn.forward(normed.clone(), positions);
-        let hidden = gelu(project(&self.proj_mlp, normed));
-        add_gated(x, &gate, project(&self.proj_out, Tensor::cat(vec![mixed, hidden], 1)))
+        let hidden = project_then(&self.proj_mlp, normed, gelu);
+        project_then(&self.proj_out, Tensor::cat(vec![mixed, hidden], 1), |change| {
+            change * gate + x
+        })
     }
 }

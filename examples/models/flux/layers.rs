@@ -1,7 +1,10 @@
 //! The pieces that FLUX's blocks are made of. Activations are `[tokens, width]`.
 //!
-//! Each piece computes in f32 and rounds once at its end. Under Fusion the casts cost nothing.
-//! Each also ends its chain of ops, so Fusion makes the same kernels of it whatever comes between.
+//! They are written for Fusion, which joins a chain of ops only if all their results have one
+//! shape. So what is broadcast is made first, and each chain is ended before the next begins. That
+//! also gives the same kernels wherever an offloader's fences fall.
+
+use std::convert::identity;
 
 use burn::nn::{Gelu, Linear, LinearConfig, LinearLayout};
 use burn::prelude::*;
@@ -9,7 +12,7 @@ use burn::tensor::DType;
 
 pub(super) use super::super::product::unfused;
 
-pub(super) const EPSILON: f32 = 1e-6;
+const EPSILON: f32 = 1e-6;
 pub(super) const MLP_RATIO: usize = 4;
 
 /// PyTorch stores `[out, in]`, which is also the order that Burn multiplies fastest.
@@ -17,56 +20,56 @@ pub(super) fn linear<B: Backend>(from: usize, to: usize, device: &B::Device) -> 
     LinearConfig::new(from, to).with_layout(LinearLayout::Col).init(device)
 }
 
-/// The product stays alone, as Burn's fastest kernels for it cannot be fused.
-pub(super) fn project<B: Backend>(linear: &Linear<B>, x: Tensor<B, 2>) -> Tensor<B, 2> {
+/// `then` joins the chain that adds the bias. The product stays alone, as Burn's fastest kernels
+/// for it cannot be fused.
+pub(super) fn project_then<B: Backend>(
+    linear: &Linear<B>,
+    x: Tensor<B, 2>,
+    then: impl FnOnce(Tensor<B, 2>) -> Tensor<B, 2>,
+) -> Tensor<B, 2> {
+    let bias = linear.bias.as_ref().map(|bias| unfused(bias.val().unsqueeze()));
     let product = unfused(x.matmul(linear.weight.val()));
-    linear.bias.iter().fold(product, |product, bias| unfused(product + bias.val().unsqueeze()))
+    unfused(then(bias.into_iter().fold(product, Tensor::add)))
 }
 
-pub(super) fn wide<B: Backend, const D: usize>(x: &Tensor<B, D>) -> Tensor<B, D> {
-    x.clone().cast(DType::F32)
+pub(super) fn project<B: Backend>(linear: &Linear<B>, x: Tensor<B, 2>) -> Tensor<B, 2> {
+    project_then(linear, x, identity)
 }
 
-/// Ends a piece, in the type of its input.
-pub(super) fn rounded<B: Backend, const D: usize>(
-    result: Tensor<B, D>,
-    dtype: DType,
-) -> Tensor<B, D> {
-    unfused(result.cast(dtype))
+/// Inside a chain this costs nothing.
+pub(super) fn wide<B: Backend, const D: usize>(x: Tensor<B, D>) -> Tensor<B, D> {
+    x.cast(DType::F32)
 }
 
 pub(super) fn silu<B: Backend>(x: Tensor<B, 2>) -> Tensor<B, 2> {
-    rounded(wide(&x) / ((-wide(&x)).exp() + 1.0), x.dtype())
+    let (dtype, x) = (x.dtype(), wide(x));
+    (x.clone() / ((-x).exp() + 1.0)).cast(dtype)
 }
 
 /// The tanh approximation, written with one exponential.
 pub(super) fn gelu<B: Backend>(x: Tensor<B, 2>) -> Tensor<B, 2> {
     const SLOPE: f32 = -1.595_769_2;
-    let wide = wide(&x);
-    let exponent = (wide.clone() * wide.clone() * (SLOPE * 0.044_715) + SLOPE) * wide.clone();
-    rounded(wide / (exponent.exp() + 1.0), x.dtype())
+    let (dtype, x) = (x.dtype(), wide(x));
+    let exponent = (x.clone().square() * (SLOPE * 0.044_715) + SLOPE) * x.clone();
+    (x / (exponent.exp() + 1.0)).cast(dtype)
 }
 
-/// A layer norm whose gain and bias come from the timestep.
+/// The root mean square along the last axis, in f32.
+pub(super) fn size<B: Backend, const D: usize>(wide: Tensor<B, D>) -> Tensor<B, D> {
+    unfused((wide.square().mean_dim(D - 1) + EPSILON).sqrt())
+}
+
+/// A layer norm whose bias and gain come from the timestep.
 pub(super) fn modulate<B: Backend>(
-    x: &Tensor<B, 2>,
-    shift: &Tensor<B, 2>,
-    scale: &Tensor<B, 2>,
+    x: Tensor<B, 2>,
+    shift: Tensor<B, 2>,
+    scale: Tensor<B, 2>,
 ) -> Tensor<B, 2> {
     // Widening anew each time is cheaper than writing the wide values out.
-    let mean = unfused(wide(x).mean_dim(1));
-    let deviation = wide(x) - mean.clone();
-    let variance = unfused((deviation.clone() * deviation).mean_dim(1));
-    let normed = (wide(x) - mean) / (variance + EPSILON).sqrt();
-    rounded(normed * (wide(scale) + 1.0) + wide(shift), x.dtype())
-}
-
-pub(super) fn add_gated<B: Backend>(
-    x: Tensor<B, 2>,
-    gate: &Tensor<B, 2>,
-    change: Tensor<B, 2>,
-) -> Tensor<B, 2> {
-    rounded(wide(&x) + wide(gate) * wide(&change), x.dtype())
+    let (dtype, mean) = (x.dtype(), unfused(wide(x.clone()).mean_dim(1)));
+    let deviation = size(wide(x.clone()) - mean.clone());
+    let normed = ((wide(x) - mean) / deviation).cast(dtype);
+    unfused(normed.clone() * scale + normed + shift)
 }
 
 /// Makes a block's shifts, scales and gates.
@@ -104,7 +107,11 @@ impl<B: Backend> FeedForward<B> {
         Self { net: (widening, Gelu::new(), linear(MLP_RATIO * width, width, device)) }
     }
 
-    pub fn forward(&self, x: Tensor<B, 2>) -> Tensor<B, 2> {
-        project(&self.net.2, gelu(project(&self.net.0.proj, x)))
+    pub fn forward(
+        &self,
+        x: Tensor<B, 2>,
+        then: impl FnOnce(Tensor<B, 2>) -> Tensor<B, 2>,
+    ) -> Tensor<B, 2> {
+        project_then(&self.net.2, project_then(&self.net.0.proj, x, gelu), then)
     }
 }

@@ -15,7 +15,7 @@ pub use config::FluxConfig;
 pub use sampler::{Schedule, unpack_latents};
 
 use blocks::{DoubleBlock, SingleBlock};
-use layers::{Modulation, linear, modulate, project, silu, unfused};
+use layers::{Modulation, linear, modulate, project, project_then, silu, unfused};
 
 const SINUSOIDS: usize = 256;
 
@@ -89,7 +89,10 @@ impl<B: Backend> Flux<B> {
             x = block.forward(x, &condition, positions);
         }
         let [scale, shift] = self.norm_out.forward(&condition);
-        project(&self.proj_out, modulate(&x.narrow(0, text_tokens, image_tokens), &shift, &scale))
+        project(
+            &self.proj_out,
+            modulate(unfused(x.narrow(0, text_tokens, image_tokens)), shift, scale),
+        )
     }
 }
 
@@ -108,7 +111,7 @@ impl<B: Backend> Conditioner<B> {
         if let Some(embedder) = &self.guidance_embedder {
             sum = unfused(sum + embedder.forward(waves(*guidance)));
         }
-        silu(sum + self.text_embedder.forward(pooled.clone()))
+        unfused(silu(sum + self.text_embedder.forward(pooled.clone())))
     }
 }
 
@@ -120,7 +123,7 @@ struct Embedder<B: Backend> {
 
 impl<B: Backend> Embedder<B> {
     fn forward(&self, x: Tensor<B, 2>) -> Tensor<B, 2> {
-        project(&self.linear_2, silu(project(&self.linear_1, x)))
+        project(&self.linear_2, project_then(&self.linear_1, x, silu))
     }
 }
 

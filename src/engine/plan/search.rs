@@ -17,8 +17,12 @@ const FEW_GROUPS: usize = 8;
 /// What a fence takes from the host, in seconds, and the bytes beside whose copy that is nothing.
 const FENCE_COST: f64 = 50e-6;
 const BYTES_THAT_HIDE_A_FENCE: u64 = 16 << 20;
+/// The host can launch ops only as far ahead as the window reaches. With a lead of about this
+/// many seconds, its slow stretches no longer leave the device idle.
+const AMPLE_LEAD: f64 = 10e-3;
 const STEPS_TO_REPAY_A_MOVE: f64 = 50.0;
-/// The weights of the two tie-breakers in a plan's cost.
+/// The weights of the tie-breakers in a plan's cost.
+const SHORT_LEAD_WEIGHT: f64 = 0.03;
 const ADVERSE_WEIGHT: f64 = 0.02;
 const STREAMED_WEIGHT: f64 = 0.002;
 
@@ -63,7 +67,12 @@ pub(in crate::engine) fn cost(workload: &Workload, plan: &Plan) -> f64 {
     let fences = workload.streamed(plan).map(|bytes| (bytes as f64 / between_fences).min(1.0));
     let fences = if workload.overlaps { fences.sum() } else { 0.0 };
     // Compute may be limited by the host, which fences then slow down.
-    forecast_under(workload, plan, USUAL).max(workload.compute() + FENCE_COST * fences)
+    let step = forecast_under(workload, plan, USUAL).max(workload.compute() + FENCE_COST * fences);
+    let streamed = workload.streamed(plan).sum::<u64>() as f64;
+    let lead = step * plan.window as f64 / streamed;
+    let shortness =
+        if streamed > 0.0 && workload.overlaps { AMPLE_LEAD / (AMPLE_LEAD + lead) } else { 0.0 };
+    step * (1.0 + SHORT_LEAD_WEIGHT * shortness)
         + ADVERSE_WEIGHT * forecast_under(workload, plan, ADVERSE)
         + STREAMED_WEIGHT * workload.link_time(plan)
 }

@@ -150,6 +150,16 @@ fn an_answer_for_an_earlier_budget_is_dropped() {
 }
 
 #[test]
+fn with_time_to_spare_the_window_lets_the_host_run_ahead() {
+    let mut host = Host::new(600);
+    let step = step(&host.add_model(&[16; 60]), 2000);
+    let seconds = host.settled_step(&step);
+    let streamed = 60 * 16 * MIB - (600 * MIB - host.engine.window_bytes());
+    let lead = seconds * host.engine.window_bytes() as f64 / streamed as f64;
+    assert!(lead > 0.02 && seconds < 1.01 * 0.12, "{lead} of {seconds}");
+}
+
+#[test]
 fn noisy_timings_do_not_make_plans_oscillate() {
     let mut host = Host::new(150);
     host.device.schedule.kernel_delay = Duration::from_micros(600);
