@@ -21,11 +21,11 @@ OURS = {
     "1.3GiB": "--budget 1.3GiB",
     "1.3GiB, lossless": "--budget 1.3GiB --storage lossless",
     "400MiB": "--budget 400MiB",
-    "1.3GiB, fp8": "--budget 1.3GiB --storage fp8_e4m3",
     "4GiB, fp8": "--budget 4GiB --storage fp8_e4m3",
     "1.3GiB, from disk": "--budget 1.3GiB --host-budget 1GiB",
     "8GiB card, 10GiB host": "--card 8GiB --host-budget 10GiB",
     "4GiB, 1024 pixels": "--budget 4GiB --height 1024",
+    "8GiB, 1024 pixels": "--budget 8GiB --height 1024",
     "4GiB, 1024 pixels, unfused": "--budget 4GiB --height 1024 --unfused",
 }
 THEIRS = {
