@@ -98,12 +98,8 @@ impl<B: Backend> Loan<B> {
     }
 
     #[inline]
-    pub fn has_leases(&self) -> bool {
-        !self.leases.is_empty()
-    }
-
-    pub fn note_large_product(&mut self) {
-        self.leases.iter_mut().for_each(|lease| lease.is_for_large_product = true);
+    pub fn has_faster_unfused_products(&self) -> bool {
+        self.leases.iter().any(Lease::has_faster_unfused_products)
     }
 
     fn of_weights(operands: &[Operand<B>], aliasing: Aliasing) -> Self {

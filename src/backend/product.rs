@@ -7,15 +7,14 @@ use super::{Aliasing, Loan, OffloadTensor, Operand, Origin};
 
 /// From this inner size on, writing a product out costs a few percent of computing it.
 const LEAST_DEPTH: usize = 2048;
-/// Multiply-adds, below which a fence's own cost would show.
+/// Multiply-adds, below which the extra launch would show.
 const LEAST_WORK: u64 = 1 << 33;
 
 pub(super) fn matmul<B: Backend>(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -> OffloadTensor<B> {
     let mut loan = Loan::of([&lhs, &rhs].into_iter().map(Operand::Float), Aliasing::Never);
-    keep_unfused_if_large(&mut loan, &lhs, &rhs);
-    let is_at_risk = may_be_wrong_if_fused(&lhs, &rhs);
+    let stays_alone = may_be_wrong_if_fused(&lhs, &rhs) || is_faster_alone(&loan, &lhs, &rhs);
     let product = B::float_matmul(loan.take(lhs), loan.take(rhs));
-    OffloadTensor::from_inner(if is_at_risk { end_chain::<B>(product) } else { product })
+    OffloadTensor::from_inner(if stays_alone { end_chain::<B>(product) } else { product })
 }
 
 pub(super) fn linear<B: Backend>(
@@ -25,10 +24,9 @@ pub(super) fn linear<B: Backend>(
 ) -> OffloadTensor<B> {
     let mut loan =
         Loan::of([&x, &weight].into_iter().chain(&bias).map(Operand::Float), Aliasing::Never);
-    keep_unfused_if_large(&mut loan, &x, &weight);
-    let is_at_risk = may_be_wrong_if_fused(&x, &weight);
+    let stays_alone = may_be_wrong_if_fused(&x, &weight) || is_faster_alone(&loan, &x, &weight);
     let (x, weight, bias) = (loan.take(x), loan.take(weight), bias.map(|it| loan.take(it)));
-    if !is_at_risk {
+    if !stays_alone {
         return OffloadTensor::from_inner(B::linear(x, weight, bias));
     }
     let product = end_chain::<B>(B::linear(x, weight, None));
@@ -59,19 +57,16 @@ fn end_chain<B: Backend>(product: FloatTensor<B>) -> FloatTensor<B> {
     B::float_permute(product, &same_order)
 }
 
-/// Keeps Fusion from joining a large product with what follows it, on a device where the product
-/// then gets a much faster kernel.
-fn keep_unfused_if_large<B: Backend>(
-    loan: &mut Loan<B>,
+/// On some devices a large product gets a much faster kernel if nothing is joined with it.
+fn is_faster_alone<B: Backend>(
+    loan: &Loan<B>,
     lhs: &OffloadTensor<B>,
     rhs: &OffloadTensor<B>,
-) {
-    if !loan.has_leases() {
-        return;
+) -> bool {
+    if !loan.has_faster_unfused_products() {
+        return false;
     }
     let (lhs, rhs) = (lhs.shape(), rhs.shape());
-    let (Some(&depth), Some(&width)) = (lhs.last(), rhs.last()) else { return };
-    if depth >= LEAST_DEPTH && lhs.num_elements() as u64 * width as u64 >= LEAST_WORK {
-        loan.note_large_product();
-    }
+    let (Some(&depth), Some(&width)) = (lhs.last(), rhs.last()) else { return false };
+    depth >= LEAST_DEPTH && lhs.num_elements() as u64 * width as u64 >= LEAST_WORK
 }

@@ -10,6 +10,9 @@ use super::{Engine, GroupId, Stream, Streaming};
 /// or when the last one is this old.
 const BYTES_WORTH_A_FENCE: u64 = 4 << 20;
 const FENCE_INTERVAL: Duration = Duration::from_millis(1);
+/// In a window this many times as large, fences wait for such a part of it instead. Each one
+/// keeps the host's threads from working side by side, and the rest is lead enough.
+const PARTS_OF_A_DEEP_WINDOW: u64 = 8;
 /// The window does not bound copies into resident blocks, and a miss would queue behind them.
 const MOST_QUEUED_COPIES: u64 = 8;
 
@@ -91,8 +94,10 @@ impl Engine {
     fn is_worth_a_fence(&self, stream: Stream, bytes: u64, now: Duration) -> bool {
         let lookahead = &self.streams[&stream];
         let at_stake = lookahead.unfenced_bytes + bytes;
-        let is_urgent =
-            at_stake >= BYTES_WORTH_A_FENCE || now >= lookahead.last_fenced + FENCE_INTERVAL;
+        let is_urgent = match self.window_bytes / PARTS_OF_A_DEEP_WINDOW {
+            part if part > BYTES_WORTH_A_FENCE => at_stake >= part,
+            _ => at_stake >= BYTES_WORTH_A_FENCE || now >= lookahead.last_fenced + FENCE_INTERVAL,
+        };
         at_stake >= self.window_bytes / FENCES_PER_WINDOW || (is_urgent && !self.link_has_slack)
     }
 

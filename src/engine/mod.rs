@@ -204,11 +204,6 @@ impl Engine {
         lookahead.unfenced_bytes += window_bytes;
     }
 
-    /// Sends off the stream's ops now, and not when their weights' memory is wanted.
-    pub fn fence(&mut self, stream: Stream) {
-        self.tracker.fence(stream);
-    }
-
     /// Gives back what an op took beyond the budget, once its lease has ended.
     pub fn repay(&mut self) {
         if self.tracker.allocated() > self.budget {

@@ -44,7 +44,6 @@ pub(crate) struct Lease<B: Backend> {
     scratch_bytes: u64,
     asked: Duration,
     ready: Duration,
-    pub is_for_large_product: bool,
 }
 
 /// Where a requested tensor comes from.
@@ -118,15 +117,7 @@ impl<B: Backend> Lease<B> {
 
         LEASES_HELD.set(LEASES_HELD.get() + 1);
         let asked = runtime.workers.now();
-        let mut lease = Self {
-            claims,
-            groups,
-            stream,
-            scratch_bytes,
-            asked,
-            ready: asked,
-            is_for_large_product: false,
-        };
+        let mut lease = Self { claims, groups, stream, scratch_bytes, asked, ready: asked };
         runtime.workers.wait(FenceId::default(), grant.ready_after)?;
         lease.ready = runtime.workers.now();
 
@@ -145,6 +136,10 @@ impl<B: Backend> Lease<B> {
         Ok((lease, requests.iter().zip(sites).zip(sources).map(make).collect()))
     }
 
+    pub fn has_faster_unfused_products(&self) -> bool {
+        self.runtime().transport.has_faster_unfused_products()
+    }
+
     fn runtime(&self) -> &Runtime<B> {
         &self.claims[0].model.runtime
     }
@@ -160,9 +155,6 @@ impl<B: Backend> Drop for Lease<B> {
         state.note_stall(self.stream, self.groups[0], self.asked..self.ready);
         // Fusion skips drops on a panicking thread, so then this is left to the next op.
         if !std::thread::panicking() {
-            if self.is_for_large_product && runtime.transport.has_faster_unfused_products() {
-                state.engine.fence(self.stream);
-            }
             state.engine.repay();
             runtime.carry_out_quietly(state);
         }
@@ -234,6 +226,10 @@ impl<B: Backend> Runtime<B> {
                     state.engine.vacate();
                     self.carry_out_quietly(state);
                     attempts += 1;
+                    // A driver that cannot even tell its memory has failed for good.
+                    if self.transport.copies_in_place() && self.transport.memory().is_none() {
+                        return Err(fault);
+                    }
                     if attempts == ALLOCATION_ATTEMPTS {
                         return Err(Fault(format!("{fault}. Free some device memory")));
                     }

@@ -111,6 +111,10 @@ impl Device {
         now
     }
 
+    pub fn fence_count(&self) -> usize {
+        self.fences.len()
+    }
+
     pub fn launch(&mut self, stream: Stream, kernel: Kernel, now: Duration) {
         let held_back = &mut self.queues.entry(stream).or_default().held_back;
         held_back.push(kernel);

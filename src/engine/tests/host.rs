@@ -57,6 +57,7 @@ pub struct Host {
     pub engine: Engine,
     pub device: Device,
     pub ignores_ready_fence: bool,
+    pub time_between_ops: Duration,
     /// Allocations that took the device above the budget of the moment.
     pub over_budget: u64,
     pub now: Duration,
@@ -137,7 +138,7 @@ impl Host {
                 self.device.launch(stream, Kernel { reads, takes }, self.now);
                 self.engine.release(stream, &groups, self.now, self.now + LAUNCH_TIME);
                 self.engine.repay();
-                thread.wakes = self.now + LAUNCH_TIME;
+                thread.wakes = self.now + LAUNCH_TIME + self.time_between_ops;
             }
             (Command::Op { groups, .. }, phase) => {
                 if matches!(phase, Phase::Free) {

@@ -160,6 +160,18 @@ fn with_time_to_spare_the_window_lets_the_host_run_ahead() {
 }
 
 #[test]
+fn a_host_that_barely_keeps_up_makes_few_fences() {
+    let mut host = Host::new(1000);
+    host.time_between_ops = Duration::from_micros(995);
+    let step = step(&host.add_model(&[8; 400]), 1000);
+    host.settled_step(&step);
+    let before = host.device.fence_count();
+    let seconds = host.run(step)[0].as_secs_f64();
+    let fences = host.device.fence_count() - before;
+    assert!(fences < 400 / 3 && seconds < 1.01 * 0.4, "{fences} fences in {seconds}");
+}
+
+#[test]
 fn noisy_timings_do_not_make_plans_oscillate() {
     let mut host = Host::new(150);
     host.device.schedule.kernel_delay = Duration::from_micros(600);

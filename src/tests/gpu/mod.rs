@@ -12,6 +12,7 @@ use burn_backend::StreamId;
 use burn_cubecl::CubeBackend;
 use burn_flex::{Flex, FlexDevice};
 use cubecl::cuda::{CudaDevice, CudaRuntime};
+use parking_lot::Mutex;
 
 use super::aliases::check_kept_results;
 use super::budget;
@@ -62,8 +63,9 @@ fused_and_unfused!(
     memory_goes_back_to_the_driver,
 );
 
-/// The real transport, except that its fences pass at once.
-struct Unfenced<B: Backend>(Arc<dyn Transport<B>>);
+/// The real transport, except that its fences pass at once. It frees nothing, since a kernel that
+/// read freed memory would end the process's use of the card.
+struct Unfenced<B: Backend>(Arc<dyn Transport<B>>, Mutex<Vec<Arc<dyn Block<B>>>>);
 
 impl<B: Backend> Transport<B> for Unfenced<B> {
     fn fence(&self, stream: StreamId) -> Result<Signal<Instant>, Fault> {
@@ -97,7 +99,7 @@ impl<B: Backend> Transport<B> for Unfenced<B> {
     }
 
     fn allocate(&self, bytes: u64) -> Result<Arc<dyn Block<B>>, Fault> {
-        self.0.allocate(bytes)
+        self.0.allocate(bytes).inspect(|block| self.1.lock().push(block.clone()))
     }
 
     fn reclaim(&self) {
@@ -132,7 +134,10 @@ fn the_release_fence_is_what_keeps_numbers_right<B: Backend<Device = CudaDevice>
         (StorageFormat::Fp8Scaled, 7 * MIB + MIB / 2),
     ] {
         assert_eq!(wrong_steps(cuda.clone(), format, bytes), 0, "{format:?}");
-        assert!(wrong_steps(Arc::new(Unfenced(cuda.clone())), format, bytes) > 0, "{format:?}");
+        assert!(
+            wrong_steps(Arc::new(Unfenced(cuda.clone(), Mutex::default())), format, bytes) > 0,
+            "{format:?}"
+        );
     }
 }
 
