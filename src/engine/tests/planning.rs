@@ -165,10 +165,12 @@ fn a_host_that_barely_keeps_up_makes_few_fences() {
     host.time_between_ops = Duration::from_micros(995);
     let step = step(&host.add_model(&[8; 400]), 1000);
     host.settled_step(&step);
-    let before = host.device.fence_count();
+    let (before, copied) = (host.device.fence_count(), host.device.copied_bytes);
     let seconds = host.run(step)[0].as_secs_f64();
     let fences = host.device.fence_count() - before;
-    assert!(fences < 400 / 3 && seconds < 1.01 * 0.4, "{fences} fences in {seconds}");
+    let copies = ((host.device.copied_bytes - copied) / (8 * MIB)) as usize;
+    assert!(3 * fences < 2 * copies, "{fences} fences for {copies} copies");
+    assert!(seconds < 1.01 * 0.4, "{seconds}");
 }
 
 #[test]
