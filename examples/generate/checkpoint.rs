@@ -63,7 +63,8 @@ impl Weights {
                 RENAMINGS.iter().fold(store, |it, &(from, to)| it.with_key_remapping(from, to));
             let found = store.get_all_snapshots().map_err(|error| {
                 anyhow!(
-                    "{} is not a whole safetensors file ({error}); fetch it again",
+                    "Burn's store cannot read {} ({error}). Fetch it again if it is damaged, or \
+                     drop `--no-offload` if it holds fp8",
                     path.display()
                 )
             })?;
