@@ -123,17 +123,20 @@ impl<B: Backend> Lease<B> {
 
         let make = |((request, (site, in_window)), source): ((&Request<B>, (Site, bool)), _)| {
             let (block, offset) = match source {
-                Source::<B>::Made(tensor) => return tensor,
+                Source::<B>::Made(tensor) => return Ok(tensor),
                 Source::Block { block, offset } => (block, offset),
             };
-            let tensor = block.tensor(offset, &request.home.form, request.axes);
+            let tensor =
+                Fault::catch(|| Ok(block.tensor(offset, &request.home.form, request.axes)))?;
             let stays = !in_window && request.home.form.codec().is_none();
             if stays && let Some(held) = runtime.state.lock().blocks.get_mut(&site.block) {
                 held.tensors.push((offset, request.axes.clone(), tensor.clone()));
             }
-            tensor
+            Ok(tensor)
         };
-        Ok((lease, requests.iter().zip(sites).zip(sources).map(make).collect()))
+        let tensors =
+            requests.iter().zip(sites).zip(sources).map(make).collect::<Result<_, Fault>>()?;
+        Ok((lease, tensors))
     }
 
     pub fn has_faster_unfused_products(&self) -> bool {
