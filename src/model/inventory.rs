@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use burn::module::{Module, ModuleVisitor, Param, ParamId, Parameter};
-use burn_backend::quantization::{QuantLevel, QuantParam};
+use burn_backend::quantization::QuantLevel;
 use burn_backend::{Backend, DType, Shape, TensorMetadata, TensorPrimitive, get_device_settings};
 use burn_tensor::{Bool, Int, Tensor};
 
@@ -236,11 +236,7 @@ fn odd_quantized_bytes(shape: &Shape, dtype: DType) -> (u64, u64) {
         QuantLevel::Tensor => 1,
         QuantLevel::Block(block) => elements.div_ceil(block.num_elements()),
     };
-    let scale_bytes = match scheme.param {
-        QuantParam::F32 => 4,
-        QuantParam::F16 | QuantParam::BF16 => 2,
-        QuantParam::UE8M0 | QuantParam::UE4M3 => 1,
-    };
+    let scale_bytes = Form::scale_dtype(scheme).size();
     let bytes = ((elements * scheme.size_bits_value()).div_ceil(8) + scales * scale_bytes) as u64;
     (bytes, bytes)
 }

@@ -69,12 +69,7 @@ impl Form {
             (QuantStore::Native, _) | (QuantStore::PackedNative(0), QuantValue::E2M1) => DType::U8,
             _ => return None,
         };
-        let scale = match scheme.param {
-            QuantParam::F32 => DType::F32,
-            QuantParam::F16 => DType::F16,
-            QuantParam::BF16 => DType::BF16,
-            QuantParam::UE8M0 | QuantParam::UE4M3 => DType::U8,
-        };
+        let scale = Self::scale_dtype(scheme);
         let mut words = shape.clone();
         let width = words.last_mut().filter(|width| width.is_multiple_of(scheme.num_quants()))?;
         *width /= scheme.num_quants();
@@ -87,6 +82,16 @@ impl Form {
         };
         let layout = Layout::new(shape, DType::QFloat(scheme), padding);
         Some(Self { layout, codec: None, parts: vec![Part { start: 0, layout: values }, scales] })
+    }
+
+    /// A type of the size of the scheme's scales.
+    pub fn scale_dtype(scheme: QuantScheme) -> DType {
+        match scheme.param {
+            QuantParam::F32 => DType::F32,
+            QuantParam::F16 => DType::F16,
+            QuantParam::BF16 => DType::BF16,
+            QuantParam::UE8M0 | QuantParam::UE4M3 => DType::U8,
+        }
     }
 
     /// The form of a tensor as Burn holds it.

@@ -32,18 +32,20 @@ impl Keeper {
         Self { host, padding, expected, spill: None, buffer: None }
     }
 
-    /// Whether [`keep`](Self::keep) takes it. Some of Burn's quantized layouts are not understood.
+    /// Whether [`keep`](Self::keep) takes a quantized tensor, as not every layout is understood.
     pub fn takes(&self, data: &TensorData) -> bool {
-        let is_understood =
-            |form: Form| form.is_plain() || form.stored_bytes() == data.bytes.len() as u64;
-        data.num_elements() > 0
-            && Form::of(data.shape.clone(), data.dtype, self.padding).is_some_and(is_understood)
+        self.form_of(data).is_some()
     }
 
+    fn form_of(&self, data: &TensorData) -> Option<Form> {
+        let form = Form::of(data.shape.clone(), data.dtype, self.padding)?;
+        (form.stored_bytes() == data.bytes.len() as u64).then_some(form)
+    }
+
+    /// `data` must have at least one element.
     pub fn keep(&mut self, name: &str, data: &TensorData) -> Result<HostWeight, Error> {
         let TensorData { shape, dtype, bytes } = data;
-        let form = Form::of(shape.clone(), *dtype, self.padding);
-        let Some(form) = form.filter(|form| form.stored_bytes() == bytes.len() as u64) else {
+        let Some(form) = self.form_of(data) else {
             return Err(Error::load(format_args!(
                 "{name} has {} bytes, which is no {dtype:?} tensor of shape {shape}",
                 bytes.len()

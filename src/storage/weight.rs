@@ -135,10 +135,15 @@ impl HostWeight {
 
     /// The floats that `axes` and then `views` show, which make up `shape`.
     pub fn read(&self, axes: &Axes, views: &[View], shape: Shape) -> io::Result<TensorData> {
-        let Layout { shape: stored, dtype, .. } = self.layout();
-        let dense = Layout::new(stored.clone(), *dtype, Padding::None);
-        let elements = view::evaluate(self.to_data()?.as_bytes(), &dense, axes, views);
-        Ok(TensorData::from_bytes_vec(elements, shape, *dtype))
+        let layout = self.layout();
+        let elements = match self.form.is_plain() {
+            true => view::evaluate(&self.bytes()?, layout, axes, views),
+            false => {
+                let dense = Layout::new(layout.shape.clone(), layout.dtype, Padding::None);
+                view::evaluate(self.to_data()?.as_bytes(), &dense, axes, views)
+            }
+        };
+        Ok(TensorData::from_bytes_vec(elements, shape, layout.dtype))
     }
 
     /// Some rows of a matrix of floats.
