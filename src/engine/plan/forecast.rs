@@ -16,7 +16,7 @@ pub(super) struct Conditions {
 }
 
 pub(super) const USUAL: Conditions = Conditions { hand_over: 30e-6, link: 1.0 };
-/// A busy host and link. Among plans that tie, the one that suffers least here is the safest.
+/// A busy host and link. Among near equals, the plan that suffers least here is the safest.
 pub(super) const ADVERSE: Conditions = Conditions { hand_over: 500e-6, link: 0.8 };
 
 /// Freeing memory for a group that has no place in the plan, and allocating it.

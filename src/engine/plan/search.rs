@@ -21,9 +21,11 @@ const BYTES_THAT_HIDE_A_FENCE: u64 = 16 << 20;
 /// many seconds, its slow stretches no longer leave the device idle.
 const AMPLE_LEAD: f64 = 10e-3;
 const STEPS_TO_REPAY_A_MOVE: f64 = 50.0;
+/// Uses that wait for their weights measure slower than they would run with a lead, so the link
+/// is often shorter of time than the timings say.
+const ADVERSE_WEIGHT: f64 = 0.3;
 /// The weights of the tie-breakers in a plan's cost.
 const SHORT_LEAD_WEIGHT: f64 = 0.03;
-const ADVERSE_WEIGHT: f64 = 0.02;
 const STREAMED_WEIGHT: f64 = 0.002;
 
 /// The plan with the shortest step that the search finds. It never exceeds `budget`, and
@@ -45,8 +47,10 @@ pub(in crate::engine) fn choose(workload: &Workload, budget: u64, present: &Plan
 
     let mut starts = BTreeSet::from([vec![false; groups]]);
     for window in search.windows() {
+        let whole = window as f64;
+        // With a short reach, residents begin before the lead has run out, and so keep some.
         for (largest_streamed, reach) in
-            [(window, window as f64), (window / 2, window as f64), (window, f64::INFINITY)]
+            [(window, whole), (window / 2, whole), (window, whole / 4.0), (window, f64::INFINITY)]
         {
             starts.extend(spread(workload, budget - window, largest_streamed, reach));
         }
@@ -61,7 +65,7 @@ pub(in crate::engine) fn choose(workload: &Workload, budget: u64, present: &Plan
     cheapest(ranked.into_iter().map(|start| search.refine(start, &mut trials)).chain(amended))
 }
 
-/// A plan's step time in seconds, with a little added for what else counts against it.
+/// A plan's step time in seconds, with more added for what else counts against it.
 pub(in crate::engine) fn cost(workload: &Workload, plan: &Plan) -> f64 {
     let between_fences = (plan.window / FENCES_PER_WINDOW).clamp(1, BYTES_THAT_HIDE_A_FENCE) as f64;
     let fences = workload.streamed(plan).map(|bytes| (bytes as f64 / between_fences).min(1.0));

@@ -79,16 +79,20 @@ fn keep_what_is_late(
     bytes_per_step: f64,
     reach: f64,
 ) -> Vec<bool> {
-    let mut resident = fixed.to_vec();
-    let mut earned = shares.last().map_or(0.0, |share| share * bytes_per_step).min(reach);
-    for (used, share) in workload.uses.iter().zip(shares) {
-        let bytes = workload.sizes[used.group] as f64;
-        if !*resident[used.group].get_or_insert(earned < bytes) {
-            earned -= bytes;
+    let walk = |mut earned: f64| {
+        let mut resident = fixed.to_vec();
+        for (used, share) in workload.uses.iter().zip(shares) {
+            let bytes = workload.sizes[used.group] as f64;
+            if !*resident[used.group].get_or_insert(earned < bytes) {
+                earned -= bytes;
+            }
+            earned = (earned + share * bytes_per_step).min(reach);
         }
-        earned = (earned + share * bytes_per_step).min(reach);
-    }
-    resident.into_iter().map(|it| it == Some(true)).collect()
+        (resident, earned)
+    };
+    // A step begins with the lead that the one before it ended with.
+    let lead = if reach.is_finite() { walk(0.0).1 } else { 0.0 };
+    walk(lead).0.into_iter().map(|it| it == Some(true)).collect()
 }
 
 /// Fills what room is left, largest first.

@@ -107,6 +107,23 @@ fn a_stretch_with_many_bytes_and_little_compute_is_hidden() {
     assert!(seconds < 1.03 * floor(20 * 2500 + 10 * 50, 480, 200), "{seconds}");
 }
 
+#[test]
+fn slow_first_steps_do_not_hide_the_stretch_that_starves() {
+    // The first half keeps up only with most of the budget, but seems to need none of it while
+    // pinning slows its launches.
+    let mut host = Host::new(4800);
+    let groups = host.add_model(&[[64].repeat(190), [54].repeat(190)].concat());
+    let step_with = |first_half| {
+        let micros = |index| if index < 190 { first_half } else { 8000 };
+        let ops = groups.iter().enumerate().map(|(index, &group)| op(group, micros(index)));
+        ops.chain([Command::Sync]).collect::<Vec<_>>()
+    };
+    host.run(repeated(&step_with(6000), 2));
+    let seconds = host.run(repeated(&step_with(4000), 3))[2].as_secs_f64();
+    // No search has been answered, so this is still the plan that those two steps led to.
+    assert!(seconds < 1.06 * 190.0 * 12e-3, "{seconds}");
+}
+
 /// A host whose model has moved its compute from one half of the step to the other.
 fn after_a_shift_of_work() -> (Host, Vec<Command>) {
     let mut host = Host::new(320);
