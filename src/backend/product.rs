@@ -3,7 +3,7 @@
 use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, TensorMetadata};
 
-use super::{Aliasing, Loan, OffloadTensor, Operand, Origin};
+use super::{Aliasing, Loan, OffloadBackend, OffloadTensor, Operand, Origin};
 
 /// From this inner size on, writing a product out costs a few percent of computing it.
 const LEAST_DEPTH: usize = 2048;
@@ -36,6 +36,20 @@ pub(super) fn linear<B: Backend>(
     OffloadTensor::from_inner(B::float_add(product, B::float_reshape(bias, row.into())))
 }
 
+/// This multiplies by the weight's transpose, so any product with a vector is taken to be at risk.
+pub(super) fn linear_x_backward<B: Backend>(
+    weight: OffloadTensor<B>,
+    output_grad: OffloadTensor<B>,
+) -> OffloadTensor<B> {
+    let has_vector = output_grad.shape().iter().nth_back(1) == Some(&1) || weight.shape()[0] == 1;
+    let stays_alone = has_vector && weight.origin() != Origin::Other && is_fused(&weight);
+    let product =
+        OffloadBackend::with_inner([weight, output_grad], Aliasing::Never, |[it, grad]| {
+            B::linear_x_backward(it, grad)
+        });
+    OffloadTensor::from_inner(if stays_alone { end_chain::<B>(product) } else { product })
+}
+
 /// Burn 0.21's autotune can pick `fused_gemv_unit_perpendicular` for any product with a vector,
 /// but that kernel is right only for one row times a row-major matrix.
 fn may_be_wrong_if_fused<B: Backend>(lhs: &OffloadTensor<B>, rhs: &OffloadTensor<B>) -> bool {
@@ -47,8 +61,12 @@ fn may_be_wrong_if_fused<B: Backend>(lhs: &OffloadTensor<B>, rhs: &OffloadTensor
         Some(1) => rhs.origin() != Origin::Weight,
         _ => columns == Some(1),
     };
-    // By name, which also finds Fusion under other decorators and for every runtime.
-    is_unsuited && B::name(&rhs.device()).contains("fusion")
+    is_unsuited && is_fused(rhs)
+}
+
+/// By name, which also finds Fusion under other decorators and for every runtime.
+fn is_fused<B: Backend>(tensor: &OffloadTensor<B>) -> bool {
+    B::name(&tensor.device()).contains("fusion")
 }
 
 /// Fusion cannot join a permutation with anything, and this one moves nothing.

@@ -2,7 +2,7 @@
 
 use burn::nn::{Linear, LinearConfig, LinearLayout};
 use burn::prelude::*;
-use burn::tensor::Distribution;
+use burn::tensor::{Distribution, TensorPrimitive};
 use burn_flex::Flex;
 use burn_ir::{BaseOperationIr, FloatOperationIr, ModuleOperationIr, OperationIr};
 use burn_offload::{MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig};
@@ -41,7 +41,9 @@ fn is_product(op: &OperationIr) -> bool {
     matches!(
         op,
         OperationIr::Float(_, FloatOperationIr::Matmul(_))
-            | OperationIr::Module(ModuleOperationIr::Linear(_))
+            | OperationIr::Module(
+                ModuleOperationIr::Linear(_) | ModuleOperationIr::LinearXBackward(_)
+            )
     )
 }
 
@@ -51,6 +53,11 @@ fn by_hand<B: Backend>(linear: &Linear<B>, x: Tensor<B, 3>) -> Tensor<B, 3> {
 
 fn backwards<B: Backend>(linear: &Linear<B>, x: Tensor<B, 2>) -> Tensor<B, 2> {
     x.matmul(linear.weight.val().transpose())
+}
+
+fn gradient<B: Backend>(linear: &Linear<B>, x: Tensor<B, 2>) -> Tensor<B, 2> {
+    let [weight, x] = [linear.weight.val(), x].map(|it| it.into_primitive().tensor());
+    Tensor::from_primitive(TensorPrimitive::Float(B::linear_x_backward(weight, x)))
 }
 
 fn from_the_left<B: Backend>(linear: &Linear<B>, x: Tensor<B, 2>) -> Tensor<B, 2> {
@@ -83,6 +90,8 @@ fn a_row_times_a_transposed_weight_is_not_fused() {
             ];
             assert_eq!(found, [is_transposed; 3]);
             assert!(is_transposed || is_kept_apart(twins, [1, OUTPUTS], backwards, backwards));
+            assert!(is_kept_apart(twins, [1, OUTPUTS], gradient, gradient));
+            assert!(!is_kept_apart(twins, [2, OUTPUTS], gradient, gradient));
             assert!(!is_kept_apart(twins, [2, INPUTS], Linear::forward, Linear::forward));
         }
     }

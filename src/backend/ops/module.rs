@@ -12,7 +12,6 @@ use crate::{Aliasing, OffloadBackend, OffloadTensor};
 impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
     forward! { Never:
         embedding_backward(weights: Float, output_grad: Float, indices: Int) -> Float;
-        linear_x_backward(weight: Float, output_grad: Float) -> Float;
         linear_weight_backward(x: Float, output_grad: Float) -> Float;
         conv1d(x: Float, weight: Float, bias: MaybeFloat, options: [ConvOptions<1>]) -> Float;
         conv1d_x_backward(
@@ -134,6 +133,13 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         product::linear(x, weight, bias)
     }
 
+    fn linear_x_backward(
+        weight: OffloadTensor<B>,
+        output_grad: OffloadTensor<B>,
+    ) -> OffloadTensor<B> {
+        product::linear_x_backward(weight, output_grad)
+    }
+
     fn embedding(weights: OffloadTensor<B>, indices: IntTensor<B>) -> OffloadTensor<B> {
         lookup::rows(weights, indices, B::embedding)
     }
@@ -148,10 +154,11 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         options: DeformConvOptions<2>,
     ) -> DeformConv2dBackward<Self> {
         let mut loan = Loan::of(
-            [&x, &offset, &weight, &output_grad]
+            [&x, &offset, &weight]
                 .into_iter()
                 .chain(&mask)
                 .chain(&bias)
+                .chain([&output_grad])
                 .map(Operand::Float),
             Aliasing::Possible,
         );
