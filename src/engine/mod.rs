@@ -211,6 +211,15 @@ impl Engine {
         }
     }
 
+    /// The stream's thread has ended, so no other need wait for it or leave it room.
+    pub fn stream_ended(&mut self, stream: Stream) {
+        self.purge();
+        if let Some(lookahead) = self.streams.get_mut(&stream).filter(|it| it.leases == 0) {
+            lookahead.stand_down(&mut self.groups);
+            self.tracker.fence(stream);
+        }
+    }
+
     /// What the calls so far have decided. Take it after each call.
     pub fn take_actions(&mut self, now: Duration) -> Vec<Action> {
         let actions = std::mem::take(&mut self.tracker.actions);

@@ -78,6 +78,8 @@ impl<B: Backend> Lease<B> {
             }
         }
         let stream = Stream(StreamId::current().value);
+        runtime.departures.watch_this_thread(stream);
+        runtime.clear_up_after_ended_threads();
 
         let mut turn = runtime.take_turn();
         let mut state = runtime.state.lock();
@@ -156,8 +158,10 @@ impl<B: Backend> Drop for Lease<B> {
         state.engine.release(self.stream, &self.groups, self.ready, runtime.workers.now());
         state.scratch.in_use -= self.scratch_bytes;
         state.note_stall(self.stream, self.groups[0], self.asked..self.ready);
-        // Fusion skips drops on a panicking thread, so then this is left to the next op.
-        if !std::thread::panicking() {
+        if std::thread::panicking() {
+            // Fusion skips drops on such a thread, so freeing is left to the next op.
+            runtime.transport.note_panic();
+        } else {
             state.engine.repay();
             runtime.carry_out_quietly(state);
         }

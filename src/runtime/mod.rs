@@ -7,6 +7,7 @@ mod actions;
 mod budget;
 mod caching;
 mod cargo;
+mod departures;
 mod lease;
 mod models;
 mod reporting;
@@ -36,6 +37,7 @@ use crate::transport::{self, Fault, Transport};
 use crate::{Error, MemorySize, OffloadConfig};
 use actions::HeldBlock;
 use budget::Budget;
+use departures::Departures;
 use models::{GroupRecord, ModelRecord};
 use reporting::Totals;
 use scratch::Scratch;
@@ -50,6 +52,7 @@ pub(crate) struct Runtime<B: Backend> {
     turnstile: Mutex<()>,
     state: Mutex<State<B>>,
     lease_ended: Condvar,
+    departures: Departures,
     host: Arc<Host>,
     workers: Workers<B>,
     supply: Supply,
@@ -137,6 +140,7 @@ impl<B: Backend> Runtime<B> {
             turnstile: Mutex::new(()),
             state: Mutex::new(state),
             lease_ended: Condvar::new(),
+            departures: Departures::default(),
         })
     }
 
@@ -196,6 +200,7 @@ impl<B: Backend> Runtime<B> {
     /// and so does each idle page of the backend's pool that lies between the blocks.
     pub fn vacate(&self) {
         self.between_ops(|state| state.engine.vacate());
+        self.clear_up_after_ended_threads();
         self.free_pool();
     }
 

@@ -144,10 +144,12 @@ fn serve<B: Backend>(
         // the link waits for an earlier one.
         let queue = queue.lock();
         let Ok(Task { item, work, reply }) = queue.recv() else { return };
-        let slot = matches!(work, Work::Piece(_))
-            .then(|| staging.take(slot_bytes, |pages| transport.pin(pages)));
-        drop(queue);
-        let outcome = Fault::catch(|| Ok(perform(transport, &item, work, slot)?));
+        let outcome = Fault::catch(|| {
+            let slot = matches!(work, Work::Piece(_))
+                .then(|| staging.take(slot_bytes, |pages| transport.pin(pages)));
+            drop(queue);
+            Ok(perform(transport, &item, work, slot)?)
+        });
         // The weight may be freed as soon as the copy has ended.
         drop(item);
         let _ = reply.send(outcome);

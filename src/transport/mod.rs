@@ -98,6 +98,9 @@ pub(crate) trait Transport<B: Backend>: Send + Sync {
     /// Hands the memory of dropped blocks back to the driver.
     fn reclaim(&self);
 
+    /// An op has panicked, so the backend may never drop the weights that it was given.
+    fn note_panic(&self) {}
+
     /// Sends off the stream's queued ops, and signals when they have run. The signal gives the
     /// moment at which the last of them was handed to the device.
     fn fence(&self, stream: StreamId) -> Result<Signal<Instant>, Fault>;

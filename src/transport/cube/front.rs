@@ -2,6 +2,7 @@
 //! is the same for every element type.
 
 use std::any::{Any, TypeId};
+use std::fmt;
 
 use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, DType, TensorMetadata, TensorPrimitive};
@@ -14,6 +15,7 @@ use burn_fusion::{FusionHandle, FusionTensor, NoOp};
 use burn_ir::{
     CustomOpIr, HandleContainer, InitOperationIr, OperationIr, OperationOutput, TensorId, TensorIr,
 };
+use cubecl::server::Handle;
 
 use super::Expansion;
 
@@ -64,6 +66,14 @@ impl<R: CubeRuntime> Front<R> {
         primitive::<B, FusionTensor<_>>(expanded.output(), dtype)
     }
 
+    /// Queues an op that drops each tensor of Fusion's whose memory `is_lost`.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    pub fn forget_tensors(&self, is_lost: impl Fn(&Handle) -> bool + Send + Sync + 'static) {
+        let Self::Fused(fusion) = self else { return };
+        let custom = OperationIr::Custom(CustomOpIr::new("forget_tensors", &[], &[]));
+        fusion.register(OperationStreams::default(), custom, Forget(Box::new(is_lost)));
+    }
+
     /// Runs `then` once all of the stream's ops have reached CubeCL. Under Fusion it runs on the
     /// server's thread, so it must take no lock of ours.
     #[cfg(feature = "cuda")]
@@ -101,5 +111,23 @@ struct Queued<R: CubeRuntime> {
 impl<R: CubeRuntime> Operation<Fused<R>> for Box<Queued<R>> {
     fn execute(&self, handles: &mut HandleContainer<FusionHandle<Fused<R>>>) {
         handles.register_handle(self.output, self.expansion.launch().into());
+    }
+}
+
+struct Forget(Box<dyn Fn(&Handle) -> bool + Send + Sync>);
+
+impl fmt::Debug for Forget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Forget")
+    }
+}
+
+impl<R: CubeRuntime> Operation<Fused<R>> for Forget {
+    fn execute(&self, handles: &mut HandleContainer<FusionHandle<Fused<R>>>) {
+        for id in handles.handle_ids().copied().collect::<Vec<_>>() {
+            if handles.get_handle_ref(&id).is_some_and(|tensor| (self.0)(&tensor.handle)) {
+                handles.remove_handle(id);
+            }
+        }
     }
 }

@@ -2,6 +2,7 @@
 //! stream of our own fills them. Both fences are waited for on the host.
 
 mod driver;
+mod stranded;
 
 use std::ops::Range;
 use std::sync::{Arc, mpsc};
@@ -21,6 +22,7 @@ use super::cube::{Expansion, Front};
 use super::{Block, DeviceMemory, Fault, Parcel, Signal, Transport, TransportKind};
 use crate::storage::{Axes, Form, Padding, Pages};
 use driver::{DeviceSpan, Link};
+use stranded::Stranded;
 
 /// CubeCL has a pool for each stream. Blocks get one that no thread is likely to share, so that
 /// activations never land in it and cleaning it leaves theirs alone.
@@ -46,6 +48,7 @@ pub(super) struct Cuda {
     server: DeviceHandle<<CudaRuntime as Runtime>::Server>,
     front: Front<CudaRuntime>,
     link: Arc<Link>,
+    stranded: Arc<Stranded>,
 }
 
 impl Cuda {
@@ -56,7 +59,8 @@ impl Cuda {
         let link = Arc::new(Link::open(device.index)?);
         let client = CudaRuntime::client(device);
         let (server, front) = (DeviceHandle::new(device.to_id()), Front::of::<B>(device));
-        Ok(Some(Self { device: device.clone(), client, server, front, link }))
+        let (device, stranded) = (device.clone(), Arc::default());
+        Ok(Some(Self { device, client, server, front, link, stranded }))
     }
 
     fn allocate_block(&self, bytes: u64) -> Result<CudaBlock, Fault> {
@@ -114,6 +118,7 @@ impl<B: Backend> Transport<B> for Cuda {
     }
 
     fn reclaim(&self) {
+        self.forget_stranded_tensors();
         // Fusion holds on to a dropped tensor until its queue is drained.
         self.front.drained(StreamId::current(), || ());
         let reclaimed = ALLOCATING_STREAM.executes(|| {
@@ -124,6 +129,10 @@ impl<B: Backend> Transport<B> for Cuda {
         if let Err(error) = reclaimed {
             tracing::warn!(%error, "could not return memory to the driver");
         }
+    }
+
+    fn note_panic(&self) {
+        self.stranded.note_panic();
     }
 
     fn fence(&self, stream: StreamId) -> Result<Signal<Instant>, Fault> {
@@ -157,6 +166,12 @@ struct CudaBlock {
     handle: Handle,
     address: u64,
     bytes: u64,
+}
+
+impl Drop for CudaBlock {
+    fn drop(&mut self) {
+        self.cuda.stranded.note_drop(&self.handle, self.address..self.address + self.bytes);
+    }
 }
 
 // SAFETY: CubeCL gave this address for `handle` and its length was checked. The pool neither
