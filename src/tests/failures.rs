@@ -8,8 +8,8 @@ use burn_flex::Flex;
 use super::models::Zoo;
 use super::support::{assert_same_steps, zoo};
 use super::{Behaviour, Offloaded, budget, simulated};
-use crate::transport::simulated::Simulated;
-use crate::{Aliasing, Error, Offload};
+use crate::transport::simulated::{Duty, Simulated};
+use crate::{Aliasing, Error, MemorySize, Offload};
 
 fn loaded(
     bytes: u64,
@@ -44,6 +44,32 @@ fn a_failed_copy_panics_with_the_path_and_the_cause_from_then_on() {
     for step in 0..2 {
         let message = panic_of(|| model.forward(step));
         assert!(message.starts_with("could not bring `") && message.ends_with("the link is down"));
+    }
+}
+
+#[test]
+fn a_worker_that_panics_fails_every_op_with_its_message_and_leaks_nothing() {
+    let (_, weights) = zoo::<Flex>(&Default::default());
+    let folder = tempfile::tempdir().unwrap();
+    for duty in [Duty::Pinning, Duty::StartingCopies, Duty::WatchingCopies, Duty::WatchingFences] {
+        // With the smaller host budget, weights go through the staging ring.
+        for host_bytes in [1 << 24, 16_000] {
+            let config = budget(50_000).with_host_budget(MemorySize::bytes(host_bytes));
+            let (offload, device) =
+                simulated(&config, Behaviour { crashes_in: Some(duty), ..Behaviour::default() });
+            let checkpoint = weights.checkpoint_in(folder.path());
+            let model =
+                offload.load(Zoo::<Offloaded>::new(&Default::default()), checkpoint).unwrap();
+            for step in 0..20 {
+                let message = panic_of(|| model.forward(step));
+                assert!(message.starts_with("could not bring `"), "{message}");
+                assert!(message.ends_with(&format!("{duty:?} has crashed")), "{message}");
+                offload.release();
+            }
+            drop((model, offload));
+            let ledger = device.ledger.lock();
+            assert_eq!((ledger.allocated, ledger.pinned_bytes), (0, 0), "{duty:?}");
+        }
     }
 }
 

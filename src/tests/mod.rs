@@ -1,24 +1,31 @@
-//! Whole models on transports that the public API cannot choose: the simulated device, and CUDA
-//! without its fence.
+//! Whole models on every transport, among them those that the public API cannot choose: the
+//! simulated device, and CUDA without its fence.
 
+mod abuse;
 mod adapters;
 mod aliases;
 mod budgets;
 mod failures;
+mod foreign;
 #[cfg(feature = "cuda")]
 mod gpu;
 #[path = "../../examples/models/mod.rs"]
 #[expect(dead_code, unused_imports, reason = "the examples use the rest")]
 mod models;
+mod ops;
 mod races;
+mod rig;
+mod soak;
 #[path = "../../tests/api/support.rs"]
 mod support;
 mod tiers;
+mod training;
 #[cfg(feature = "wgpu")]
 mod wgpu;
 
 use std::sync::Arc;
 
+use burn::prelude::*;
 use burn_flex::Flex;
 
 use crate::runtime::Runtime;
@@ -35,4 +42,10 @@ fn simulated(config: &OffloadConfig, behaviour: Behaviour) -> (Offload<Flex>, Si
 
 fn budget(bytes: u64) -> OffloadConfig {
     OffloadConfig::new().with_weight_budget(MemorySize::bytes(bytes))
+}
+
+/// An input that is the same on every backend, and another on each `step`.
+fn wave<B: Backend, const D: usize>(shape: [usize; D], step: usize) -> Tensor<B, D> {
+    let values = (0..shape.iter().product()).map(|it: usize| (0.7 * (it + 5 * step) as f32).sin());
+    Tensor::from_data(TensorData::new(values.collect(), shape), &Default::default())
 }

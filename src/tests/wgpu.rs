@@ -1,22 +1,43 @@
-//! Packed weights on wgpu, where a software Vulkan driver will do.
+//! The portable transport on wgpu, where a software Vulkan driver will do.
 
 use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn_cubecl::CubeBackend;
 use cubecl::wgpu::WgpuRuntime;
 
-use super::budget;
 use super::models::StackConfig;
+use super::rig::{Rig, Tolerance};
 use super::support::{Weights, formats, is_same, round_to_bf16};
+use super::{abuse, budget, foreign, ops};
 use crate::{ModelOptions, Offload};
 
 type Unfused = CubeBackend<WgpuRuntime, f32, i32, u32>;
+type Fused = burn_fusion::Fusion<Unfused>;
 
 #[test]
 #[ignore = "needs a wgpu adapter"]
 fn every_format_gives_the_numbers_of_its_rounded_weights() {
     check::<Unfused>();
-    check::<burn_fusion::Fusion<Unfused>>();
+    check::<Fused>();
+}
+
+#[test]
+#[ignore = "needs a wgpu adapter"]
+fn every_op_gives_the_plain_result() {
+    ops::check_all(&Rig::<Unfused>::usual(Tolerance::NONE), &ops::MISSING_FROM_CUBECL);
+}
+
+#[test]
+#[ignore = "needs a wgpu adapter"]
+fn models_of_others_give_the_resident_numbers() {
+    foreign::check_all(&Rig::<Unfused>::usual(Tolerance::NONE));
+    foreign::check_all(&Rig::<Fused>::usual(Tolerance::FUSED));
+}
+
+#[test]
+#[ignore = "needs a wgpu adapter"]
+fn abuse_changes_no_number() {
+    abuse::check_all(&Rig::<Fused>::usual(Tolerance::FUSED));
 }
 
 fn check<B: Backend>() {

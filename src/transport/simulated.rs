@@ -31,8 +31,18 @@ pub(crate) struct Behaviour {
     /// Counted from 0.
     pub failing_pins: Range<usize>,
     pub failing_copy: Option<usize>,
+    pub crashes_in: Option<Duty>,
     pub has_release_fence: bool,
     pub has_ready_fence: bool,
+}
+
+/// The work of one of the runtime's threads.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Duty {
+    Pinning,
+    StartingCopies,
+    WatchingCopies,
+    WatchingFences,
 }
 
 impl Default for Behaviour {
@@ -44,6 +54,7 @@ impl Default for Behaviour {
             total_memory: 1 << 30,
             failing_pins: 0..0,
             failing_copy: None,
+            crashes_in: None,
             has_release_fence: true,
             has_ready_fence: true,
         }
@@ -108,6 +119,10 @@ impl Simulated {
         }
     }
 
+    fn perform(&self, duty: Duty) {
+        assert!(self.behaviour.lock().crashes_in != Some(duty), "{duty:?} has crashed");
+    }
+
     fn delay(&self, longest: fn(&Behaviour) -> Duration) -> Duration {
         let mut behaviour = self.behaviour.lock();
         behaviour.seed = behaviour.seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
@@ -139,6 +154,7 @@ impl Transport<Flex> for Simulated {
     }
 
     fn pin(&self, pages: &Pages) {
+        self.perform(Duty::Pinning);
         pages.pin_with(|bytes| {
             let failing = self.behaviour.lock().failing_pins.clone();
             let (mut ledger, bytes) = (self.ledger.lock(), bytes.len() as u64);
@@ -177,6 +193,7 @@ impl Transport<Flex> for Simulated {
         Ok(Box::new(move || {
             thread::sleep(delay);
             device.run(reads);
+            device.perform(Duty::WatchingFences);
             Ok(launched)
         }))
     }
@@ -207,6 +224,7 @@ impl Drop for SimulatedBlock {
 
 impl Block<Flex> for SimulatedBlock {
     fn write(self: Arc<Self>, parcel: Parcel) -> Result<Signal, Fault> {
+        self.device.perform(Duty::StartingCopies);
         let behaviour = self.device.behaviour.lock().clone();
         let (mut memory, mut ledger) = (self.memory.lock(), self.device.ledger.lock());
         ledger.copies += 1;
@@ -225,6 +243,7 @@ impl Block<Flex> for SimulatedBlock {
         let delay = self.device.delay(|it| it.copy_delay);
         let land = move || {
             thread::sleep(delay);
+            self.device.perform(Duty::WatchingCopies);
             self.memory.lock().bytes[place].copy_from_slice(&parcel.bytes);
             Ok(())
         };

@@ -40,6 +40,14 @@ impl Weights {
 /// A resident zoo in which no two weights are alike, except the tied ones. Its values are bf16
 /// ones, which lossless packing takes.
 pub fn zoo<B: Backend>(device: &B::Device) -> (Zoo<B>, Weights) {
+    let mut model = round_to_bf16(jittered(Zoo::<B>::new(device)));
+    model.head = model.tokens.weight.clone();
+    let weights = Weights::of(&model);
+    (weights.fill(Zoo::new(device)), weights)
+}
+
+/// Makes even the gains and biases differ from each other.
+pub fn jittered<B: Backend, M: Module<B>>(model: M) -> M {
     struct Jitter;
 
     impl<B: Backend> ModuleMapper<B> for Jitter {
@@ -48,10 +56,7 @@ pub fn zoo<B: Backend>(device: &B::Device) -> (Zoo<B>, Weights) {
         }
     }
 
-    let mut model = round_to_bf16(Zoo::<B>::new(device).map(&mut Jitter));
-    model.head = model.tokens.weight.clone();
-    let weights = Weights::of(&model);
-    (weights.fill(Zoo::new(device)), weights)
+    model.map(&mut Jitter)
 }
 
 pub fn round_to_bf16<B: Backend, M: Module<B>>(model: M) -> M {

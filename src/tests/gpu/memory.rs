@@ -1,0 +1,138 @@
+//! The driver's own figure for the card, which these tests need to themselves.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
+
+use burn::prelude::*;
+use burn::tensor::Distribution;
+use cubecl::cuda::CudaDevice;
+use sysinfo::{ProcessesToUpdate, System};
+
+use super::spy::{self, Fences};
+use super::{DEVICE, MIB, rig};
+use crate::tests::abuse::stumble;
+use crate::tests::models::{Stack, StackConfig};
+use crate::tests::rig::Rig;
+use crate::tests::soak::soak;
+use crate::tests::{budget, wave};
+use crate::{MemorySize, Offload, OffloadBackend};
+
+/// The driver hands memory out in large pieces.
+const SLACK: u64 = 80 * MIB;
+
+fused_and_unfused!(
+    memory_goes_back_to_the_driver,
+    it_does_after_a_panic_inside_an_op,
+    short_lived_threads_leave_no_pools_behind,
+    nothing_grows_in_a_soak,
+);
+
+fn used<B: Backend>(offload: &Offload<B>) -> u64 {
+    offload.report().device_used_bytes.unwrap()
+}
+
+fn memory_goes_back_to_the_driver<B: Backend<Device = CudaDevice>>() {
+    let config = StackConfig { blocks: 8, width: 4096, hidden: 4096 };
+    let offload = Offload::<B>::new(&DEVICE, budget(1100 * MIB)).unwrap();
+    let input = Tensor::<OffloadBackend<B>, 2>::random([16, 4096], Distribution::Default, &DEVICE);
+    let used = || used(&offload);
+    let model = config.init::<OffloadBackend<B>>(&DEVICE);
+    let expected = model.forward(input.clone()).into_data();
+    let run = |model: &Stack<_>| {
+        (0..4).for_each(|_| assert!(model.forward(input.clone()).into_data() == expected));
+    };
+
+    let resident = used();
+    let model = offload.apply(model).unwrap();
+    assert!(used() + 1024 * MIB <= resident + SLACK, "{} after {resident}", used());
+    run(&model);
+    let full = used();
+    let assert_holds = |mebibytes: u64| {
+        let expected = full - (1024 - mebibytes) * MIB;
+        assert!(used() <= expected + SLACK, "{} is in use, not {expected}", used());
+    };
+    offload.set_weight_budget(MemorySize::bytes(300 * MIB)).unwrap();
+    assert_holds(300);
+    run(&model);
+    assert_holds(300);
+    offload.release();
+    assert_holds(0);
+    run(&model);
+    drop(model);
+    assert_holds(0);
+}
+
+fn it_does_after_a_panic_inside_an_op<B: Backend<Device = CudaDevice>>() {
+    let config = StackConfig { blocks: 8, width: 4096, hidden: 4096 };
+    let offload = Offload::<B>::new(&DEVICE, budget(300 * MIB)).unwrap();
+    let model = offload.apply(config.init::<OffloadBackend<B>>(&DEVICE)).unwrap();
+    let stumble_and_release = || {
+        catch_unwind(AssertUnwindSafe(|| stumble(&model, config.width))).unwrap_err();
+        offload.release();
+        used(&offload)
+    };
+    let first = stumble_and_release();
+    for _ in 0..8 {
+        let later = stumble_and_release();
+        assert!(later <= first + SLACK, "{later} after {first}");
+    }
+}
+
+fn short_lived_threads_leave_no_pools_behind<B: Backend<Device = CudaDevice>>() {
+    const AT_ONCE: usize = 4;
+    const REQUESTS: usize = 200;
+    // A request's activations take some tens of MiB.
+    let config = StackConfig { blocks: 6, width: 256, hidden: 1024 };
+    let (offload, tolerance) =
+        (Offload::<B>::new(&DEVICE, budget(4 * MIB)).unwrap(), rig::<B>().tolerance);
+    let model = config.init::<OffloadBackend<B>>(&DEVICE);
+    let serve = |model: &Stack<OffloadBackend<B>>| {
+        model.forward(wave([8, 256], 0).repeat_dim(0, 512)).narrow(0, 0, 8).into_data()
+    };
+    let expected = [serve(&model)];
+    let model = offload.apply(model).unwrap();
+
+    let round = |_| {
+        let threads =
+            [(); AT_ONCE].map(|()| model.clone()).map(|it| thread::spawn(move || serve(&it)));
+        for thread in threads {
+            tolerance.check(&[thread.join().unwrap()], &expected, "a request");
+        }
+        used(&offload)
+    };
+    let idle = used(&offload);
+    let figures: Vec<_> =
+        (0..REQUESTS / AT_ONCE).map(round).map(|it| it.saturating_sub(idle) / MIB).collect();
+    println!("MiB above the idle figure, after each {AT_ONCE} requests: {figures:?}");
+    let (early, late) = figures.split_at(3);
+    assert!(late.iter().max() <= early.iter().map(|it| 2 * it).max().as_ref());
+}
+
+fn nothing_grows_in_a_soak<B: Backend<Device = CudaDevice>>() {
+    const ROUNDS: usize = 10;
+    const STEPS_IN_A_ROUND: usize = 1000;
+    /// Kernels are still being compiled in these.
+    const WARM_UP_ROUNDS: usize = 3;
+    const HOST_SLACK: u64 = 16 * MIB;
+
+    let open_fences = Arc::new(AtomicUsize::new(0));
+    let counted = open_fences.clone();
+    let open = Box::new(move |config| spy::offload(Fences::Counted(counted.clone()), &config));
+    let figures = soak(&Rig { open, ..rig::<B>() }, ROUNDS, STEPS_IN_A_ROUND, |offload| {
+        offload.release();
+        (used(offload), process_memory(), open_fences.load(Relaxed))
+    });
+    println!("Device bytes, host bytes and open fences, after each round: {figures:?}");
+    let (device, host, _) = figures[WARM_UP_ROUNDS - 1];
+    for &(later_device, later_host, fences) in &figures[WARM_UP_ROUNDS..] {
+        assert!(later_device <= device + SLACK && later_host <= host + HOST_SLACK && fences == 0);
+    }
+}
+
+fn process_memory() -> u64 {
+    let (mut system, own) = (System::new(), sysinfo::get_current_pid().unwrap());
+    system.refresh_processes(ProcessesToUpdate::Some(&[own]), false);
+    system.process(own).unwrap().memory()
+}

@@ -1,0 +1,77 @@
+//! Memory that is reused under kernels, aliases and other threads.
+
+use std::thread;
+
+use burn::prelude::*;
+use burn::tensor::Distribution;
+use cubecl::cuda::CudaDevice;
+
+use super::spy::{self, Fences};
+use super::{DEVICE, MIB, assert_agrees, is_fused, resident_outputs, rig};
+use crate::tests::aliases::check_kept_results;
+use crate::tests::models::{StackConfig, Zoo};
+use crate::tests::support::{Weights, round_to_bf16};
+use crate::tests::{abuse, budget};
+use crate::{ModelOptions, Offload, OffloadBackend, StorageFormat};
+
+fused_and_unfused!(
+    the_release_fence_is_what_keeps_numbers_right,
+    kept_results_do_not_change,
+    threads_share_a_tight_budget,
+    abuse_changes_no_number,
+);
+
+fn the_release_fence_is_what_keeps_numbers_right<B: Backend<Device = CudaDevice>>() {
+    const STEPS: usize = 6;
+    // Kernels take far longer than copies here, and no matrix keeps its place in the window.
+    let config = StackConfig { blocks: 7, width: 1024, hidden: 1024 };
+    let weights = Weights::of(&round_to_bf16(config.init::<B>(&DEVICE)));
+    let input = Tensor::<B, 2>::random([32_768, 1024], Distribution::Default, &DEVICE);
+    let offloaded_input = Tensor::<OffloadBackend<B>, 2>::from_data(input.to_data(), &DEVICE);
+
+    let wrong_steps = |offload: Offload<B>, format| {
+        let loader = offload.with_options(ModelOptions::new().with_storage(format));
+        let model = loader.load(config.init(&DEVICE), &mut weights.store()).unwrap();
+        let reference = Weights::of(&model).fill(config.init::<B>(&DEVICE));
+        let expected = reference.forward(input.clone()).into_data();
+        assert!(expected.iter::<f32>().take(1 << 16).all(f32::is_finite));
+        let outputs: Vec<_> = (0..STEPS).map(|_| model.forward(offloaded_input.clone())).collect();
+        outputs.into_iter().filter(|output| output.to_data() != expected).count()
+    };
+    // Each budget has room for three matrices, and for an expansion if there is one.
+    for (format, bytes) in [
+        (StorageFormat::Native, 13 * MIB),
+        (StorageFormat::Lossless, 9 * MIB),
+        (StorageFormat::Fp8Scaled, 7 * MIB + MIB / 2),
+    ] {
+        assert_eq!(
+            wrong_steps(Offload::new(&DEVICE, budget(bytes)).unwrap(), format),
+            0,
+            "{format:?}"
+        );
+        assert!(
+            wrong_steps(spy::offload(Fences::Ignored, &budget(bytes)), format) > 0,
+            "{format:?}"
+        );
+    }
+}
+
+fn kept_results_do_not_change<B: Backend<Device = CudaDevice>>() {
+    check_kept_results(&Offload::<B>::new(&DEVICE, budget(MIB).with_prefetch(false)).unwrap());
+}
+
+fn threads_share_a_tight_budget<B: Backend<Device = CudaDevice>>() {
+    let (expected, weights) = resident_outputs::<B>();
+    let offload = Offload::<B>::new(&DEVICE, budget(48_000)).unwrap();
+    let model = offload.load(Zoo::new(&DEVICE), &mut weights.store()).unwrap();
+    thread::scope(|scope| {
+        for (model, expected) in (0..4).map(|_| (model.clone(), &expected)) {
+            scope.spawn(move || assert_agrees(&model, expected, is_fused::<B>()));
+        }
+    });
+    assert!(offload.report().peak_weight_bytes <= 48_000);
+}
+
+fn abuse_changes_no_number<B: Backend>() {
+    abuse::check_all(&rig::<B>());
+}

@@ -1,0 +1,54 @@
+//! One way to call a row's op: which operands are weights, and which views lead to them.
+
+use std::fmt;
+
+use burn_backend::{Backend, TensorPrimitive};
+
+use super::operand::{Operands, Route, Spec};
+use super::row::{Output, Row};
+
+pub(super) struct Case {
+    pub route: Route,
+    weights: Vec<(usize, Spec)>,
+    /// No two weights of a row's cases are alike.
+    seed: u64,
+}
+
+impl Case {
+    /// Each operand alone and all together, by each route.
+    pub fn all_of<B: Backend>(row: &Row<B>) -> Vec<Self> {
+        let mut survey = Operands::default();
+        drop((row.run)(&mut survey));
+        let all: Vec<_> = survey.specs.into_iter().enumerate().collect();
+        let choices = all.chunks(1).chain((all.len() > 1).then_some(&all[..]));
+        let pairs = choices.flat_map(|weights| Route::ALL.map(|route| (route, weights)));
+        let pairs = pairs.filter(|(route, weights)| weights.iter().all(|it| route.suits(&it.1)));
+        let case = |((route, weights), index): ((_, &[_]), u64)| Self {
+            route,
+            weights: weights.to_vec(),
+            seed: 100 * index,
+        };
+        pairs.zip(1..).map(case).collect()
+    }
+
+    pub fn weights<B: Backend>(&self) -> Vec<TensorPrimitive<B>> {
+        let make =
+            |(place, spec): &(usize, Spec)| self.route.stored(spec).make(self.seed + *place as u64);
+        self.weights.iter().map(make).collect()
+    }
+
+    pub fn run<B: Backend>(&self, row: &Row<B>, weights: &[TensorPrimitive<B>]) -> Output<B> {
+        let given = self.places().zip(weights.iter().map(|it| (it.clone(), self.route)));
+        (row.run)(&mut Operands { given: given.collect(), specs: Vec::new() })
+    }
+
+    fn places(&self) -> impl Iterator<Item = usize> {
+        self.weights.iter().map(|(place, _)| *place)
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "with weights at {:?}, {:?}", Vec::from_iter(self.places()), self.route)
+    }
+}
