@@ -1,7 +1,9 @@
 //! Generates text with a Llama-architecture model whose weights stream through a small budget.
 
 mod checkpoint;
+#[path = "../shared/files.rs"]
 mod files;
+#[path = "../shared/hub.rs"]
 mod hub;
 mod job;
 #[path = "../models/mod.rs"]

@@ -89,6 +89,7 @@ pub fn with_progress_bar<B: Backend>(loader: Loader<B>) -> Result<Loader<B>> {
     }))
 }
 
+#[allow(dead_code, reason = "not every example has a config")]
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let read = || -> Result<T> {
         let text = std::fs::read_to_string(path)?;
