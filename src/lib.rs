@@ -19,10 +19,10 @@ mod transport;
 
 pub use backend::{Aliasing, OffloadBackend, OffloadQuantizedTensor, OffloadTensor};
 pub use config::OffloadConfig;
-pub use error::{Error, Refused};
+pub use error::Error;
 pub use model::{
-    DryRun, Grouping, LoadProgress, Loader, ModelOptions, ModuleSize, Placement, StorageFormat,
-    WeightPlan, WeightSource,
+    DryRun, Grouping, LoadProgress, Loader, ModelOptions, ModuleSize, Placement, Refused,
+    StorageFormat, WeightPlan, WeightSource,
 };
 pub use offload::Offload;
 pub use report::{ModelReport, Report};

@@ -6,9 +6,10 @@ use anyhow::Result;
 use burn::prelude::*;
 use serde_json::json;
 
-use crate::measure::{Card, difference, free_pool, interleaved, per_step};
+use crate::measure::{Card, difference, free_pool};
 use crate::stack::{WARM_UP_STEPS, input, offloaded, resident, step, step_cut_alike};
 use crate::table::{Table, millis};
+use crate::timing::{interleaved, per_step};
 use crate::{Args, Offloaded, Plain};
 
 const LOOP_STEPS: usize = 20;

@@ -10,9 +10,10 @@ use burn::tensor::DType;
 use burn_offload::MemorySize;
 use serde_json::json;
 
-use crate::measure::{Card, difference, interleaved, per_step, seeded};
+use crate::measure::{Card, difference, seeded};
 use crate::models::{KvCache, Llama, LlamaConfig};
 use crate::table::{Table, millis};
+use crate::timing::{interleaved, per_step};
 use crate::{Args, Offloaded, Plain};
 
 const THREADS: u32 = 4;

@@ -14,9 +14,10 @@ use memmap2::MmapMut;
 use rustix::fs::{Advice, Mode, OFlags, fadvise, open};
 use serde_json::json;
 
-use crate::measure::{free_pool, median};
+use crate::measure::free_pool;
 use crate::stack::{BLOCKS, config, input, resident, step};
 use crate::table::{Row, Table, millis};
+use crate::timing::median;
 use crate::{Args, Offloaded, Plain};
 
 const HOST_BUDGET: MemorySize = MemorySize::bytes(512 << 20);

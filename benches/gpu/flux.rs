@@ -14,10 +14,11 @@ use burn_store::{ModuleStore, SafetensorsStore};
 use cubecl::cuda::CudaRuntime;
 use serde_json::json;
 
-use crate::measure::{Card, difference, interleaved, per_step};
+use crate::measure::{Card, difference};
 use crate::models::flux::{Flux, FluxConfig, Positions, Prompt, Schedule};
 use crate::schedule::{least_step, measured_uses};
 use crate::table::{Table, millis};
+use crate::timing::{interleaved, per_step};
 use crate::twin::plain_twin;
 use crate::{Args, Plain};
 
@@ -161,6 +162,7 @@ fn measure<B: Backend>(args: &Args, card: &Card) -> Result<Table> {
         [&mut card.link()?, &mut || resident.time(), &mut || run.time()],
     )?;
     args.write_trace(&offload)?;
+    let beside_copies = card.beside_copies(|| resident.time())?;
 
     let report = offload.report();
     let budget_copy = report.budget_bytes as f64 * seconds_per_byte;
@@ -173,6 +175,7 @@ fn measure<B: Backend>(args: &Args, card: &Card) -> Result<Table> {
         ("step_ms", millis(step)),
         ("step_before_twin_ms", millis(alone)),
         ("resident_ms", millis(resident_step)),
+        ("resident_beside_copies_ms", millis(beside_copies)),
         ("link_gb_per_s", json!(1e-9 / seconds_per_byte)),
         ("floor_ms", millis(floor)),
         ("ratio_to_floor", json!(step / floor)),

@@ -7,10 +7,11 @@ use burn::tensor::quantization::{QuantLevel, QuantScheme, QuantValue};
 use burn_offload::{Aliasing, MemorySize, ModelOptions, Offload, StorageFormat};
 use serde_json::json;
 
-use crate::measure::{Card, free_pool, interleaved, per_step, seeded, sync};
+use crate::measure::{Card, free_pool, seeded, sync};
 use crate::models::Stack;
 use crate::stack::{self, BLOCKS, WARM_UP_STEPS};
 use crate::table::{Row, Table, millis};
+use crate::timing::{interleaved, per_step};
 use crate::twin::plain_twin;
 use crate::{Args, Offloaded, Plain};
 

@@ -12,6 +12,8 @@ pub mod models;
 mod schedule;
 mod stack;
 mod table;
+#[path = "../shared/timing.rs"]
+mod timing;
 mod twin;
 
 use anyhow::Result;

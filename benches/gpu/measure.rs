@@ -1,6 +1,8 @@
-//! Clocks, and the card's own figures, taken without the library.
+//! The card's own figures, taken without the library.
 
 use std::sync::Arc;
+use std::sync::mpsc::{self, TryRecvError};
+use std::thread;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -42,6 +44,23 @@ impl Card {
         })
     }
 
+    /// Runs `work` while another thread keeps the link busy with copies that nothing waits for.
+    pub fn beside_copies<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut copy = self.link()?;
+        let (running, ended) = mpsc::channel::<()>();
+        thread::scope(|scope| {
+            let copier = scope.spawn(move || -> Result<()> {
+                while ended.try_recv() == Err(TryRecvError::Empty) {
+                    copy()?;
+                }
+                Ok(())
+            });
+            let result = work();
+            drop(running);
+            copier.join().expect("copying does not panic").and(result)
+        })
+    }
+
     /// Takes all but `left` bytes of the free memory.
     pub fn crowd(&self, left: usize) -> Result<CudaSlice<u8>> {
         let stream = self.0.new_stream()?;
@@ -59,36 +78,6 @@ impl Card {
         self.0.bind_to_thread()?;
         Ok(result::mem_get_info()?.0)
     }
-}
-
-pub type Timer<'a> = &'a mut dyn FnMut() -> Result<f64>;
-
-/// The median of each timer, over rounds in which they take turns.
-pub fn interleaved<const N: usize>(
-    repeats: impl Into<usize>,
-    mut timers: [Timer; N],
-) -> Result<[f64; N]> {
-    let mut samples = [const { Vec::new() }; N];
-    for _ in 0..repeats.into() {
-        for (timer, samples) in timers.iter_mut().zip(&mut samples) {
-            samples.push(timer()?);
-        }
-    }
-    Ok(samples.map(median))
-}
-
-pub fn median(mut samples: Vec<f64>) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2]
-}
-
-/// The mean seconds of `steps` steps. One more runs first, untimed, to use up what was
-/// prefetched while the device was idle.
-pub fn per_step(steps: usize, mut step: impl FnMut() -> Result<()>) -> Result<f64> {
-    step()?;
-    let start = Instant::now();
-    (0..steps).try_for_each(|_| step())?;
-    Ok(start.elapsed().as_secs_f64() / steps as f64)
 }
 
 /// Gives a model the same random weights on every backend.

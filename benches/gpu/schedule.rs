@@ -7,7 +7,7 @@ use burn::prelude::Backend;
 use burn_offload::{DryRun, Offload, Placement, WeightPlan};
 use serde_json::Value;
 
-use crate::measure::median;
+use crate::timing::median;
 
 #[derive(Clone, Copy)]
 pub struct Use {

@@ -7,9 +7,10 @@ use burn::tensor::activation::gelu;
 use burn_offload::{MemorySize, Offload, Report};
 use serde_json::json;
 
-use crate::measure::{Card, difference, interleaved, per_step, seeded, sync};
+use crate::measure::{Card, difference, seeded, sync};
 use crate::models::{Stack, StackConfig};
 use crate::table::{Row, Table, millis};
+use crate::timing::{interleaved, per_step};
 use crate::{Args, Offloaded, Plain};
 
 pub const BLOCKS: usize = 24;

@@ -1,9 +1,9 @@
-//! Decides when to plan again, for which cycle, and whether the new plan is worth the move.
+//! Decides when to plan again, and whether the new plan is worth the move.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use super::plan::{self, Plan, Use, Workload};
+use super::plan::{self, Workload};
 use super::{Engine, GroupId, ModelId, Stream, Streaming};
 
 /// A new plan must promise a step this much shorter, which keeps plans from oscillating.
@@ -15,12 +15,8 @@ const COMPUTE_DRIFT: f64 = 0.3;
 /// From this many uses on a search takes ten milliseconds or more, so one that can wait is left
 /// to another thread.
 const USES_OF_A_LONG_SEARCH: usize = 100;
-/// How often one turn of a loop may use a group and still be recognised.
-const MOST_USES_IN_A_TURN: usize = 8;
 /// Reviews come at most this many steps apart, once a run has settled.
 const LONGEST_PAUSE: u32 = 64;
-/// Streams that were active this recently share the plan.
-const CONCURRENT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Review {
@@ -49,6 +45,10 @@ struct Basis {
 impl Review {
     pub fn cycle(&self) -> &[GroupId] {
         &self.cycle
+    }
+
+    pub fn widest_op(&self) -> u64 {
+        self.widest_op
     }
 
     pub fn invalidate(&mut self) {
@@ -182,133 +182,12 @@ impl Engine {
         plan::cost(workload, &plan) + lag
     }
 
-    /// The stream's loop, then those of streams that are running other models; and every model
-    /// that those streams come back to.
-    fn concurrent_cycles(
-        &self,
-        stream: Stream,
-        now: Duration,
-    ) -> (Vec<GroupId>, BTreeSet<ModelId>) {
-        let (mut cycle, mut models) = (Vec::new(), BTreeSet::new());
-        let recent = self.streams.values().filter(|it| now < it.last_active + CONCURRENT);
-        for lookahead in [&self.streams[&stream]].into_iter().chain(recent) {
-            let round = lookahead.order.round();
-            let mut round: Vec<_> =
-                round.filter(|&id| !models.contains(&self.groups[id].model)).collect();
-            // Like a new window, the forecast starts at the present use.
-            let present = round.len().min(1);
-            round.rotate_right(present);
-            models.extend(self.models_of(&round));
-            cycle.extend(main_loop(&round));
-        }
-        (cycle, models)
-    }
-
-    fn models_of(&self, groups: &[GroupId]) -> BTreeSet<ModelId> {
-        groups.iter().map(|&id| self.groups[id].model).collect()
-    }
-
-    /// Describes a cycle to the planner, with the groups that its indices stand for.
-    pub(super) fn workload(&self, cycle: &[GroupId]) -> (Workload, Vec<GroupId>) {
-        let mut members = Vec::new();
-        let mut index_of = HashMap::new();
-        let before = cycle.last().into_iter().chain(cycle).copied();
-        let mut describe = |(&id, before): (&GroupId, GroupId)| Use {
-            group: *index_of.entry(id).or_insert_with(|| {
-                members.push(id);
-                members.len() - 1
-            }),
-            compute: self.groups[id]
-                .compute
-                .typical(Some(before))
-                .unwrap_or_default()
-                .as_secs_f64(),
-        };
-        let workload = Workload {
-            uses: cycle.iter().zip(before).map(&mut describe).collect(),
-            sizes: members.iter().map(|&id| self.groups[id].bytes).collect(),
-            link_speed: self.timing.link_speed(),
-            latency: self.timing.latency.as_secs_f64(),
-            overlaps: self.streaming != Streaming::Serial,
-            least_window: self.review.widest_op.min(self.budget),
-        };
-        (workload, members)
-    }
-
-    pub(super) fn plan_over(&self, members: &[GroupId]) -> Plan {
-        let resident = members.iter().map(|&id| self.groups[id].resident).collect();
-        Plan { resident, window: self.window_bytes }
-    }
-
     /// Puts a plan in force for good, so that a test can time it.
     #[cfg(test)]
     pub(super) fn impose_plan(&mut self, members: &[GroupId], resident: Vec<bool>, window: u64) {
-        self.adopt(members, Plan { resident, window });
+        self.adopt(members, plan::Plan { resident, window });
         let models = self.models_of(members);
         self.review =
             Review { is_valid: true, models, steps_to_next: u32::MAX, ..Review::default() };
     }
-
-    fn adopt(&mut self, members: &[GroupId], plan: Plan) {
-        let is_on_demand = self.streaming == Streaming::OnDemand;
-        let everything_fits = !is_on_demand && self.groups.total_bytes() <= self.budget;
-        self.groups
-            .iter_mut()
-            .for_each(|it| (it.resident, it.is_in_cycle) = (everything_fits, false));
-        members.iter().for_each(|&id| self.groups[id].is_in_cycle = true);
-        if everything_fits {
-            self.window_bytes = 0;
-        } else if is_on_demand {
-            self.window_bytes = self.groups.largest().max(self.review.widest_op).min(self.budget);
-        } else {
-            for (&id, &resident) in members.iter().zip(&plan.resident) {
-                self.groups[id].resident = resident;
-            }
-            self.window_bytes = plan.window;
-            if plan.resident.iter().all(|&resident| resident) {
-                self.spend_spare_budget(members);
-            }
-        }
-
-        let owners = self.tracker.block_owners();
-        self.strays = owners.filter(|&id| !self.groups[id].resident).collect();
-        (self.is_tidy, self.link_has_slack) = (false, false);
-        for lookahead in self.streams.values_mut() {
-            lookahead.unarrange(usize::MAX, &mut self.groups);
-        }
-        self.counters.plans += 1;
-        tracing::debug!(budget = self.budget, window = self.window_bytes, "new residency plan");
-    }
-
-    /// The whole cycle is resident. What is left gives other models a window, and then keeps the
-    /// branches of the looping models that this cycle did not take.
-    fn spend_spare_budget(&mut self, members: &[GroupId]) {
-        let taken: u64 = members.iter().map(|&id| self.groups[id].bytes).sum();
-        let mut spare = self.budget - taken;
-        self.window_bytes = self.lean_budget().min(spare);
-        spare -= self.window_bytes;
-        let looping = self.models_of(members);
-        for group in self.groups.iter_mut() {
-            if looping.contains(&group.model) && !group.resident && group.bytes <= spare {
-                group.resident = true;
-                spare -= group.bytes;
-            }
-        }
-    }
-}
-
-/// A pipeline that is run again is one long cycle. If most of it is a loop, gives one turn of that.
-fn main_loop(cycle: &[GroupId]) -> &[GroupId] {
-    // Unless the cycle begins inside that loop, its middle does. If it does, so does its start.
-    let starts = [cycle.len() / 2, 0];
-    let repeats = |&period: &usize| {
-        let alike = cycle.iter().zip(&cycle[period..]).filter(|(a, b)| a == b).count();
-        4 * alike >= 3 * cycle.len()
-    };
-    let turn_from = |start: usize| {
-        let periods =
-            (1..cycle.len() - start).filter(|period| cycle[start + period] == cycle[start]);
-        Some(&cycle[start..][..periods.take(MOST_USES_IN_A_TURN).find(repeats)?])
-    };
-    starts.into_iter().find_map(turn_from).unwrap_or(cycle)
 }

@@ -4,6 +4,7 @@
 //! never take that lock, which lets its holder wait for them.
 
 mod actions;
+mod advice;
 mod budget;
 mod caching;
 mod cargo;

@@ -7,12 +7,9 @@ use burn_backend::Backend;
 
 use super::trace::Trace;
 use super::{Runtime, State};
-use crate::engine::{ModelId, Outlook, Streaming};
-use crate::storage::{Host, Pinning};
-use crate::{MemorySize, ModelReport, Report};
-
-/// A step within this factor of its compute is not held up by the link.
-const COMPUTE_BOUND: f64 = 1.05;
+use crate::engine::ModelId;
+use crate::storage::Pinning;
+use crate::{ModelReport, Report};
 
 #[derive(Default)]
 pub(super) struct Totals {
@@ -90,57 +87,6 @@ impl<B: Backend> Runtime<B> {
         report.limit = self.describe_limit(&report, outlook.as_ref(), streaming, &tiers);
         report
     }
-
-    fn describe_limit(
-        &self,
-        report: &Report,
-        outlook: Option<&Outlook>,
-        streaming: Streaming,
-        tiers: &Tiers,
-    ) -> String {
-        let set_aside = report.kept_bytes + report.scratch_bytes;
-        let all_weights = MemorySize::at_least(set_aside + self.group_bytes());
-        if report.models.iter().all(|model| model.offloaded_bytes == 0) {
-            return "Compute limits the run: every weight stays on the device.".to_owned();
-        }
-        if streaming == Streaming::OnDemand {
-            return "Prefetch is off, so every op waits for its weights.".to_owned();
-        }
-        if streaming == Streaming::Serial {
-            return format!(
-                "Uploads do not overlap compute on this backend. A budget of {all_weights} would end them."
-            );
-        }
-        let Some(outlook) = outlook else {
-            return "No step has repeated yet, so the limit is not known.".to_owned();
-        };
-        let compute = outlook.compute().as_secs_f64();
-        if outlook.step().as_secs_f64() <= COMPUTE_BOUND * compute {
-            return "Compute limits the run: a larger budget would gain little.".to_owned();
-        }
-        let advice = match 2 * tiers.packable > tiers.streamed {
-            true => {
-                " Lossless packing (`StorageFormat::Lossless`) would move fewer bytes for the same numbers."
-            }
-            false => "",
-        };
-        if tiers.reads_every_step {
-            let enough = MemorySize::at_least(tiers.streamed + Host::LARGEST_WORKSPACE);
-            return format!(
-                "Reading from disk limits the run. A host budget of {enough} would end that.{advice}"
-            );
-        }
-        let for_groups = outlook.budget_for(COMPUTE_BOUND, report.budget_bytes - set_aside);
-        format!(
-            "The link limits the run. A budget of {} would bring a step to about {:.1} ms.{advice}",
-            MemorySize::at_least(set_aside + for_groups),
-            compute * 1e3
-        )
-    }
-
-    fn group_bytes(&self) -> u64 {
-        self.state.lock().groups.values().map(|record| record.spec.bytes).sum()
-    }
 }
 
 impl<B: Backend> State<B> {
@@ -200,14 +146,14 @@ impl<B: Backend> State<B> {
 }
 
 #[derive(Default)]
-struct Tiers {
+pub(super) struct Tiers {
     pinned: u64,
     refused: u64,
     disk: u64,
     spilled: u64,
     /// The weights that every step brings in.
-    streamed: u64,
+    pub streamed: u64,
     /// The part of them that lossless packing would shrink.
-    packable: u64,
-    reads_every_step: bool,
+    pub packable: u64,
+    pub reads_every_step: bool,
 }
