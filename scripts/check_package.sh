@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Uses the last commit as a stranger would: from the `cargo package` archive, and from a git URL.
+# Each way runs the README's program in a fresh project, and installs the `generate` example.
+set -euo pipefail
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$checkout/target/package-check}
+
+git clone --quiet "$checkout" "$work/clone"
+cargo package --locked --no-verify --manifest-path "$work/clone/Cargo.toml" --target-dir "$work"
+mkdir "$work/archive"
+tar -xf "$work"/package/burn-offload-*.crate -C "$work/archive" --strip-components 1
+
+readme_block() {
+    sed -n "/^\`\`\`$1\$/,/^\`\`\`\$/p" "$work/archive/README.md" | grep -v '^```'
+}
+
+check() {
+    local name=$1 source=$2
+    shift 2
+    cargo new --quiet --vcs none "$work/$name"
+    cd "$work/$name"
+    readme_block toml | sed -e 1d -e "s|^burn-offload = .*|burn-offload = { $source }|" >>Cargo.toml
+    readme_block rust >src/main.rs
+    cargo run
+    cargo install --debug --root . --example generate "$@"
+    bin/generate --backend cpu --max-tokens 2
+}
+
+check from-archive "path = \"$work/archive\"" --path "$work/archive"
+check from-git "git = \"file://$work/clone\"" --git "file://$work/clone" burn-offload
+echo "Both ways work."
