@@ -42,9 +42,9 @@ pub(super) fn check_gradients<B: Backend, C: CheckpointStrategy>(rig: &Rig<B>) {
         let resident = Weights::of(&base).fill(CONFIG.init::<B>(&device));
 
         let expected = train::<Autodiff<B, C>>(resident, &adapters);
-        assert!(expected.iter().all(|gradient| gradient.iter::<f32>().any(|it| it != 0.0)));
         let found = train::<Autodiff<OffloadBackend<B>, C>>(base, &adapters);
         rig.tolerance.check(&found, &expected, &format!("{format:?}"));
+        assert!(expected.iter().all(|gradient| gradient.iter::<f32>().any(|it| it != 0.0)));
 
         let report = offload.report();
         assert!(report.peak_weight_bytes <= BUDGET && report.temporary_copies == 0, "{report}");

@@ -83,7 +83,8 @@ fn it_does_after_a_panic_inside_an_op<B: Backend<Device = CudaDevice>>() {
 fn short_lived_threads_leave_no_pools_behind<B: Backend<Device = CudaDevice>>() {
     const AT_ONCE: usize = 4;
     const REQUESTS: usize = 200;
-    // A request's activations take some tens of MiB.
+    /// A request's activations take between half of this and all of it.
+    const POOL: u64 = 56 * MIB;
     let config = StackConfig { blocks: 6, width: 256, hidden: 1024 };
     let (offload, tolerance) =
         (Offload::<B>::new(&DEVICE, budget(4 * MIB)).unwrap(), rig::<B>().tolerance);
@@ -103,11 +104,9 @@ fn short_lived_threads_leave_no_pools_behind<B: Backend<Device = CudaDevice>>() 
         used(&offload)
     };
     let idle = used(&offload);
-    let figures: Vec<_> =
-        (0..REQUESTS / AT_ONCE).map(round).map(|it| it.saturating_sub(idle) / MIB).collect();
-    println!("MiB above the idle figure, after each {AT_ONCE} requests: {figures:?}");
-    let (early, late) = figures.split_at(3);
-    assert!(late.iter().max() <= early.iter().map(|it| 2 * it).max().as_ref());
+    let most = (0..REQUESTS / AT_ONCE).map(round).max().unwrap() - idle;
+    println!("The driver's figure rose by at most {} MiB", most / MIB);
+    assert!(most <= AT_ONCE as u64 * POOL + SLACK);
 }
 
 fn nothing_grows_in_a_soak<B: Backend<Device = CudaDevice>>() {

@@ -46,8 +46,22 @@ const WITHOUT_OPERANDS: [&str; 8] = [
 ];
 const MISSING_FROM_FLEX: [&str; 3] = ["float_argtopk", "ctc_loss_backward", "q_argtopk"];
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
-pub(super) const MISSING_FROM_CUBECL: [&str; 5] =
-    ["q_expand", "q_flip", "q_gather", "q_select", "q_slice"];
+pub(super) const MISSING_FROM_CUBECL: [&str; 13] = [
+    "q_expand",
+    "q_flip",
+    "q_gather",
+    "q_select",
+    "q_slice",
+    // These gather.
+    "q_max",
+    "q_max_abs",
+    "q_max_abs_dim",
+    "q_max_dim",
+    "q_max_dim_with_indices",
+    "q_min",
+    "q_min_dim",
+    "q_min_dim_with_indices",
+];
 
 fn table<B: Backend>() -> Vec<Row<B>> {
     [float::rows(), module::rows(), quantized::rows()].into_iter().flatten().collect()

@@ -59,7 +59,7 @@ rows! { it:
     [q_permute q_flip] (it.quant(), &[1, 0]) => Quant;
     [q_swap_dims] (it.quant(), 0, 1) => Quant;
     [q_reshape] (it.quant(), [2, 4, 12].into()) => Quant;
-    [q_into_data] (it.quant()) => |read| Output::Data(read_sync(read).unwrap());
+    [q_into_data] (it.quant()) => |read| Output::Data(read_sync(read).unwrap().as_bytes().into());
     [q_to_device] (it.quant(), &Default::default()) => Quant;
     [q_device] (&it.quant()) => |device| Output::fact(device == Default::default());
     [q_set_require_grad] (it.quant(), true) => Quant;
