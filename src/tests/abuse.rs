@@ -10,7 +10,7 @@ use super::models::{Stack, StackConfig, Zoo};
 use super::rig::{Rig, on_the_cpu};
 use super::support::{Weights, jittered, zoo};
 use super::{budget, wave};
-use crate::{Offload, OffloadBackend, OffloadConfig};
+use crate::{MemorySize, Offload, OffloadBackend, OffloadConfig};
 
 const CONFIG: StackConfig = StackConfig { blocks: 8, width: 32, hidden: 64 };
 /// Room for two of its sixteen matrices, or for the zoo's largest group and little else.
@@ -38,6 +38,7 @@ checks!(
     a_model_runs_again_after_a_panic_in_its_forward_pass,
     a_thread_that_panics_holds_no_other_up,
     threads_run_different_models_in_one_tight_budget,
+    clones_run_on_while_the_budget_changes,
     models_and_handles_may_be_dropped_in_any_order,
 );
 
@@ -134,6 +135,31 @@ fn threads_run_different_models_in_one_tight_budget<B: Backend>(rig: &Rig<B>) {
     });
     let report = offload.report();
     assert!(report.peak_weight_bytes <= TIGHT_FOR_A_ZOO, "{report}");
+}
+
+/// Each weight is then brought in by one thread, read by others, and dropped by yet another.
+fn clones_run_on_while_the_budget_changes<B: Backend>(rig: &Rig<B>) {
+    const STEPS: usize = 24;
+    let (offload, tolerance) = ((rig.open)(budget(TIGHT)), rig.tolerance);
+    let Twins { model, reference } = Twins::new(&offload);
+    let shape = [4, CONFIG.width];
+    let expected =
+        Vec::from_iter((0..STEPS).map(|it| reference.forward(wave(shape, it)).into_data()));
+    thread::scope(|scope| {
+        for (turn, model) in (0..4).map(|turn| (turn, model.clone())) {
+            let (offload, expected) = (&offload, &expected);
+            scope.spawn(move || {
+                let run = |step| {
+                    if step % 8 == 2 * turn {
+                        let bytes = TIGHT * (1 + (step as u64 * 5) % 7);
+                        offload.set_weight_budget(MemorySize::bytes(bytes)).unwrap();
+                    }
+                    model.forward(wave(shape, step)).into_data()
+                };
+                tolerance.check(&Vec::from_iter((0..STEPS).map(run)), expected, "a clone");
+            });
+        }
+    });
 }
 
 /// A pass ends with the next one's copies in flight, and with its own ops still queued.

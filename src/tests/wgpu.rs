@@ -24,7 +24,7 @@ fn every_format_gives_the_numbers_of_its_rounded_weights() {
 #[test]
 #[ignore = "needs a wgpu adapter"]
 fn every_op_gives_the_plain_result() {
-    ops::check_all(&Rig::<Unfused>::usual(Tolerance::NONE), &ops::MISSING_FROM_CUBECL);
+    ops::check_all(&Rig::<Unfused>::usual(Tolerance::NONE), &ops::CUBECL);
 }
 
 #[test]
@@ -37,6 +37,7 @@ fn models_of_others_give_the_resident_numbers() {
 #[test]
 #[ignore = "needs a wgpu adapter"]
 fn abuse_changes_no_number() {
+    abuse::check_all(&Rig::<Unfused>::usual(Tolerance::NONE));
     abuse::check_all(&Rig::<Fused>::usual(Tolerance::FUSED));
 }
 

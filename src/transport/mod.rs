@@ -5,6 +5,7 @@ mod cube;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod portable;
+mod sharing;
 #[cfg(test)]
 pub(crate) mod simulated;
 #[cfg(feature = "wgpu")]

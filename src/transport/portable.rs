@@ -1,5 +1,5 @@
 //! The transport for any backend. A block is only an account: each weight in it is an ordinary
-//! tensor, which the backend keeps alive for as long as an op needs it, so no fence is needed.
+//! tensor, which the backend keeps alive for as long as an op on the same stream needs it.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
@@ -10,6 +10,7 @@ use bytes::Bytes;
 use derive_new::new;
 use parking_lot::Mutex;
 
+use super::sharing::Sharing;
 use super::{
     Block, DeviceMemory, Fault, Parcel, Signal, Transport, TransportKind, arrange, signalled,
     upload,
@@ -20,11 +21,18 @@ use crate::storage::{Axes, Form, Padding, Pages, Pinning};
 pub(super) type Expand<B> = Box<dyn Fn(&Axes) -> TensorPrimitive<B> + Send + Sync>;
 pub(super) type UploadPacked<B> = Arc<dyn Fn(&[u8], &Form) -> Expand<B> + Send + Sync>;
 
-#[derive(new)]
+#[derive(Clone)]
 pub(super) struct Portable<B: Backend> {
     device: B::Device,
     /// Without it, packed weights are expanded on the host.
     upload_packed: Option<UploadPacked<B>>,
+    sharing: Arc<Sharing<B>>,
+}
+
+impl<B: Backend> Portable<B> {
+    pub fn new(device: B::Device, upload_packed: Option<UploadPacked<B>>) -> Self {
+        Self { sharing: Arc::new(Sharing::new(device.clone())), device, upload_packed }
+    }
 }
 
 impl<B: Backend> Transport<B> for Portable<B> {
@@ -53,15 +61,17 @@ impl<B: Backend> Transport<B> for Portable<B> {
     }
 
     fn allocate(&self, _: u64) -> Result<Arc<dyn Block<B>>, Fault> {
-        Ok(Arc::new(Account::<B>::new(self.device.clone(), self.upload_packed.clone())))
+        Ok(Arc::new(Account::<B>::new(self.clone())))
     }
 
     fn reclaim(&self) {
         B::memory_cleanup(&self.device);
     }
 
-    fn fence(&self, _: StreamId) -> Result<Signal<Instant>, Fault> {
-        Ok(signalled(Instant::now()))
+    fn fence(&self, stream: StreamId) -> Result<Signal<Instant>, Fault> {
+        let launched = Instant::now();
+        self.sharing.fence(stream)?;
+        Ok(signalled(launched))
     }
 }
 
@@ -81,12 +91,19 @@ enum Uploaded<B: Backend> {
 /// Tensors are made and dropped on the threads of ops, since a backend may queue by thread.
 #[derive(new)]
 struct Account<B: Backend> {
-    device: B::Device,
-    upload_packed: Option<UploadPacked<B>>,
+    portable: Portable<B>,
     #[new(default)]
     slots: Mutex<BTreeMap<u64, Arc<Slot<B>>>>,
     #[new(default)]
     overwritten: Mutex<Vec<Arc<Slot<B>>>>,
+}
+
+impl<B: Backend> Drop for Account<B> {
+    fn drop(&mut self) {
+        if let Err(fault) = Fault::catch(|| self.portable.sharing.note_caller()) {
+            tracing::warn!(%fault, "could not wait for another thread's ops");
+        }
+    }
 }
 
 impl<B: Backend> Block<B> for Account<B> {
@@ -105,11 +122,13 @@ impl<B: Backend> Block<B> for Account<B> {
     }
 
     fn tensor(&self, offset: u64, form: &Form, axes: &Axes) -> TensorPrimitive<B> {
+        let Portable { device, upload_packed, sharing } = &self.portable;
+        sharing.note_caller().unwrap_or_else(|fault| panic!("{fault}"));
         drop(std::mem::take(&mut *self.overwritten.lock()));
         let slot = self.slots.lock()[&offset].clone();
         let bytes = || slot.bytes.lock().clone();
-        let tensor = || upload::<B>(form.to_data(bytes()), &self.device);
-        let uploaded = match (form.codec(), &self.upload_packed) {
+        let tensor = || upload::<B>(form.to_data(bytes()), device);
+        let uploaded = match (form.codec(), upload_packed) {
             (Some(_), None) => return arrange(tensor(), axes),
             (Some(_), Some(upload)) => {
                 slot.uploaded.get_or_init(|| Uploaded::Packed(upload(&bytes(), form)))

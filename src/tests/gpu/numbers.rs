@@ -29,7 +29,7 @@ fused_and_unfused!(
 );
 
 fn every_op_gives_the_plain_result_and_keeps_it<B: Backend>() {
-    ops::check_all(&rig::<B>(), &ops::MISSING_FROM_CUBECL);
+    ops::check_all(&rig::<B>(), &ops::CUBECL);
 }
 
 fn models_of_others_give_the_resident_numbers<B: Backend>() {

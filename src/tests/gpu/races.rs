@@ -26,7 +26,9 @@ fn the_release_fence_is_what_keeps_numbers_right<B: Backend<Device = CudaDevice>
     // Kernels take far longer than copies here, and no matrix keeps its place in the window.
     let config = StackConfig { blocks: 7, width: 1024, hidden: 1024 };
     let weights = Weights::of(&round_to_bf16(config.init::<B>(&DEVICE)));
-    let input = Tensor::<B, 2>::random([32_768, 1024], Distribution::Default, &DEVICE);
+    // A sanitizer slows kernels so much that far fewer will do.
+    let tokens = std::env::var("RACE_TEST_TOKENS").map_or(32_768, |it| it.parse().unwrap());
+    let input = Tensor::<B, 2>::random([tokens, 1024], Distribution::Default, &DEVICE);
     let offloaded_input = Tensor::<OffloadBackend<B>, 2>::from_data(input.to_data(), &DEVICE);
 
     let wrong_steps = |offload: Offload<B>, format| {

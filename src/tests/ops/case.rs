@@ -38,8 +38,21 @@ impl Case {
     }
 
     pub fn run<B: Backend>(&self, row: &Row<B>, weights: &[TensorPrimitive<B>]) -> Output<B> {
+        (row.run)(&mut self.operands(weights))
+    }
+
+    /// With a fresh upload of its values in the place of each view.
+    pub fn run_on_copies<B: Backend>(
+        &self,
+        row: &Row<B>,
+        weights: &[TensorPrimitive<B>],
+    ) -> Output<B> {
+        (row.run)(&mut Operands { copies_views: true, ..self.operands(weights) })
+    }
+
+    fn operands<B: Backend>(&self, weights: &[TensorPrimitive<B>]) -> Operands<B> {
         let given = self.places().zip(weights.iter().map(|it| (it.clone(), self.route)));
-        (row.run)(&mut Operands { given: given.collect(), specs: Vec::new() })
+        Operands { given: given.collect(), ..Operands::default() }
     }
 
     fn places(&self) -> impl Iterator<Item = usize> {

@@ -19,7 +19,7 @@ use burn_flex::Flex;
 use regex::Regex;
 
 use super::budget;
-use super::rig::{Rig, on_the_cpu};
+use super::rig::{Rig, Tolerance, on_the_cpu};
 use crate::backend::Lazy;
 use crate::{Offload, OffloadBackend};
 use case::Case;
@@ -32,6 +32,8 @@ const FILLERS: usize = 4;
 /// One filler covers all the memory that an op's weights can have had.
 const FILLER_ELEMENTS: usize = 6 << 10;
 const RECYCLINGS: usize = 12;
+const ANOTHER_ORDER: Tolerance = Tolerance(1e-5);
+const ANOTHER_KERNEL: Tolerance = Tolerance(1e-2);
 
 /// They take no float or quantized tensor.
 const WITHOUT_OPERANDS: [&str; 8] = [
@@ -44,24 +46,36 @@ const WITHOUT_OPERANDS: [&str; 8] = [
     "has_ctc_loss_backward",
     "q_from_data",
 ];
-const MISSING_FROM_FLEX: [&str; 3] = ["float_argtopk", "ctc_loss_backward", "q_argtopk"];
+
+pub(super) struct Quirks {
+    /// The ops that a backend lacks.
+    missing: &'static [&'static str],
+    /// Those that sum with atomics, in another order on every run.
+    unordered: &'static [&'static str],
+}
+
+const FLEX: Quirks =
+    Quirks { missing: &["float_argtopk", "ctc_loss_backward", "q_argtopk"], unordered: &[] };
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
-pub(super) const MISSING_FROM_CUBECL: [&str; 13] = [
-    "q_expand",
-    "q_flip",
-    "q_gather",
-    "q_select",
-    "q_slice",
-    // These gather.
-    "q_max",
-    "q_max_abs",
-    "q_max_abs_dim",
-    "q_max_dim",
-    "q_max_dim_with_indices",
-    "q_min",
-    "q_min_dim",
-    "q_min_dim_with_indices",
-];
+pub(super) const CUBECL: Quirks = Quirks {
+    missing: &[
+        "q_expand",
+        "q_flip",
+        "q_gather",
+        "q_select",
+        "q_slice",
+        // These gather.
+        "q_max",
+        "q_max_abs",
+        "q_max_abs_dim",
+        "q_max_dim",
+        "q_max_dim_with_indices",
+        "q_min",
+        "q_min_dim",
+        "q_min_dim_with_indices",
+    ],
+    unordered: &["deform_conv2d_backward"],
+};
 
 fn table<B: Backend>() -> Vec<Row<B>> {
     [float::rows(), module::rows(), quantized::rows()].into_iter().flatten().collect()
@@ -69,7 +83,7 @@ fn table<B: Backend>() -> Vec<Row<B>> {
 
 #[test]
 fn each_gives_the_plain_result_and_keeps_it() {
-    on_the_cpu(|rig| check_all(rig, &MISSING_FROM_FLEX));
+    on_the_cpu(|rig| check_all(rig, &FLEX));
 }
 
 /// Clippy sees to it that those files have every method of their traits.
@@ -91,32 +105,38 @@ fn the_table_has_every_op() {
 
 #[test]
 fn the_ops_that_are_left_out_fail_on_the_plain_backend() {
-    for row in table::<Flex>().into_iter().filter(|row| MISSING_FROM_FLEX.contains(&row.name)) {
+    for row in table::<Flex>().into_iter().filter(|row| FLEX.missing.contains(&row.name)) {
         let run = AssertUnwindSafe(|| (row.run)(&mut Operands::default()));
         assert!(catch_unwind(run).is_err(), "{} can be tested", row.name);
     }
 }
 
-/// Leaves out the ops that `B` lacks.
-pub(super) fn check_all<B: Backend>(rig: &Rig<B>, missing: &[&str]) {
+pub(super) fn check_all<B: Backend>(rig: &Rig<B>, quirks: &Quirks) {
     let offload = (rig.open)(budget(BUDGET).with_prefetch(false));
-    for (plain, offloaded) in std::iter::zip(table::<B>(), table()) {
-        if !missing.contains(&plain.name) {
-            check_row(rig, &offload, &plain, &offloaded);
-        }
-    }
+    let rows =
+        std::iter::zip(table::<B>(), table()).filter(|it| !quirks.missing.contains(&it.0.name));
+    let fails = |(plain, offloaded): &(Row<B>, _)| {
+        let is_unordered = quirks.unordered.contains(&plain.name);
+        let tolerance = if is_unordered { ANOTHER_ORDER } else { rig.tolerance };
+        catch_unwind(AssertUnwindSafe(|| check_row(tolerance, &offload, plain, offloaded))).is_err()
+    };
+    assert_eq!(Vec::from_iter(rows.filter(fails).map(|it| it.0.name)), [""; 0]);
 }
 
 fn check_row<B: Backend>(
-    rig: &Rig<B>,
+    tolerance: Tolerance,
     offload: &Offload<B>,
     plain: &Row<B>,
     offloaded: &Row<OffloadBackend<B>>,
 ) {
-    // Burn's backends fail on a few views by themselves, and then there is nothing to compare.
+    // Burn's own kernels refuse or misread a few views, and then there is nothing to compare.
     let with_result = |case: Case| {
-        let weights = case.weights();
-        let expected = catch_unwind(AssertUnwindSafe(|| case.run(plain, &weights).read()));
+        let expected = catch_unwind(AssertUnwindSafe(|| {
+            let weights = case.weights();
+            let expected = case.run(plain, &weights).read();
+            ANOTHER_KERNEL.check(&expected, &case.run_on_copies(plain, &weights).read(), "a view");
+            expected
+        }));
         if expected.is_err() {
             println!("The plain backend fails {} {case}", plain.name);
             assert!(case.route != Route::Direct);
@@ -143,7 +163,7 @@ fn check_row<B: Backend>(
         filler.values.val().neg().into_data();
     }
     for ((case, expected), found) in cases.iter().zip(results) {
-        rig.tolerance.check(&found.read(), expected, &format!("{} {case}", plain.name));
+        tolerance.check(&found.read(), expected, &format!("{} {case}", plain.name));
     }
 }
 

@@ -6,7 +6,7 @@ use burn_backend::quantization::{QuantScheme, QuantValue};
 use burn_backend::tensor::{BoolTensor, FloatTensor, IntTensor, QuantizedTensor};
 use burn_backend::{
     Backend, BoolDType, QTensorPrimitive, Shape, Slice, TensorData, TensorPrimitive,
-    get_device_settings,
+    get_device_settings, read_sync,
 };
 
 pub(super) const MATRIX: [usize; 2] = [8, 12];
@@ -42,8 +42,11 @@ impl Spec {
             }
         };
         let values = (0..self.shape.iter().product()).map(value).collect();
-        let floats =
-            B::float_from_data(TensorData::new(values, self.shape.clone()), &Default::default());
+        self.upload(TensorData::new(values, self.shape.clone()))
+    }
+
+    fn upload<B: Backend>(&self, values: TensorData) -> TensorPrimitive<B> {
+        let floats = B::float_from_data(values, &Default::default());
         match self.is_quantized {
             true => TensorPrimitive::QFloat(B::quantize_dynamic(floats, &scheme::<B>())),
             false => TensorPrimitive::Float(floats),
@@ -120,6 +123,7 @@ impl Route {
 pub(super) struct Operands<B: Backend> {
     /// The weights, by their place among the float and quantized operands.
     pub given: HashMap<usize, (TensorPrimitive<B>, Route)>,
+    pub copies_views: bool,
     /// What has been asked for so far.
     pub specs: Vec<Spec>,
 }
@@ -130,6 +134,10 @@ impl<B: Backend> Operands<B> {
             (self.specs.len(), Spec { shape: shape.to_vec(), values, is_quantized });
         self.specs.push(spec.clone());
         match self.given.remove(&place) {
+            Some((weight, route)) if self.copies_views => {
+                let view = route.follow::<B>(TensorPrimitive::Float(weight.tensor()), shape);
+                spec.upload(read_sync(B::float_into_data(view.tensor())).unwrap())
+            }
             Some((weight, route)) => route.follow(weight, shape),
             None => spec.make(place as u64),
         }
