@@ -18,6 +18,8 @@ use crate::{ModelOptions, OffloadBackend, StorageFormat};
 const CONFIG: StackConfig = StackConfig { blocks: 10, width: 32, hidden: 64 };
 const RANK: usize = 4;
 const STEPS: usize = 3;
+/// At a much larger one the adapters diverge, and some gradients vanish.
+const LEARNING_RATE: f64 = 1e-4;
 /// A sixth of the base.
 const BUDGET: u64 = 28_000;
 
@@ -63,7 +65,7 @@ fn train<B: AutodiffBackend>(base: Stack<B::InnerBackend>, adapters: &Weights) -
         assert!(base.blocks[3].up.weight.grad(&gradients).is_none());
         adapters.visit(&mut Gather::<B> { gradients: &gradients, all: &mut all });
         let gradients = GradientsParams::from_grads(gradients, &adapters);
-        adapters = optimizer.step(0.1, adapters, gradients);
+        adapters = optimizer.step(LEARNING_RATE, adapters, gradients);
     }
     all
 }
