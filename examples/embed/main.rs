@@ -23,7 +23,7 @@ use clap::Parser;
 use serde_json::json;
 
 use files::Files;
-use shared::{Precision, Processor, Storage, Task};
+use shared::{Compute, Task};
 
 /// Embeds images with DINOv2, whose weights stream through a budget, and says how alike they are.
 #[derive(Parser)]
@@ -37,15 +37,8 @@ struct Args {
     /// Device memory for weights, which are 84 MiB in f32
     #[arg(long, value_name = "SIZE", default_value = "12MiB")]
     budget: MemorySize,
-    /// Where to compute
-    #[arg(long, value_enum, default_value_t = Processor::Auto)]
-    backend: Processor,
-    /// The type of weights and activations
-    #[arg(long, value_enum, default_value_t = Precision::F32)]
-    dtype: Precision,
-    /// The format that weights rest and travel in
-    #[arg(long, value_enum, default_value_t = Storage::Native)]
-    storage: Storage,
+    #[command(flatten)]
+    compute: Compute,
     /// Print one JSON object with the embeddings and the report
     #[arg(long)]
     json: bool,
@@ -54,7 +47,7 @@ struct Args {
 fn main() -> ExitCode {
     shared::exit_with(|| {
         let args = Args::parse();
-        shared::run(&args, shared::picks_gpu(args.backend)?)
+        shared::run(&args, shared::picks_gpu(args.compute.backend)?)
     })
 }
 
@@ -62,10 +55,11 @@ impl Task for Args {
     fn run<B: Backend>(&self, device: &B::Device) -> Result<()> {
         let images: Vec<_> =
             self.images.iter().map(|it| pixels::read(it)).collect::<Result<_>>()?;
-        set_default_dtypes::<B>(device, DType::from(self.dtype), IntDType::I32)?;
+        set_default_dtypes::<B>(device, DType::from(self.compute.dtype), IntDType::I32)?;
         let offload =
             Offload::<B>::new(device, OffloadConfig::new().with_weight_budget(self.budget))?;
-        let options = ModelOptions::new().with_name(&self.model).with_storage(self.storage.into());
+        let options =
+            ModelOptions::new().with_name(&self.model).with_storage(self.compute.storage.into());
 
         let mut config = DinoVisionTransformerConfig::vits(None, None);
         // As transformers resizes the position table.
@@ -73,7 +67,7 @@ impl Task for Args {
         let path = Files::open(&self.model)?.path("model.safetensors")?;
         let model = shared::with_progress_bar(offload.with_options(options))?
             .load_with(config.init::<OffloadBackend<B>>(device), |model| {
-                weights::fill(model, &path, self.dtype.into())
+                weights::fill(model, &path, self.compute.dtype.into())
             })?;
 
         let embed = |image| model.forward(Tensor::from_data(image, device), None).x_norm_clstoken;

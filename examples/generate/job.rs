@@ -37,7 +37,7 @@ impl Job {
 
 impl Task for Job {
     fn run<B: Backend>(&self, device: &B::Device) -> Result<()> {
-        set_default_dtypes::<B>(device, DType::from(self.args.dtype), IntDType::I32)?;
+        set_default_dtypes::<B>(device, DType::from(self.args.compute.dtype), IntDType::I32)?;
         if self.args.no_offload {
             return self.run_resident::<B>(device);
         }
@@ -48,8 +48,9 @@ impl Task for Job {
         }
         let offload = Offload::<B>::new(device, settings)?;
         let model = self.config.init::<OffloadBackend<B>>(device);
-        let options =
-            ModelOptions::new().with_name(&self.args.model).with_storage(self.args.storage.into());
+        let options = ModelOptions::new()
+            .with_name(&self.args.model)
+            .with_storage(self.args.compute.storage.into());
         let loader = offload.with_options(options);
         let sizes = loader.dry_run(&model)?;
         offload.set_weight_budget(self.args.budget.unwrap_or(default_budget(&sizes)))?;
@@ -83,7 +84,7 @@ impl Task for Job {
 
 impl Job {
     fn run_resident<B: Backend>(&self, device: &B::Device) -> Result<()> {
-        let dtype = DType::from(self.args.dtype);
+        let dtype = DType::from(self.args.compute.dtype);
         let (vocabulary, prompt) = self.prompt()?;
         let model = Weights::fetch(&self.files)?.fill(self.config.init::<B>(device), dtype)?;
         let result = self.work(&model, &vocabulary, prompt, device)?;

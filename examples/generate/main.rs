@@ -20,7 +20,7 @@ use burn_offload::MemorySize;
 use clap::Parser;
 
 use job::Job;
-use shared::{Precision, Processor, Storage};
+use shared::{Compute, Storage};
 
 /// Generates text, greedily, with a model whose weights stream through a small memory budget.
 #[derive(Parser)]
@@ -43,15 +43,8 @@ struct Args {
     /// Host memory for weights; the rest is read from disk [default: by what is available]
     #[arg(long, value_name = "SIZE")]
     host_budget: Option<MemorySize>,
-    /// Where to compute
-    #[arg(long, value_enum, default_value_t = Processor::Auto)]
-    backend: Processor,
-    /// The type of weights and activations
-    #[arg(long, value_enum, default_value_t = Precision::F32)]
-    dtype: Precision,
-    /// The format that weights rest and travel in
-    #[arg(long, value_enum, default_value_t = Storage::Native)]
-    storage: Storage,
+    #[command(flatten)]
+    compute: Compute,
     /// Score this text, and generate none
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "raw", "max_tokens"])]
     perplexity: Option<PathBuf>,
@@ -73,11 +66,11 @@ fn main() -> ExitCode {
     shared::exit_with(|| {
         let args = Args::parse();
         anyhow::ensure!(
-            !args.no_offload || args.storage == Storage::Native,
+            !args.no_offload || args.compute.storage == Storage::Native,
             "`--storage` needs the offloader. Drop `--no-offload`; a `--budget` that the model \
              fits in keeps it on the device"
         );
-        let is_on_gpu = shared::picks_gpu(args.backend)?;
+        let is_on_gpu = shared::picks_gpu(args.compute.backend)?;
         shared::run(&Job::open(args)?, is_on_gpu)
     })
 }

@@ -3,7 +3,21 @@
 use burn::tensor::DType;
 use burn::tensor::quantization::{QuantLevel, QuantScheme, QuantValue};
 use burn_offload::StorageFormat;
-use clap::ValueEnum;
+use clap::{Args, ValueEnum};
+
+#[derive(Args)]
+#[allow(dead_code, reason = "`denoise` picks its type by the backend, and so has its own")]
+pub struct Compute {
+    /// Where to compute
+    #[arg(long, value_enum, default_value_t = Processor::Auto)]
+    pub backend: Processor,
+    /// The type of weights and activations
+    #[arg(long, value_enum, default_value_t = Precision::F32)]
+    pub dtype: Precision,
+    /// The format that weights rest and travel in
+    #[arg(long, value_enum, default_value_t = Storage::Native)]
+    pub storage: Storage,
+}
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Processor {

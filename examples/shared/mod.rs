@@ -13,7 +13,8 @@ use burn_offload::Loader;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::de::DeserializeOwned;
 
-pub use flags::{Precision, Processor, Storage};
+#[allow(unused_imports, reason = "each example takes the flags that it has")]
+pub use flags::{Compute, Precision, Processor, Storage};
 
 /// Work that can run on any backend.
 pub trait Task {
