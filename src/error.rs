@@ -8,6 +8,8 @@ use crate::size::Rounded;
 
 /// How many paths an error spells out.
 const PATHS_SHOWN: usize = 12;
+/// How many unused tensors a warning does. The report has them all.
+const UNUSED_SHOWN: usize = 48;
 
 /// Why set-up failed. An op cannot return one, and panics with the weight's path instead.
 #[derive(Debug, thiserror::Error)]
@@ -180,7 +182,7 @@ pub enum Error {
     #[error(
         "{} does not fit the model: {}. Check the model's config and the checkpoint's layout, or \
          use an unquantized checkpoint",
-        path.display(), some_of(problems, "; ")
+        path.display(), some_of(problems, "; ", PATHS_SHOWN)
     )]
     #[non_exhaustive]
     UnfitWeights {
@@ -205,15 +207,13 @@ pub enum Error {
     },
 
     /// The checkpoint lacks weights, which would have been left random.
-    #[error(
-        "the checkpoint lacks {}; remap its keys, or name weights that should start fresh with \
-         `ModelOptions::allow_missing`",
-        list(paths)
-    )]
+    #[error("the checkpoint lacks {}; {remedy}", list(paths))]
     #[non_exhaustive]
     MissingWeights {
         /// All of them.
         paths: Vec<String>,
+        /// The likely cause, and what to do.
+        remedy: String,
     },
 
     /// A weight could not be put in host memory.
@@ -287,13 +287,26 @@ fn scratch(bytes: u64) -> String {
     }
 }
 
-fn list(paths: &[String]) -> String {
-    some_of(&paths.iter().map(|path| format!("`{path}`")).collect::<Vec<_>>(), ", ")
+pub(crate) fn unused_warning(model: &str, tensors: &[String]) -> String {
+    format!(
+        "{model} does not use {} of its checkpoint's tensors, so its results may be wrong: {}. \
+         Check the model's config, or name them with `ModelOptions::allow_unused`",
+        tensors.len(),
+        some_of(&quoted(tensors), ", ", UNUSED_SHOWN)
+    )
 }
 
-fn some_of(items: &[String], separator: &str) -> String {
-    let shown = items[..items.len().min(PATHS_SHOWN)].join(separator);
-    match items.len().saturating_sub(PATHS_SHOWN) {
+fn list(paths: &[String]) -> String {
+    some_of(&quoted(paths), ", ", PATHS_SHOWN)
+}
+
+fn quoted(names: &[String]) -> Vec<String> {
+    names.iter().map(|name| format!("`{name}`")).collect()
+}
+
+fn some_of(items: &[String], separator: &str, most: usize) -> String {
+    let shown = items[..items.len().min(most)].join(separator);
+    match items.len().saturating_sub(most) {
         0 => shown,
         more => format!("{shown} and {more} more"),
     }

@@ -91,9 +91,10 @@ impl<B: Backend> Offload<B> {
     }
 
     /// Gives the device memory of all but the kept weights back to the driver. The models stay
-    /// usable, and bring their weights in again as they need them.
+    /// usable, and bring their weights in again as they need them. After the device has run
+    /// out of memory in an op, this is also what lets its results be read again.
     pub fn release(&self) {
-        self.runtime.vacate();
+        self.runtime.release();
     }
 
     /// Where the weights are, what has moved, and where the time went.

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::TransportKind;
+use crate::error::unused_warning;
 use crate::size::Rounded;
 
 /// Where the weights are, what has moved, and where the time went. It prints as a table.
@@ -22,6 +23,9 @@ pub struct Report {
     pub stored_bytes: u64,
     /// Values that were beyond their storage format's range, and became its largest.
     pub saturated_values: u64,
+    /// Tensors of the models' checkpoints that they do not use. Each model's part names them.
+    #[serde(default)]
+    pub unused_tensor_count: u64,
     /// The weight budget in force.
     pub budget_bytes: u64,
     /// The device memory that weights take now.
@@ -115,6 +119,10 @@ pub struct ModelReport {
     pub host_bytes: u64,
     /// How many groups they form.
     pub groups: u64,
+    /// The tensors of its checkpoint that it does not use, apart from known leftovers and those
+    /// that [`allow_unused`](crate::ModelOptions::allow_unused) names.
+    #[serde(default)]
+    pub unused_tensors: Vec<String>,
 }
 
 impl fmt::Display for TransportKind {
@@ -140,6 +148,9 @@ impl fmt::Display for Report {
                     .map(Rounded);
             write!(f, "{:<12} {name}: {size} in {groups} groups; ", "model")?;
             writeln!(f, "{kept} kept, {resident} resident, {offloaded} offloaded")?;
+            if !model.unused_tensors.is_empty() {
+                writeln!(f, "{:<12} {}", "unused", unused_warning(name, &model.unused_tensors))?;
+            }
         }
         f.write_str(&self.limit)
     }

@@ -7,7 +7,7 @@ use super::{
     Lazy, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, QuantizedRepr, QuantizedResident,
     Repr,
 };
-use crate::runtime::{Axes, Home, Lease, Request, arrange};
+use crate::runtime::{Axes, Home, Lease, OpKind, Request, arrange, isolate};
 
 /// Whether anything that outlives an op can share memory with its operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,10 +72,28 @@ impl<B: Backend> Loan<B> {
         operands: impl Iterator<Item = Operand<'a, B>> + Clone,
         aliasing: Aliasing,
     ) -> Self {
+        Self::for_op(operands, aliasing, OpKind::Builtin)
+    }
+
+    #[inline]
+    pub fn for_op<'a>(
+        operands: impl Iterator<Item = Operand<'a, B>> + Clone,
+        aliasing: Aliasing,
+        kind: OpKind,
+    ) -> Self {
         if operands.clone().any(|operand| operand.as_lazy().is_some()) {
-            return Self::of_weights(&operands.collect::<Vec<_>>(), aliasing);
+            return Self::of_weights(&operands.collect::<Vec<_>>(), aliasing, kind);
         }
         Self { tensors: Vec::new(), leases: Vec::new() }
+    }
+
+    /// Runs one of the inner backend's ops, on whichever thread its leases ask for.
+    #[inline]
+    pub fn run<T: Send>(mut self, op: impl FnOnce(&mut Self) -> T + Send) -> T {
+        match self.leases.iter().any(Lease::is_isolated) {
+            true => isolate(|| op(&mut self)),
+            false => op(&mut self),
+        }
     }
 
     /// Operands must be taken in the order in which they were listed.
@@ -97,12 +115,22 @@ impl<B: Backend> Loan<B> {
         }
     }
 
+    pub fn take_either(
+        &mut self,
+        operand: TensorPrimitive<OffloadBackend<B>>,
+    ) -> TensorPrimitive<B> {
+        match operand {
+            TensorPrimitive::Float(float) => TensorPrimitive::Float(self.take(float)),
+            TensorPrimitive::QFloat(it) => TensorPrimitive::QFloat(self.take_quantized(it)),
+        }
+    }
+
     #[inline]
     pub fn has_faster_unfused_products(&self) -> bool {
         self.leases.iter().any(Lease::has_faster_unfused_products)
     }
 
-    fn of_weights(operands: &[Operand<B>], aliasing: Aliasing) -> Self {
+    fn of_weights(operands: &[Operand<B>], aliasing: Aliasing, kind: OpKind) -> Self {
         let handles: Vec<_> = operands.iter().filter_map(|operand| operand.as_lazy()).collect();
         let inputs = operands.iter().filter(|operand| operand.as_lazy().is_none());
         let input_bytes = inputs.map(Operand::bytes).sum::<usize>();
@@ -120,7 +148,7 @@ impl<B: Backend> Loan<B> {
 
         let stored_order = Axes::default();
         let mut wholes = vec![None; handles.len()];
-        let mut leases = Vec::new();
+        let (mut is_copied, mut leases) = (vec![false; handles.len()], Vec::new());
         for first in 0..handles.len() {
             if wholes[first].is_some() {
                 continue;
@@ -139,24 +167,43 @@ impl<B: Backend> Loan<B> {
                     home.shares_runtime_with(first_home).then_some((index, Request { home, axes }))
                 })
                 .unzip();
-            let (lease, tensors) = Lease::take(&requests, input_bytes as u64);
+            let (lease, tensors) = Lease::take(&requests, input_bytes as u64, kind);
             leases.push(lease);
-            for (index, mut tensor) in indices.into_iter().zip(tensors) {
+            for (index, tensor) in indices.into_iter().zip(tensors) {
                 if needs_copy(handles[index]) {
                     first_home.count_temporary_copy();
-                    let copy = TensorPrimitive::Float(copy::<B>(tensor.tensor()));
-                    tensor = arrange::<B>(copy, &handles[index].axes);
+                    is_copied[index] = true;
                 }
                 wholes[index] = Some(tensor);
             }
         }
 
-        let viewed = std::iter::zip(handles, wholes)
-            .map(|(handle, whole)| handle.replay(whole.expect("every handle was served")));
-        let mut tensors: Vec<_> = viewed.collect();
-        tensors.reverse();
-        Self { tensors, leases }
+        let view =
+            |((handle, whole), is_copied): ((&Lazy<B>, Option<TensorPrimitive<B>>), bool)| {
+                let whole = whole.expect("every handle was served");
+                handle.replay(match is_copied {
+                    true => arrange::<B>(
+                        TensorPrimitive::Float(copy::<B>(whole.tensor())),
+                        &handle.axes,
+                    ),
+                    false => whole,
+                })
+            };
+        let has_work = is_copied.contains(&true) || handles.iter().any(|it| !it.views.is_empty());
+        let views = || handles.into_iter().zip(wholes).zip(is_copied).map(view).rev().collect();
+        let is_isolated = has_work && leases.iter().any(Lease::is_isolated);
+        Self { tensors: if is_isolated { isolate(views) } else { views() }, leases }
     }
+}
+
+/// Runs one of the inner backend's ops on floats.
+pub(super) fn with_floats<B: Backend, const N: usize, T: Send>(
+    tensors: [OffloadTensor<B>; N],
+    aliasing: Aliasing,
+    op: impl FnOnce([FloatTensor<B>; N]) -> T + Send,
+) -> T {
+    let loan = Loan::of(tensors.iter().map(Operand::Float), aliasing);
+    loan.run(|loan| op(tensors.map(|tensor| loan.take(tensor))))
 }
 
 /// A copy with the same strides, bit for bit.

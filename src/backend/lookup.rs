@@ -3,19 +3,19 @@
 use burn_backend::tensor::{FloatTensor, IntTensor};
 use burn_backend::{Backend, TensorMetadata, read_sync};
 
-use super::{Aliasing, OffloadBackend, OffloadTensor};
+use super::{Aliasing, OffloadTensor, with_floats};
 use crate::runtime::Axes;
 
 /// Runs `op`, which picks the rows of `table` that `indices` name.
 pub(super) fn rows<B: Backend>(
     table: OffloadTensor<B>,
     indices: IntTensor<B>,
-    op: impl FnOnce(FloatTensor<B>, IntTensor<B>) -> FloatTensor<B>,
+    op: impl FnOnce(FloatTensor<B>, IntTensor<B>) -> FloatTensor<B> + Send,
 ) -> OffloadTensor<B> {
     OffloadTensor::from_inner(match fetch(&table, &indices) {
         // The op still runs, over just those rows, so that its result is laid out as ever.
         Some((rows, renumbered)) => op(rows, renumbered),
-        None => OffloadBackend::with_inner([table], Aliasing::Never, |[table]| op(table, indices)),
+        None => with_floats([table], Aliasing::Never, |[table]| op(table, indices)),
     })
 }
 

@@ -23,7 +23,9 @@ pub(crate) use quantized::{QuantizedRepr, QuantizedResident};
 pub use tensor::OffloadTensor;
 pub(crate) use tensor::{Repr, Resident};
 
-use loan::{Loan, Operand};
+use crate::runtime::OpKind;
+use crate::transport::failures;
+use loan::{Loan, Operand, with_floats};
 use tensor::Origin;
 
 /// Decorates the backend `B` so that its models can be offloaded.
@@ -68,7 +70,7 @@ impl<B: Backend> OffloadBackend<B> {
         aliasing: Aliasing,
         op: impl FnOnce([FloatTensor<B>; N]) -> T,
     ) -> T {
-        let mut loan = Loan::of(tensors.iter().map(Operand::Float), aliasing);
+        let mut loan = Loan::for_op(tensors.iter().map(Operand::Float), aliasing, OpKind::Custom);
         op(tensors.map(|tensor| loan.take(tensor)))
     }
 }
@@ -115,7 +117,7 @@ impl<B: Backend> Backend for OffloadBackend<B> {
     }
 
     fn sync(device: &Self::Device) -> Result<(), ExecutionError> {
-        B::sync(device)
+        failures::vouch(device, B::sync(device))
     }
 
     fn staging<'a, Iter>(data: Iter, device: &Self::Device)

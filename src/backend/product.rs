@@ -1,9 +1,15 @@
-//! Matrix products with a weight, and the cases in which Fusion must leave them alone.
+//! Matrix products, and the cases in which Fusion must leave them alone.
 
+use burn_backend::ops::FloatTensorOps;
 use burn_backend::tensor::FloatTensor;
-use burn_backend::{Backend, TensorMetadata};
+use burn_backend::{Backend, TensorMetadata, TensorPrimitive};
 
-use super::{Aliasing, Loan, OffloadBackend, OffloadTensor, Operand, Origin};
+use super::{
+    Aliasing, Loan, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, Operand, Origin,
+    with_floats,
+};
+
+type Primitive<B> = TensorPrimitive<OffloadBackend<B>>;
 
 /// From this inner size on, writing a product out costs a few percent of computing it.
 const LEAST_DEPTH: usize = 2048;
@@ -11,10 +17,30 @@ const LEAST_DEPTH: usize = 2048;
 const LEAST_WORK: u64 = 1 << 33;
 
 pub(super) fn matmul<B: Backend>(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -> OffloadTensor<B> {
-    let mut loan = Loan::of([&lhs, &rhs].into_iter().map(Operand::Float), Aliasing::Never);
+    let loan = Loan::of([&lhs, &rhs].into_iter().map(Operand::Float), Aliasing::Never);
     let stays_alone = may_be_wrong_if_fused(&lhs, &rhs) || is_faster_alone(&loan, &lhs, &rhs);
-    let product = B::float_matmul(loan.take(lhs), loan.take(rhs));
+    let product = loan.run(|loan| B::float_matmul(loan.take(lhs), loan.take(rhs)));
     OffloadTensor::from_inner(if stays_alone { end_chain::<B>(product) } else { product })
+}
+
+pub(super) fn q_matmul<B: Backend>(lhs: Primitive<B>, rhs: Primitive<B>) -> Primitive<B> {
+    let stays_alone = has_vector(&lhs, &rhs);
+    let loan = Loan::of([&lhs, &rhs].into_iter().map(Operand::of), Aliasing::Never);
+    match loan.run(|loan| B::q_matmul(loan.take_either(lhs), loan.take_either(rhs))) {
+        TensorPrimitive::Float(mut product) => {
+            if stays_alone && is_fused::<B>(&B::float_device(&product)) {
+                product = end_chain::<B>(product);
+            }
+            TensorPrimitive::Float(OffloadTensor::from_inner(product))
+        }
+        TensorPrimitive::QFloat(mut product) => {
+            if stays_alone && is_fused::<B>(&B::q_device(&product)) {
+                let same_order: Vec<_> = (0..product.rank()).collect();
+                product = B::q_permute(product, &same_order);
+            }
+            TensorPrimitive::QFloat(OffloadQuantizedTensor::from_inner(product))
+        }
+    }
 }
 
 pub(super) fn linear<B: Backend>(
@@ -22,18 +48,20 @@ pub(super) fn linear<B: Backend>(
     weight: OffloadTensor<B>,
     bias: Option<OffloadTensor<B>>,
 ) -> OffloadTensor<B> {
-    let mut loan =
+    let loan =
         Loan::of([&x, &weight].into_iter().chain(&bias).map(Operand::Float), Aliasing::Never);
     let stays_alone = may_be_wrong_if_fused(&x, &weight) || is_faster_alone(&loan, &x, &weight);
-    let (x, weight, bias) = (loan.take(x), loan.take(weight), bias.map(|it| loan.take(it)));
-    if !stays_alone {
-        return OffloadTensor::from_inner(B::linear(x, weight, bias));
-    }
-    let product = end_chain::<B>(B::linear(x, weight, None));
-    let Some(bias) = bias else { return OffloadTensor::from_inner(product) };
-    let mut row = vec![1; product.rank() - 1];
-    row.push(bias.shape().num_elements());
-    OffloadTensor::from_inner(B::float_add(product, B::float_reshape(bias, row.into())))
+    OffloadTensor::from_inner(loan.run(|loan| {
+        let (x, weight, bias) = (loan.take(x), loan.take(weight), bias.map(|it| loan.take(it)));
+        if !stays_alone {
+            return B::linear(x, weight, bias);
+        }
+        let product = end_chain::<B>(B::linear(x, weight, None));
+        let Some(bias) = bias else { return product };
+        let mut row = vec![1; product.rank() - 1];
+        row.push(bias.shape().num_elements());
+        B::float_add(product, B::float_reshape(bias, row.into()))
+    }))
 }
 
 /// This multiplies by the weight's transpose, so any product with a vector is taken to be at risk.
@@ -41,32 +69,55 @@ pub(super) fn linear_x_backward<B: Backend>(
     weight: OffloadTensor<B>,
     output_grad: OffloadTensor<B>,
 ) -> OffloadTensor<B> {
-    let has_vector = output_grad.shape().iter().nth_back(1) == Some(&1) || weight.shape()[0] == 1;
-    let stays_alone = has_vector && weight.origin() != Origin::Other && is_fused(&weight);
-    let product =
-        OffloadBackend::with_inner([weight, output_grad], Aliasing::Never, |[it, grad]| {
-            B::linear_x_backward(it, grad)
-        });
+    let has_vector = rows(&output_grad) == Some(1) || rows(&weight) == Some(1);
+    let stays_alone = has_vector && is_fused::<B>(&weight.device());
+    let product = with_floats([weight, output_grad], Aliasing::Never, |[weight, grad]| {
+        B::linear_x_backward(weight, grad)
+    });
     OffloadTensor::from_inner(if stays_alone { end_chain::<B>(product) } else { product })
 }
 
-/// Burn 0.21's autotune can pick `fused_gemv_unit_perpendicular` for any product with a vector,
-/// but that kernel is right only for one row times a row-major matrix.
-fn may_be_wrong_if_fused<B: Backend>(lhs: &OffloadTensor<B>, rhs: &OffloadTensor<B>) -> bool {
-    if lhs.origin() == Origin::Other && rhs.origin() == Origin::Other {
-        return false;
+/// Burn follows this product with sums over the batch, so one that is at risk is taken apart here.
+pub(super) fn linear_weight_backward<B: Backend>(
+    x: OffloadTensor<B>,
+    output_grad: OffloadTensor<B>,
+) -> OffloadTensor<B> {
+    let shape @ [inputs, outputs] = [&x, &output_grad].map(|it| columns(it).unwrap_or(0));
+    if (inputs != 1 && outputs != 1) || !is_fused::<B>(&x.device()) {
+        return OffloadTensor::from_inner(with_floats(
+            [x, output_grad],
+            Aliasing::Never,
+            |[x, grad]| B::linear_weight_backward(x, grad),
+        ));
     }
-    let (rows, columns) = (lhs.shape().iter().nth_back(1).copied(), rhs.shape().last().copied());
-    let is_unsuited = match rows {
-        Some(1) => rhs.origin() != Origin::Weight,
-        _ => columns == Some(1),
-    };
-    is_unsuited && is_fused(rhs)
+    let products = matmul(OffloadBackend::float_transpose(x), output_grad);
+    let sum = (0..products.rank() - 2).fold(products, OffloadBackend::float_sum_dim);
+    OffloadBackend::float_reshape(sum, shape.into())
+}
+
+/// Burn 0.21's autotune can pick `fused_gemv_unit_perpendicular` for any product with a vector,
+/// but that kernel is right only for one row times a row-major matrix. Backends hide their
+/// strides, so only a weight is known to be row-major.
+fn may_be_wrong_if_fused<B: Backend>(lhs: &OffloadTensor<B>, rhs: &OffloadTensor<B>) -> bool {
+    let is_suited = || rows(lhs) == Some(1) && rhs.origin() == Origin::Weight;
+    has_vector(lhs, rhs) && !is_suited() && is_fused::<B>(&rhs.device())
+}
+
+fn has_vector(lhs: &impl TensorMetadata, rhs: &impl TensorMetadata) -> bool {
+    rows(lhs) == Some(1) || columns(rhs) == Some(1)
+}
+
+fn rows(matrix: &impl TensorMetadata) -> Option<usize> {
+    matrix.shape().iter().nth_back(1).copied()
+}
+
+fn columns(matrix: &impl TensorMetadata) -> Option<usize> {
+    matrix.shape().last().copied()
 }
 
 /// By name, which also finds Fusion under other decorators and for every runtime.
-fn is_fused<B: Backend>(tensor: &OffloadTensor<B>) -> bool {
-    B::name(&tensor.device()).contains("fusion")
+fn is_fused<B: Backend>(device: &B::Device) -> bool {
+    B::name(device).contains("fusion")
 }
 
 /// Fusion cannot join a permutation with anything, and this one moves nothing.

@@ -7,6 +7,7 @@ use burn::module::{Module, ModuleVisitor, Param};
 use burn_backend::{Backend, DType, TensorData};
 use burn_tensor::{BasicOps, Bool, Int, Tensor};
 
+use super::saving;
 use super::walk::Position;
 use crate::backend::Lazy;
 use crate::storage::{self, Element, Exported};
@@ -17,7 +18,8 @@ pub(crate) fn export<B: Backend>(
     path: &Path,
 ) -> Result<(), Error> {
     let mut lister = Lister::default();
-    model.visit(&mut lister);
+    // An export replaces a file and never writes into one, so no checkpoint is at risk.
+    saving::unguarded(|| model.visit(&mut lister));
     if let Some(weight) = lister.quantized {
         let cause = format!(
             "safetensors cannot hold `{weight}`, which Burn quantized; save the model with `BurnpackStore`"

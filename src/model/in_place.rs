@@ -1,44 +1,71 @@
 //! Points a model's parameters at the tensors of a [`Checkpoint`].
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use burn::module::{Module, ModuleMapper, Param};
 use burn_backend::{Backend, DType, Shape};
 use burn_tensor::{Bool, Int, Tensor};
 
-use super::walk::Position;
+use super::options::Patterns;
+use super::prefix;
+use super::source::Filled;
+use super::walk::{Position, is_permuted};
 use crate::backend::Lazy;
 use crate::runtime::{Axes, Layout, Runtime, Weight};
-use crate::storage::{Companions, Element, StoredTensor};
+use crate::storage::names::unsupported_scheme;
+use crate::storage::{Audit, DECLARATION, Element, Keyed, Scales, StoredTensor, Taken};
 use crate::{Checkpoint, Error, OffloadBackend};
 
-/// Returns the model and the paths that the checkpoint has nothing for.
 pub(super) fn attach<B: Backend, M: Module<OffloadBackend<B>>>(
     runtime: &Runtime<B>,
     checkpoint: &Checkpoint,
     model: M,
-) -> Result<(M, HashSet<String>), Error> {
-    let (position, used, missing, problems) = Default::default();
-    let companions = Companions::of(checkpoint);
-    let mut attacher =
-        Attacher { runtime, checkpoint, companions, position, used, missing, problems };
+    allow_unused: &[String],
+) -> Result<(M, Filled), Error> {
+    let names = checkpoint.tensors.values().map(|tensor| &*tensor.name);
+    let keys = checkpoint.tensors.keys().chain(checkpoint.absent.keys()).map(String::as_str);
+    let allowed = Patterns::new(allow_unused, names.chain(keys).chain([DECLARATION]))?;
+
+    let (position, taken, missing, problems) = Default::default();
+    let scales = &Scales::of(checkpoint);
+    let mut attacher = Attacher { runtime, checkpoint, scales, position, taken, missing, problems };
     let model = model.map(&mut attacher);
-    attacher.check_scales();
-    if attacher.problems.is_empty() {
-        return Ok((model, attacher.missing));
+    let Attacher { taken, missing, problems, .. } = attacher;
+
+    let is_allowed = |name: &str| allowed.cover(name);
+    let audit = Audit::of(checkpoint, scales, &taken, &is_allowed);
+    let unused = || audit.unused.iter().map(|(_, tensor)| &*tensor.name);
+    let scheme = unsupported_scheme(unused());
+    if !(problems.is_empty() && audit.problems.is_empty()) {
+        let problems = scheme.into_iter().chain(problems).chain(audit.problems).collect();
+        return Err(Error::UnfitWeights { path: checkpoint.path().to_owned(), problems });
     }
-    Err(Error::UnfitWeights { path: checkpoint.path().to_owned(), problems: attacher.problems })
+    let mut wanted = missing.iter().flat_map(|it| &it.keys);
+    let absent = wanted.find_map(|key| checkpoint.absent.get(key));
+    let remedy = scheme
+        .or_else(|| absent.map(|it| format!("{it}; download that file again")))
+        .or_else(|| {
+            let wanted = missing.iter().filter_map(|it| it.keys.last()).map(String::as_str);
+            prefix::remedy(wanted, audit.unused.iter().map(|(key, _)| *key))
+        });
+    let missing = missing.into_iter().map(|it| it.path).collect();
+    Ok((model, Filled { missing, remedy, unused: unused().map(str::to_owned).collect() }))
+}
+
+/// A parameter that the checkpoint has nothing for.
+struct Missing {
+    path: String,
+    /// Those that were tried.
+    keys: Vec<String>,
 }
 
 struct Attacher<'a, B: Backend> {
     runtime: &'a Runtime<B>,
     checkpoint: &'a Checkpoint,
-    companions: Companions<'a>,
+    scales: &'a Scales<'a>,
     position: Position,
-    /// Each with whether it became a float weight.
-    used: Vec<(&'a StoredTensor, bool)>,
-    missing: HashSet<String>,
+    taken: Vec<Taken<'a>>,
+    missing: Vec<Missing>,
     problems: Vec<String>,
 }
 
@@ -46,17 +73,18 @@ type Float<B, const D: usize> = Tensor<OffloadBackend<B>, D>;
 
 impl<'a, B: Backend> Attacher<'a, B> {
     /// The present parameter's tensor, with its type and its shape in `rank` dimensions.
-    fn find(&mut self, rank: usize, is_float: bool) -> Option<(&'a StoredTensor, Element, Shape)> {
+    fn find(&mut self, rank: usize, is_float: bool) -> Option<(Keyed<'a>, Element, Shape)> {
         let mut keys = vec![self.position.path()];
         if self.checkpoint.has_pytorch_layout {
             keys.push(self.position.path_without_variants());
             keys.extend(keys.clone().iter().filter_map(|key| pytorch_norm_key(key)));
         }
-        let Some(tensor) = keys.iter().find_map(|key| self.checkpoint.tensors.get(key)) else {
-            self.missing.insert(self.position.path());
+        let found = keys.iter().find_map(|key| self.checkpoint.tensors.get_key_value(key));
+        let Some((key, tensor)) = found else {
+            self.missing.push(Missing { path: self.position.path(), keys });
             return None;
         };
-        self.used.push((tensor, is_float));
+        self.taken.push(Taken { tensor: (key, tensor), is_float });
 
         // Burn has no tensors without dimensions.
         let shape =
@@ -66,7 +94,7 @@ impl<'a, B: Backend> Attacher<'a, B> {
             Ok(_) if shape.len() != rank => {
                 format!("has shape {shape}, where the model has {rank} dimensions")
             }
-            Ok(element) => return Some((tensor, *element, shape)),
+            Ok(element) => return Some(((key, tensor), *element, shape)),
         };
         self.problems.push(format!("`{}` {problem}", tensor.name));
         None
@@ -87,7 +115,7 @@ impl<'a, B: Backend> Attacher<'a, B> {
         expected: &Shape,
         suits: fn(&DType) -> bool,
     ) -> Option<burn_backend::TensorData> {
-        let (tensor, element, shape) = self.find(expected.len(), false)?;
+        let ((_, tensor), element, shape) = self.find(expected.len(), false)?;
         let dtype = match element {
             Element::Burn(dtype) if suits(&dtype) => dtype,
             _ => {
@@ -101,7 +129,7 @@ impl<'a, B: Backend> Attacher<'a, B> {
 
     fn handle<const D: usize>(
         &self,
-        tensor: &StoredTensor,
+        (key, tensor): Keyed,
         element: Element,
         shape: Shape,
         device: &B::Device,
@@ -114,44 +142,21 @@ impl<'a, B: Backend> Attacher<'a, B> {
             Element::Burn(DType::QFloat(scheme)) => tensor.as_quantized(scheme, padding, host)?,
             _ => {
                 let layout = Layout::new(shape, self.runtime.float_dtype(), padding);
-                tensor.as_weight(layout, self.companions.scale_of(tensor), host)?
+                let scale = self.scales.applied_to((key, tensor));
+                tensor.as_weight(layout, scale, &self.checkpoint.quantization.blocks, host)?
             }
         };
         let lazy = Lazy::new(Arc::new(Weight::new(stored, device)), Axes::default());
         Ok(Tensor::from_primitive(lazy.into_primitive()))
     }
-
-    /// Each scale must be applied once: by the library, or by the model's own code.
-    fn check_scales(&mut self) {
-        let used: HashSet<_> = self.used.iter().map(|(tensor, _)| &tensor.name).collect();
-        for &(weight, is_float) in &self.used {
-            let applied = self.companions.scale_of(weight).filter(|_| is_float);
-            for scale in self.companions.of_weight(weight) {
-                let is_applied = applied.is_some_and(|it| it.name == scale.name);
-                let fate = match (is_applied, used.contains(&scale.name)) {
-                    (false, false) => "would be ignored",
-                    (true, true) => "would be applied twice, as the model has it too",
-                    _ => continue,
-                };
-                let (weight, scale) = (&weight.name, &scale.name);
-                self.problems
-                    .push(format!("`{weight}` is quantized, and its scale `{scale}` {fate}"));
-            }
-        }
-    }
 }
 
-fn pytorch_norm_key(key: &str) -> Option<String> {
+pub(super) fn pytorch_norm_key(key: &str) -> Option<String> {
     let rename = |(burn, pytorch): (&str, &str)| {
         let module = key.strip_suffix(burn).filter(|it| it.is_empty() || it.ends_with('.'))?;
         Some(format!("{module}{pytorch}"))
     };
     [("gamma", "weight"), ("beta", "bias")].into_iter().find_map(rename)
-}
-
-fn is_transposed<B: Backend, const D: usize>(param: &Param<Float<B, D>>) -> bool {
-    let is_permuted = |lazy: &Lazy<B>| lazy.axes != Axes::default() || !lazy.views.is_empty();
-    Lazy::within(&param.val().into_primitive()).is_some_and(is_permuted)
 }
 
 impl<B: Backend> ModuleMapper<OffloadBackend<B>> for Attacher<'_, B> {
@@ -164,8 +169,8 @@ impl<B: Backend> ModuleMapper<OffloadBackend<B>> for Attacher<'_, B> {
     }
 
     fn map_float<const D: usize>(&mut self, param: Param<Float<B, D>>) -> Param<Float<B, D>> {
-        let Some((tensor, element, shape)) = self.find(D, true) else { return param };
-        let mut handle = match self.handle::<D>(tensor, element, shape, &param.lazy_device()) {
+        let Some((keyed @ (_, tensor), element, shape)) = self.find(D, true) else { return param };
+        let mut handle = match self.handle::<D>(keyed, element, shape, &param.lazy_device()) {
             Ok(handle) => handle,
             Err(problem) => {
                 self.problems.push(format!("`{}` {problem}", tensor.name));
@@ -176,7 +181,10 @@ impl<B: Backend> ModuleMapper<OffloadBackend<B>> for Attacher<'_, B> {
         let mut loaded = load(handle.clone());
         // A `Linear` with the column layout transposes for itself.
         let is_linear = D == 2 && self.position.is_in("Struct:Linear");
-        if self.checkpoint.has_pytorch_layout && is_linear && !is_transposed(&loaded) {
+        if self.checkpoint.has_pytorch_layout
+            && is_linear
+            && !is_permuted(&loaded.val().into_primitive())
+        {
             handle = handle.transpose();
             loaded = load(handle.clone());
         }

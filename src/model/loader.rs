@@ -1,7 +1,6 @@
 //! The ways in which a model joins an `Offload`.
 
 use std::any::type_name;
-use std::collections::HashSet;
 use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,8 +13,11 @@ use super::inventory::{Holds, Inventory};
 use super::options::Patterns;
 use super::packing::Targets;
 use super::residence::{keep_the_rest, move_to_host};
-use super::{dry_run, missing};
+use super::source::Filled;
+use super::ties::Ties;
+use super::{dry_run, missing, saving};
 use crate::backend::{Capture, OnProgress};
+use crate::error::unused_warning;
 use crate::runtime::{GroupContents, ModelContents, Runtime};
 use crate::{DryRun, Error, ModelOptions, OffloadBackend, Refused, StorageFormat, WeightSource};
 
@@ -35,7 +37,7 @@ type Callback = Arc<dyn Fn(LoadProgress) + Send + Sync>;
 #[derive(Clone)]
 pub struct Loader<B: Backend> {
     pub(super) runtime: Arc<Runtime<B>>,
-    options: ModelOptions,
+    pub(super) options: ModelOptions,
     on_progress: Callback,
 }
 
@@ -55,6 +57,7 @@ impl<B: Backend> Loader<B> {
     ///
     /// No initialiser runs for a weight that the source has. Of tied weights it need have only
     /// one, though a store must then allow a partial load. Any other missing weight is an error.
+    /// Tensors that the model does not use are named in a warning and in the report.
     pub fn load<M>(&self, model: M, source: impl WeightSource) -> Result<M, Error>
     where
         M: Module<OffloadBackend<B>>,
@@ -73,7 +76,7 @@ impl<B: Backend> Loader<B> {
     where
         M: Module<OffloadBackend<B>>,
     {
-        self.capture(model, |model| Ok((load(model).map_err(Error::load)?, HashSet::new())))
+        self.capture(model, |model| Ok((load(model).map_err(Error::load)?, Filled::default())))
     }
 
     /// Offloads a model that has its weights already. Parameters that are not yet initialised
@@ -81,7 +84,7 @@ impl<B: Backend> Loader<B> {
     /// that is refused has its weights unrounded.
     pub fn apply<M: Module<OffloadBackend<B>>>(&self, model: M) -> Result<M, Refused<M>> {
         match self.check_budget(&model).map(|inventory| self.meter(&inventory)) {
-            Ok(meter) => self.adopt(model, &meter, self.options.storage.rounds()),
+            Ok(meter) => self.adopt(model, &meter, self.options.storage.rounds(), Vec::new()),
             Err(error) => Err(Refused::new(error, model)),
         }
     }
@@ -109,23 +112,37 @@ impl<B: Backend> Loader<B> {
     fn capture<M: Module<OffloadBackend<B>>>(
         &self,
         model: M,
-        load: impl FnOnce(M) -> Result<(M, HashSet<String>), Error>,
+        load: impl FnOnce(M) -> Result<(M, Filled), Error>,
     ) -> Result<M, Error> {
+        let (model, meter, unused) = self.fill(model, load)?;
+        Ok(saving::guard(&self.runtime, self.adopt(model, &meter, false, unused)?))
+    }
+
+    /// Also returns the names of the tensors that were left over. It is a function of its own as
+    /// a debug build keeps each copy of the model, which can be large, on the stack.
+    fn fill<M: Module<OffloadBackend<B>>>(
+        &self,
+        model: M,
+        load: impl FnOnce(M) -> Result<(M, Filled), Error>,
+    ) -> Result<(M, Meter, Vec<String>), Error> {
         // The budget is checked afterwards, as only the checkpoint knows the weights' types.
         let (inventory, _) = self.survey(&model)?;
         let allowed = Patterns::new(&self.options.allow_missing, inventory.paths())?;
         let meter = self.meter(&inventory);
         drop(inventory);
+        let ties = Ties::of(&model);
 
-        let padding = self.runtime.padding();
-        let (model, skipped) =
+        let (model, filled) =
             Capture::run(self.runtime.keeper(meter.total), meter.counter(), || load(model))??;
-        let model = missing::retie(model);
-        let inventory = Inventory::of(&model, padding);
+        let (model, doubts) = ties.restore(model, &allowed)?;
+        let inventory = Inventory::of(&model, self.runtime.padding());
         inventory.check_is_fresh_on(self.runtime.device())?;
-        missing::check(&inventory, &skipped, &allowed)?;
+        missing::check(&inventory, &filled, &doubts, &allowed)?;
         drop(inventory);
-        Ok(self.adopt(model, &meter, false)?)
+        if !filled.unused.is_empty() {
+            tracing::warn!("{}", unused_warning(&self.name::<M>(), &filled.unused));
+        }
+        Ok((model, meter, filled.unused))
     }
 
     /// With `keeps_originals`, a refusal gives back the weights as they were before packing.
@@ -134,12 +151,13 @@ impl<B: Backend> Loader<B> {
         model: M,
         meter: &Meter,
         keeps_originals: bool,
+        unused: Vec<String>,
     ) -> Result<M, Refused<M>> {
         let model = move_to_host(&self.runtime, model, &mut meter.counter())?;
         // Done before the kept weights return, which would each hold a large piece in place.
         self.runtime.free_pool();
         let original = keeps_originals.then(|| model.clone());
-        let adopted = self.pack(model, meter).and_then(|model| self.register(model));
+        let adopted = self.pack(model, meter).and_then(|model| self.register(model, unused));
         let model = adopted.map_err(|refused| match original {
             Some(original) => Refused::new(refused.into(), original),
             None => refused,
@@ -164,7 +182,11 @@ impl<B: Backend> Loader<B> {
         }
     }
 
-    fn register<M: Module<OffloadBackend<B>>>(&self, model: M) -> Result<M, Refused<M>> {
+    fn register<M: Module<OffloadBackend<B>>>(
+        &self,
+        model: M,
+        unused: Vec<String>,
+    ) -> Result<M, Refused<M>> {
         let inventory = Inventory::of(&model, self.runtime.padding());
         let has_matrices = inventory.0.iter().any(|it| it.form.is_some() && it.shape.len() > 1);
         let registered = Choices::new(&inventory, &self.options).and_then(|choices| {
@@ -172,7 +194,7 @@ impl<B: Backend> Loader<B> {
             let arrangement = choices.pick(&others);
             arrangement.joining(&others).check()?;
             self.runtime.make_room(arrangement.kept_bytes)?;
-            self.runtime.register(self.contents::<M>(&inventory, arrangement))
+            self.runtime.register(self.contents::<M>(&inventory, arrangement, unused))
         });
         drop(inventory);
         match registered {
@@ -187,7 +209,12 @@ impl<B: Backend> Loader<B> {
         Ok(inventory)
     }
 
-    fn contents<M>(&self, inventory: &Inventory<B>, arrangement: Arrangement) -> ModelContents<B> {
+    fn contents<M>(
+        &self,
+        inventory: &Inventory<B>,
+        arrangement: Arrangement,
+        unused_tensors: Vec<String>,
+    ) -> ModelContents<B> {
         let entries = &inventory.0;
         let weight = |&index: &usize| match &entries[index].holds {
             Holds::HostWeight(weight) => (entries[index].path.clone(), weight.clone()),
@@ -205,6 +232,7 @@ impl<B: Backend> Loader<B> {
             kept_data_bytes: arrangement.kept.iter().map(|&index| entries[index].data_bytes).sum(),
             kept_bytes: arrangement.kept_bytes,
             has_native_storage: self.options.storage == StorageFormat::Native,
+            unused_tensors,
         }
     }
 

@@ -10,9 +10,13 @@ mod loader;
 mod missing;
 mod options;
 mod packing;
+mod prefix;
 mod refused;
 mod residence;
+mod saving;
 mod source;
+mod store;
+mod ties;
 mod walk;
 
 pub use dry_run::{DryRun, ModuleSize, Placement, WeightPlan};

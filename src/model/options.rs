@@ -43,6 +43,8 @@ pub struct ModelOptions {
     pub(super) grouping: Grouping,
     pub(super) keep_resident: Vec<String>,
     pub(super) allow_missing: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) allow_unused: Vec<String>,
     pub(super) storage: StorageFormat,
     pub(super) keep_precision: Vec<String>,
     pub(super) keep_precision_of_types: Vec<String>,
@@ -56,6 +58,7 @@ impl Default for ModelOptions {
             grouping: Grouping::default(),
             keep_resident: Vec::new(),
             allow_missing: Vec::new(),
+            allow_unused: Vec::new(),
             storage: StorageFormat::default(),
             keep_precision: Vec::new(),
             keep_precision_of_types: Vec::new(),
@@ -91,10 +94,21 @@ impl ModelOptions {
     }
 
     /// Lets the weights that match be absent from a checkpoint, and then runs their initialisers.
-    /// The store must allow a partial load too. Each call adds a pattern.
+    /// One that shares its `ParamId` with a single loaded value gets that value instead. A store
+    /// must allow a partial load too. Each call adds a pattern.
     #[must_use]
     pub fn allow_missing(mut self, pattern: impl Into<String>) -> Self {
         self.allow_missing.push(pattern.into());
+        self
+    }
+
+    /// Lets the checkpoint's tensors that match go unused. Otherwise they are named in a warning
+    /// and in the report, or refused if they may change what a quantized weight means. This
+    /// pattern is searched for in the checkpoint's names, before and after any remapping. Each
+    /// call adds a pattern.
+    #[must_use]
+    pub fn allow_unused(mut self, pattern: impl Into<String>) -> Self {
+        self.allow_unused.push(pattern.into());
         self
     }
 

@@ -6,20 +6,30 @@ use burn::module::Module;
 use burn_backend::Backend;
 use burn_store::ModuleStore;
 
-use super::in_place;
+use super::{in_place, store};
 use crate::{Checkpoint, Error, Loader, OffloadBackend};
 
 /// Something that [`Offload::load`](crate::Offload::load) can read: a [`Checkpoint`], or `&mut`
 /// any of Burn's stores, with its remapping, adapters and filters. This trait is sealed.
 pub trait WeightSource: Sealed {}
 
+/// How well a source and a model have matched.
+#[derive(Default)]
+pub struct Filled {
+    /// The paths that the source has nothing for.
+    pub(super) missing: HashSet<String>,
+    /// What to do about them, where the cause is known.
+    pub(super) remedy: Option<String>,
+    /// The source's tensors that the model has no place for, and that may matter.
+    pub(super) unused: Vec<String>,
+}
+
 pub trait Sealed {
-    /// Also returns the paths that the source has nothing for.
     fn fill<B: Backend, M: Module<OffloadBackend<B>>>(
         self,
         loader: &Loader<B>,
         model: M,
-    ) -> Result<(M, HashSet<String>), Error>;
+    ) -> Result<(M, Filled), Error>;
 }
 
 impl<S: ModuleStore> WeightSource for &mut S {}
@@ -27,15 +37,10 @@ impl<S: ModuleStore> WeightSource for &mut S {}
 impl<S: ModuleStore> Sealed for &mut S {
     fn fill<B: Backend, M: Module<OffloadBackend<B>>>(
         self,
-        _: &Loader<B>,
-        mut model: M,
-    ) -> Result<(M, HashSet<String>), Error> {
-        let result = self.apply_to(&mut model).map_err(Error::load)?;
-        let errors: Vec<_> = result.errors.iter().map(ToString::to_string).collect();
-        if !errors.is_empty() {
-            return Err(Error::load(errors.join("; ")));
-        }
-        Ok((model, result.missing.into_iter().map(|(path, _)| path).collect()))
+        loader: &Loader<B>,
+        model: M,
+    ) -> Result<(M, Filled), Error> {
+        store::fill(self, model, &loader.options.allow_unused)
     }
 }
 
@@ -46,8 +51,8 @@ impl Sealed for &Checkpoint {
         self,
         loader: &Loader<B>,
         model: M,
-    ) -> Result<(M, HashSet<String>), Error> {
-        in_place::attach(&loader.runtime, self, model)
+    ) -> Result<(M, Filled), Error> {
+        in_place::attach(&loader.runtime, self, model, &loader.options.allow_unused)
     }
 }
 
@@ -58,7 +63,7 @@ impl Sealed for Checkpoint {
         self,
         loader: &Loader<B>,
         model: M,
-    ) -> Result<(M, HashSet<String>), Error> {
+    ) -> Result<(M, Filled), Error> {
         (&self).fill(loader, model)
     }
 }

@@ -1,10 +1,11 @@
 //! Keeps track of where a walk is in a model, and maps its float weights by path.
 
-use burn::module::{Module, ModuleMapper, Param};
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn_backend::{Backend, TensorPrimitive};
 use burn_tensor::Tensor;
 
-use crate::{Error, OffloadBackend, Refused};
+use crate::backend::{Lazy, Repr};
+use crate::{Error, OffloadBackend, OffloadTensor, Refused};
 
 /// A float weight, which may be quantized.
 pub(super) type Primitive<B> = TensorPrimitive<OffloadBackend<B>>;
@@ -30,13 +31,23 @@ impl Position {
 
     /// The path of the enclosing element of the outermost list.
     pub fn block(&self) -> Option<String> {
-        let is_list = |(_, container): &(_, String)| container == "Vec" || container == "Array";
         self.steps.iter().position(is_list).map(|depth| self.path_of(depth + 1))
     }
 
     pub fn path_without_variants(&self) -> String {
         let fields = self.steps.iter().filter(|(_, container)| !container.starts_with("Enum:"));
         fields.map(|(name, _)| &**name).collect::<Vec<_>>().join(".")
+    }
+
+    /// The same for every element of a list.
+    pub fn path_without_indices(&self) -> String {
+        let names = self.steps.iter().map(|step| if is_list(step) { "" } else { &*step.0 });
+        names.collect::<Vec<_>>().join(".")
+    }
+
+    /// The innermost field's name, and the type that has it.
+    pub fn last(&self) -> Option<&(String, String)> {
+        self.steps.last()
     }
 
     /// Of each module on the way, outermost first. Lists and tuples have none.
@@ -51,6 +62,61 @@ impl Position {
 
     fn path_of(&self, depth: usize) -> String {
         self.steps[..depth].iter().map(|(name, _)| &**name).collect::<Vec<_>>().join(".")
+    }
+}
+
+fn is_list((_, container): &(String, String)) -> bool {
+    container == "Vec" || container == "Array"
+}
+
+/// Whether it shows its axes in another order than they are stored in.
+pub(super) fn is_permuted<B: Backend>(tensor: &Primitive<B>) -> bool {
+    match tensor {
+        TensorPrimitive::Float(OffloadTensor(Repr::Resident(it))) => it.axes.order().is_some(),
+        _ => {
+            Lazy::within(tensor).is_some_and(|it| it.axes.order().is_some() || !it.views.is_empty())
+        }
+    }
+}
+
+/// An initialised float parameter.
+pub(super) struct Visited<B: Backend> {
+    pub id: ParamId,
+    pub value: Primitive<B>,
+    /// As a checkpoint would hold it.
+    pub saved: Primitive<B>,
+}
+
+/// Runs no initialiser.
+pub(super) fn visit_weights<B: Backend>(
+    model: &impl Module<OffloadBackend<B>>,
+    visit: impl FnMut(&Position, Visited<B>),
+) {
+    model.visit(&mut WeightVisitor { position: Position::default(), visit });
+}
+
+struct WeightVisitor<F> {
+    position: Position,
+    visit: F,
+}
+
+impl<B: Backend, F: FnMut(&Position, Visited<B>)> ModuleVisitor<OffloadBackend<B>>
+    for WeightVisitor<F>
+{
+    fn enter_module(&mut self, name: &str, container: &str) {
+        self.position.enter(name, container);
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.position.exit();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<OffloadBackend<B>, D>>) {
+        if param.is_initialized() {
+            let [value, saved] =
+                [param.val(), param.transform_for_save().val()].map(Tensor::into_primitive);
+            (self.visit)(&self.position, Visited { id: param.id, value, saved });
+        }
     }
 }
 

@@ -9,11 +9,13 @@ use burn_backend::{Backend, StreamId, TensorPrimitive};
 use parking_lot::MutexGuard;
 
 use super::models::GroupClaim;
+use super::rayon_pool::{OpKind, Placement, isolate};
 use super::trace::Lane;
+use super::turn::Turn;
 use super::{Home, Runtime, State};
 use crate::engine::{FenceId, Grant, GroupId, Site, Stream};
 use crate::storage::Axes;
-use crate::transport::{Block, Fault};
+use crate::transport::{Block, Fault, failures};
 
 /// How often an op lowers the budget and tries again when the device is full.
 const ALLOCATION_ATTEMPTS: usize = 3;
@@ -42,6 +44,7 @@ pub(crate) struct Lease<B: Backend> {
     groups: Vec<GroupId>,
     stream: Stream,
     scratch_bytes: u64,
+    placement: Placement,
     asked: Duration,
     ready: Duration,
 }
@@ -58,8 +61,12 @@ impl<B: Backend> Lease<B> {
     /// # Panics
     ///
     /// If the device fails or is full, since an op has no other way to say so.
-    pub fn take(requests: &[Request<B>], input_bytes: u64) -> (Self, Vec<TensorPrimitive<B>>) {
-        Self::try_take(requests, input_bytes).unwrap_or_else(|fault| {
+    pub fn take(
+        requests: &[Request<B>],
+        input_bytes: u64,
+        kind: OpKind,
+    ) -> (Self, Vec<TensorPrimitive<B>>) {
+        Self::try_take(requests, input_bytes, kind).unwrap_or_else(|fault| {
             let paths: Vec<_> = requests.iter().map(|request| &*request.home.path).collect();
             panic!("could not bring `{}` onto the device: {fault}", paths.join("`, `"))
         })
@@ -68,8 +75,10 @@ impl<B: Backend> Lease<B> {
     fn try_take(
         requests: &[Request<B>],
         input_bytes: u64,
+        kind: OpKind,
     ) -> Result<(Self, Vec<TensorPrimitive<B>>), Fault> {
         let runtime = requests[0].home.runtime();
+        failures::check(&runtime.device)?;
         let (mut claims, mut groups) = (Vec::new(), Vec::new());
         for claim in requests.iter().map(|request| &request.home.group) {
             if !groups.contains(&claim.id) {
@@ -95,8 +104,8 @@ impl<B: Backend> Lease<B> {
         state.engine.take_inquiry().into_iter().for_each(|it| runtime.workers.inquire(it));
         runtime.wait_for_company(&mut state, &mut turn, stream, &groups);
         let scratch_bytes = requests.iter().map(|request| request.home.scratch_bytes).sum();
-        runtime.make_room_to_expand(&mut state, &groups, scratch_bytes, turn.is_some());
-        let grant = runtime.admit(&mut state, stream, &groups, turn.is_some())?;
+        runtime.make_room_to_expand(&mut state, &groups, scratch_bytes, &mut turn);
+        let grant = runtime.admit(&mut state, stream, &groups, &mut turn)?;
         state.scratch.in_use += scratch_bytes;
         state.note_peak();
         let site_of = |request: &Request<B>| {
@@ -119,7 +128,9 @@ impl<B: Backend> Lease<B> {
 
         LEASES_HELD.set(LEASES_HELD.get() + 1);
         let asked = runtime.workers.now();
-        let mut lease = Self { claims, groups, stream, scratch_bytes, asked, ready: asked };
+        let placement = runtime.rayon.begin(kind);
+        let mut lease =
+            Self { claims, groups, stream, scratch_bytes, placement, asked, ready: asked };
         runtime.workers.wait(FenceId::default(), grant.ready_after)?;
         lease.ready = runtime.workers.now();
 
@@ -128,17 +139,23 @@ impl<B: Backend> Lease<B> {
                 Source::<B>::Made(tensor) => return Ok(tensor),
                 Source::Block { block, offset } => (block, offset),
             };
-            let tensor =
-                Fault::catch(|| Ok(block.tensor(offset, &request.home.form, request.axes)))?;
+            let Home { form, path, .. } = request.home;
+            let tensor = Fault::catch(|| Ok(block.tensor(offset, form, request.axes, path)))?;
             let stays = !in_window && request.home.form.codec().is_none();
             if stays && let Some(held) = runtime.state.lock().blocks.get_mut(&site.block) {
                 held.tensors.push((offset, request.axes.clone(), tensor.clone()));
             }
             Ok(tensor)
         };
-        let tensors =
-            requests.iter().zip(sites).zip(sources).map(make).collect::<Result<_, Fault>>()?;
-        Ok((lease, tensors))
+        let tensors = || requests.iter().zip(sites).zip(sources).map(make).collect();
+        let tensors: Result<_, Fault> =
+            if lease.is_isolated() { isolate(tensors) } else { tensors() };
+        Ok((lease, tensors?))
+    }
+
+    /// Whether all work under this lease must go through [`isolate`].
+    pub fn is_isolated(&self) -> bool {
+        self.placement == Placement::Isolated
     }
 
     pub fn has_faster_unfused_products(&self) -> bool {
@@ -154,6 +171,7 @@ impl<B: Backend> Drop for Lease<B> {
     fn drop(&mut self) {
         LEASES_HELD.set(LEASES_HELD.get() - 1);
         let runtime = self.runtime();
+        runtime.rayon.end(self.placement);
         let state = &mut *runtime.state.lock();
         state.engine.release(self.stream, &self.groups, self.ready, runtime.workers.now());
         state.scratch.in_use -= self.scratch_bytes;
@@ -186,7 +204,7 @@ impl<B: Backend> Runtime<B> {
     fn wait_for_company<'a>(
         &'a self,
         state: &mut MutexGuard<State<B>>,
-        turn: &mut Option<MutexGuard<'a, ()>>,
+        turn: &mut Turn<'a>,
         stream: Stream,
         groups: &[GroupId],
     ) {
@@ -213,7 +231,7 @@ impl<B: Backend> Runtime<B> {
         state: &mut MutexGuard<State<B>>,
         stream: Stream,
         groups: &[GroupId],
-        may_wait: bool,
+        turn: &mut Turn,
     ) -> Result<Grant, Fault> {
         if let Some(fault) = state.unreported.take() {
             self.carry_out_quietly(state);
@@ -221,10 +239,10 @@ impl<B: Backend> Runtime<B> {
         }
         let mut attempts = 0;
         loop {
-            let grant = state.engine.grant(stream, groups, self.workers.now(), may_wait);
+            let grant = state.engine.grant(stream, groups, self.workers.now(), turn.is_some());
             match (self.carry_out(state), grant) {
                 (Ok(()), Some(grant)) => return Ok(grant),
-                (Ok(()), None) => self.lease_ended.wait(state),
+                (Ok(()), None) => self.wait_for_a_lease(state, turn),
                 (Err(fault), granted) => {
                     if granted.is_some() {
                         let now = self.workers.now();

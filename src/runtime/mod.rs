@@ -11,11 +11,13 @@ mod cargo;
 mod departures;
 mod lease;
 mod models;
+mod rayon_pool;
 mod reporting;
 mod scratch;
 mod staging;
 mod supply;
 mod trace;
+mod turn;
 mod weight;
 mod workers;
 
@@ -23,23 +25,25 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use burn_backend::{Backend, DType, get_device_settings};
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Condvar, Mutex};
 
 pub(crate) use crate::engine::GroupSpec;
 pub(crate) use crate::storage::{Axes, Form, Keeper, Layout, Padding, View};
 pub(crate) use crate::transport::arrange;
 pub(crate) use lease::{Lease, Request};
 pub(crate) use models::{Commitments, GroupContents, ModelClaim, ModelContents};
+pub(crate) use rayon_pool::{OpKind, isolate};
 pub(crate) use weight::{Home, Weight};
 
 use crate::engine::{BlockId, Engine, GroupId, ModelId, Streaming};
 use crate::storage::Host;
-use crate::transport::{self, Fault, Transport};
+use crate::transport::{self, Fault, Transport, failures};
 use crate::{Error, MemorySize, OffloadConfig};
 use actions::HeldBlock;
 use budget::Budget;
 use departures::Departures;
 use models::{GroupRecord, ModelRecord};
+use rayon_pool::RayonGuard;
 use reporting::Totals;
 use scratch::Scratch;
 use supply::Supply;
@@ -53,6 +57,7 @@ pub(crate) struct Runtime<B: Backend> {
     turnstile: Mutex<()>,
     state: Mutex<State<B>>,
     lease_ended: Condvar,
+    rayon: RayonGuard,
     departures: Departures,
     host: Arc<Host>,
     workers: Workers<B>,
@@ -96,6 +101,7 @@ impl<B: Backend> State<B> {
 impl<B: Backend> Runtime<B> {
     pub fn open(device: &B::Device, config: &OffloadConfig) -> Result<Self, Error> {
         let transport = transport::open::<B>(device).map_err(Error::device)?;
+        failures::clear(device);
         let runtime = Self::over(transport, device, config)?;
         if runtime.host.budget < Host::SMALLEST_BUDGET {
             let smallest_budget = MemorySize::bytes(Host::SMALLEST_BUDGET);
@@ -137,6 +143,7 @@ impl<B: Backend> Runtime<B> {
             workers: Workers::start().map_err(Error::device)?,
             supply: Supply::start(&transport, &host).map_err(Error::device)?,
             host,
+            rayon: RayonGuard::new(transport.may_compute_on_host()),
             transport,
             turnstile: Mutex::new(()),
             state: Mutex::new(state),
@@ -205,6 +212,12 @@ impl<B: Backend> Runtime<B> {
         self.free_pool();
     }
 
+    /// Vacates the device, and trusts its results again after a failed allocation.
+    pub fn release(&self) {
+        self.vacate();
+        failures::clear(&self.device);
+    }
+
     /// Hands back the memory that the backend's pool keeps for this thread's future tensors.
     pub fn free_pool(&self) {
         // The first sync sends queued drops off, and the second waits for the memory to go.
@@ -220,20 +233,14 @@ impl<B: Backend> Runtime<B> {
 
     /// Makes a change while no op holds a lease, so that all it frees is freed at once.
     fn between_ops<T>(&self, change: impl FnOnce(&mut State<B>) -> T) -> T {
-        let turn = self.take_turn();
+        let mut turn = self.take_turn();
         let mut state = self.state.lock();
         while turn.is_some() && state.engine.has_leases() {
-            self.lease_ended.wait(&mut state);
+            self.wait_for_a_lease(&mut state, &mut turn);
         }
         let changed = change(&mut state);
         self.carry_out_quietly(&mut state);
         changed
-    }
-
-    /// Permission to wait for other threads. One that holds a lease never gets it, so no two
-    /// threads can wait for each other.
-    fn take_turn(&self) -> Option<MutexGuard<'_, ()>> {
-        (!lease::is_held_by_this_thread()).then(|| self.turnstile.lock())
     }
 
     /// Gives the engine what the budget leaves after the kept weights and the scratch memory.

@@ -26,6 +26,7 @@ pub(crate) struct ModelContents<B: Backend> {
     pub kept_data_bytes: u64,
     pub kept_bytes: u64,
     pub has_native_storage: bool,
+    pub unused_tensors: Vec<String>,
 }
 
 pub(super) struct ModelRecord {
@@ -34,6 +35,7 @@ pub(super) struct ModelRecord {
     pub kept_bytes: u64,
     pub group_count: usize,
     pub has_native_storage: bool,
+    pub unused_tensors: Vec<String>,
 }
 
 pub(super) struct GroupRecord {
@@ -150,6 +152,7 @@ impl<B: Backend> Runtime<B> {
                 kept_bytes: model.kept_bytes,
                 group_count: specs.len(),
                 has_native_storage: model.has_native_storage,
+                unused_tensors: model.unused_tensors.clone(),
             };
             state.models.insert(id, record);
             let groups = state.engine.add_model(id, &specs);
@@ -182,7 +185,13 @@ impl<B: Backend> Runtime<B> {
             for ((path, weight), item) in contents.weights.into_iter().zip(&cargo.items) {
                 let (form, offset) = (item.weight.form().clone(), item.offset);
                 let scratch_bytes = form.scratch_bytes(self.float_dtype());
-                weight.settle(Home { group: group.clone(), offset, form, scratch_bytes, path });
+                weight.settle(Home {
+                    group: group.clone(),
+                    offset,
+                    form,
+                    scratch_bytes,
+                    path: path.into(),
+                });
             }
         }
         Ok(claim)

@@ -44,6 +44,7 @@ impl<B: Backend> Runtime<B> {
             model_bytes: sum(|model| model.model_bytes),
             stored_bytes: sum(|model| model.stored_bytes),
             saturated_values: sum(|model| model.saturated_values),
+            unused_tensor_count: sum(|model| model.unused_tensors.len() as u64),
             budget_bytes: state.set_aside() + engine.budget(),
             weight_bytes: state.weight_bytes(),
             peak_weight_bytes: totals.peak_weight_bytes,
@@ -102,6 +103,7 @@ impl<B: Backend> State<B> {
             offloaded_bytes: 0,
             host_bytes: 0,
             groups: 0,
+            unused_tensors: model.unused_tensors.clone(),
         };
         for (&group, record) in self.groups.iter().filter(|(_, record)| record.model == id) {
             for item in &record.cargo.items {

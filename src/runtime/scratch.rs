@@ -6,6 +6,7 @@
 use burn_backend::Backend;
 use parking_lot::MutexGuard;
 
+use super::turn::Turn;
 use super::{Runtime, State};
 use crate::engine::GroupId;
 
@@ -32,20 +33,21 @@ impl<B: Backend> Runtime<B> {
         state: &mut MutexGuard<State<B>>,
         groups: &[GroupId],
         bytes: u64,
-        may_wait: bool,
+        turn: &mut Turn,
     ) {
-        if may_wait && bytes > state.scratch.reserved && state.can_afford(groups, bytes) {
-            // The other weights can give way only while none is leased.
-            while state.engine.has_leases() {
-                self.lease_ended.wait(state);
-            }
+        let must_grow = bytes > state.scratch.reserved && state.can_afford(groups, bytes);
+        // The other weights can give way only while none is leased.
+        while must_grow && turn.is_some() && state.engine.has_leases() {
+            self.wait_for_a_lease(state, turn);
+        }
+        if must_grow && turn.is_some() {
             state.scratch.reserved = bytes;
             self.apply_budget(state);
             self.carry_out_quietly(state);
         }
         let is_short = |it: &Scratch| bytes > 0 && it.in_use + bytes > it.reserved;
-        while may_wait && state.scratch.in_use > 0 && is_short(&state.scratch) {
-            self.lease_ended.wait(state);
+        while turn.is_some() && state.scratch.in_use > 0 && is_short(&state.scratch) {
+            self.wait_for_a_lease(state, turn);
         }
         state.scratch.overflows += u64::from(is_short(&state.scratch));
     }

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use super::Runtime;
 use super::models::GroupClaim;
+use super::rayon_pool::without_stealing;
 use crate::storage::{Axes, Form, HostWeight};
 use crate::transport::{arrange, upload};
 
@@ -18,7 +19,7 @@ pub(crate) struct Home<B: Backend> {
     pub(super) offset: u64,
     pub(super) form: Form,
     pub(super) scratch_bytes: u64,
-    pub path: String,
+    pub path: Arc<str>,
 }
 
 impl<B: Backend> Home<B> {
@@ -95,7 +96,7 @@ impl<B: Backend> Weight<B> {
     }
 
     pub fn path(&self) -> &str {
-        self.home().map_or("a loaded tensor", |home| &home.path)
+        self.home().map_or("a loaded tensor", |home| &*home.path)
     }
 
     /// An ordinary tensor with the weight's values, as stored.
@@ -106,7 +107,8 @@ impl<B: Backend> Weight<B> {
     /// For an op that the runtime cannot serve: the weight has no home, or has been moved.
     pub fn upload_for_op(&self, device: &B::Device, axes: &Axes) -> TensorPrimitive<B> {
         let upload = || {
-            let uploaded = self.upload(device);
+            // Unpacking uses rayon, and a stolen op on this weight would wait for its lock.
+            let uploaded = without_stealing(|| self.upload(device));
             uploaded.unwrap_or_else(|error| {
                 panic!("could not bring `{}` onto the device: {error}", self.path())
             })

@@ -1,55 +1,114 @@
 //! A file that weights are read from. It is never mapped, so a file that shrinks is an error and
 //! not a bus error.
 
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::SystemTime;
+use std::sync::{Arc, Weak};
+
+use parking_lot::{Mutex, RwLock};
+
+use super::changes::ChangeDetector;
 
 /// Direct reads begin, end and land on multiples of this.
 pub(super) const SECTOR: usize = 4096;
 
+/// Every checkpoint that is open, as one model's save can overwrite another's file.
+static CHECKPOINTS: Mutex<Vec<(Identity, Weak<SourceFile>)>> = Mutex::new(Vec::new());
+
+#[cfg(unix)]
+type Identity = (u64, u64);
+#[cfg(not(unix))]
+type Identity = PathBuf;
+
 pub(super) struct SourceFile {
     pub path: PathBuf,
-    pub file: File,
+    /// As it was opened.
+    len: u64,
+    /// Each read holds this until it has been checked.
+    handles: RwLock<Handles>,
+}
+
+struct Handles {
+    cached: File,
     direct: Option<File>,
     refuses_direct: AtomicBool,
-    /// Absent for a spill file, which nobody else can reach.
-    opened_as: Option<Stamp>,
+    /// Absent for a file that nobody else can reach.
+    changes: Option<ChangeDetector>,
+}
+
+impl Handles {
+    fn new(file: File, changes: Option<ChangeDetector>) -> Self {
+        let direct = reopen_direct(&file);
+        Self { cached: file, direct, refuses_direct: AtomicBool::new(false), changes }
+    }
+
+    fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        let needed = into.len();
+        self.check(offset, fill(&self.cached, offset, into, needed).map(|()| &*into))
+    }
+
+    fn check(&self, offset: u64, read: io::Result<&[u8]>) -> io::Result<()> {
+        match &self.changes {
+            Some(changes) => changes.check_read(&self.cached, offset, read),
+            None => read.map(drop),
+        }
+    }
 }
 
 impl SourceFile {
     /// Opens someone else's file, for reading only.
-    pub fn open(path: &Path) -> io::Result<Self> {
+    pub fn open(path: &Path) -> io::Result<Arc<Self>> {
         // Opening a pipe would wait for a writer.
         if !path.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
         let file = File::open(path)?;
-        Ok(Self { opened_as: Some(Stamp::of(&file.metadata()?)), ..Self::private(file, path) })
+        let metadata = file.metadata()?;
+        #[cfg(unix)]
+        let identity = {
+            use std::os::unix::fs::MetadataExt;
+            (metadata.dev(), metadata.ino())
+        };
+        #[cfg(not(unix))]
+        let identity = path.canonicalize()?;
+
+        let handles = RwLock::new(Handles::new(file, Some(ChangeDetector::new(&metadata))));
+        let opened = Arc::new(Self { path: path.to_owned(), len: metadata.len(), handles });
+        let mut checkpoints = CHECKPOINTS.lock();
+        checkpoints.retain(|(_, file)| file.strong_count() > 0);
+        checkpoints.push((identity, Arc::downgrade(&opened)));
+        Ok(opened)
     }
 
     pub fn private(file: File, folder: &Path) -> Self {
-        let (path, direct) = (folder.to_owned(), reopen_direct(&file));
-        Self { path, file, direct, refuses_direct: AtomicBool::new(false), opened_as: None }
+        Self { path: folder.to_owned(), len: 0, handles: RwLock::new(Handles::new(file, None)) }
     }
 
     pub fn len(&self) -> u64 {
-        self.opened_as.as_ref().map_or(0, |stamp| stamp.len)
+        self.len
     }
 
+    /// Whether it is a spill file or a snapshot, which nobody else can reach.
     pub fn is_spill(&self) -> bool {
-        self.opened_as.is_none()
+        self.handles.read().changes.is_none()
     }
 
     pub fn allows_direct(&self) -> bool {
-        self.direct.is_some() && !self.refuses_direct.load(Relaxed)
+        let handles = self.handles.read();
+        handles.direct.is_some() && !handles.refuses_direct.load(Relaxed)
+    }
+
+    /// Adds to a spill file, and returns the offset.
+    pub fn append(&self, bytes: &[u8]) -> io::Result<u64> {
+        let mut file = &self.handles.read().cached;
+        let offset = io::Seek::seek(&mut file, io::SeekFrom::End(0))?;
+        io::Write::write_all(&mut file, bytes).map(|()| offset)
     }
 
     pub fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        let needed = into.len();
-        self.vouch_for(fill(&self.file, offset, into, needed))
+        self.handles.read().read(offset, into)
     }
 
     /// Reads `len` bytes past the page cache if it can, and returns where in `scratch` they are.
@@ -60,63 +119,52 @@ impl SourceFile {
         len: usize,
         scratch: &'a mut [u8],
     ) -> io::Result<&'a [u8]> {
-        let lead = (offset % SECTOR as u64) as usize;
+        let (handles, lead) = (self.handles.read(), (offset % SECTOR as u64) as usize);
         let sectors = &mut scratch[..(lead + len).next_multiple_of(SECTOR)];
         let read =
-            self.direct.as_ref().map(|it| fill(it, offset - lead as u64, sectors, lead + len));
+            handles.direct.as_ref().map(|it| fill(it, offset - lead as u64, sectors, lead + len));
         if let Some(Ok(())) = read {
-            self.vouch_for(Ok(()))?;
+            handles.check(offset, Ok(&sectors[lead..][..len]))?;
         } else {
             // Some file systems open a file for direct I/O and then refuse it.
-            self.refuses_direct.store(true, Relaxed);
-            self.read(offset, &mut sectors[lead..][..len])?;
+            handles.refuses_direct.store(true, Relaxed);
+            handles.read(offset, &mut sectors[lead..][..len])?;
         }
         Ok(&scratch[lead..][..len])
     }
 
-    /// A write changes the stamp before the bytes, so looking after a read covers that read.
-    fn vouch_for(&self, read: io::Result<()>) -> io::Result<()> {
-        let Some(opened_as) = &self.opened_as else { return read };
-        let now = Stamp::of(&self.file.metadata()?);
-        let change = if now.len < opened_as.len { "truncated" } else { "changed" };
-        match opened_as.matches(&now) {
-            true => read,
-            false => Err(io::Error::other(format!(
-                "it has been {change} since it was opened; load the model again"
-            ))),
+    /// From now on, reads from what `copy` makes of the file. So does every other `SourceFile`
+    /// over the same one, unless it has seen that change.
+    pub fn move_to_snapshot(&self, copy: impl FnOnce(&File) -> io::Result<File>) -> io::Result<()> {
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _turn = ONE_AT_A_TIME.lock();
+        if self.is_spill() {
+            return Ok(());
         }
-    }
-}
-
-struct Stamp {
-    len: u64,
-    modified: Option<SystemTime>,
-    /// The links to the file, and the time of its last change, which a writer cannot set back.
-    status: Option<(u64, [i64; 2])>,
-}
-
-impl Stamp {
-    fn of(metadata: &Metadata) -> Self {
-        #[cfg(unix)]
-        let status = {
-            use std::os::unix::fs::MetadataExt;
-            Some((metadata.nlink(), [metadata.ctime(), metadata.ctime_nsec()]))
+        let snapshot = copy(&self.handles.read().cached)?;
+        let others: Vec<_> = {
+            let all = CHECKPOINTS.lock();
+            let own = all.iter().find(|it| std::ptr::eq(it.1.as_ptr(), self)).map(|it| &it.0);
+            all.iter().filter(|it| Some(&it.0) == own).filter_map(|it| it.1.upgrade()).collect()
         };
-        #[cfg(not(unix))]
-        let status = None;
-        Self { len: metadata.len(), modified: metadata.modified().ok(), status }
+        let outcome = self.switch_to(&snapshot);
+        others.iter().for_each(|other| drop(other.switch_to(&snapshot)));
+        outcome
     }
 
-    /// Deleting the file, or moving another over it, leaves the open one as it was.
-    fn matches(&self, now: &Self) -> bool {
-        let statuses = self.status.zip(now.status);
-        (self.len, self.modified) == (now.len, now.modified)
-            && statuses.is_none_or(|(then, now)| then.0 != now.0 || then.1 == now.1)
+    fn switch_to(&self, snapshot: &File) -> io::Result<()> {
+        let handles = self.handles.read();
+        let Some(changes) = &handles.changes else { return Ok(()) };
+        let is_trusted = changes.check_copy(&handles.cached, snapshot)?;
+        drop(handles);
+        let (snapshot, mut handles) = (snapshot.try_clone()?, self.handles.write());
+        *handles = Handles::new(snapshot, handles.changes.take().filter(|_| !is_trusted));
+        Ok(())
     }
 }
 
 /// Reads until `into` has at least `needed` bytes.
-fn fill(file: &File, offset: u64, into: &mut [u8], needed: usize) -> io::Result<()> {
+pub(super) fn fill(file: &File, offset: u64, into: &mut [u8], needed: usize) -> io::Result<()> {
     let mut done = 0;
     while done < needed {
         #[cfg(unix)]
@@ -162,10 +210,11 @@ mod tests {
         std::fs::write(&path, &bytes).unwrap();
         let mut scratch = Pages::new(6 * SECTOR, None).unwrap();
         for is_refused in [false, true] {
-            let mut file = SourceFile::open(path.path()).unwrap();
+            let file = SourceFile::open(path.path()).unwrap();
             if is_refused {
                 // Every read of this one fails.
-                file.direct = Some(File::options().write(true).open(&path).unwrap());
+                file.handles.write().direct =
+                    Some(File::options().write(true).open(&path).unwrap());
             }
             for range in [0..SECTOR, 5..9, SECTOR - 1..2 * SECTOR + 1, 7..bytes.len()] {
                 let read = file.read_direct(range.start as u64, range.len(), &mut scratch);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::extent::Reads;
 use super::ledger::Ledger;
-use super::system::HostMemory;
+use super::system::{HostMemory, default_spill_folder};
 use crate::{Error, OffloadConfig};
 
 /// Files are read in pieces of this size, unless the budget is too small for that many of them.
@@ -18,7 +18,7 @@ pub(crate) struct Host {
     /// For whole weights. It leaves out the staging ring and the readers' buffers.
     pub ledger: Arc<Ledger>,
     pub reads: Arc<Reads>,
-    pub(super) spill_folder: Option<PathBuf>,
+    spill_folder: Option<PathBuf>,
 }
 
 impl Host {
@@ -29,13 +29,13 @@ impl Host {
     pub const LARGEST_WORKSPACE: u64 = Self::PIECES_AT_WORK * LARGEST_PIECE;
 
     pub fn new(config: &OffloadConfig) -> Result<Arc<Self>, Error> {
-        let HostMemory { total, available } = HostMemory::now();
+        let HostMemory { limit, total, available } = HostMemory::now();
         let budget = match config.host_budget {
             Some(size) => size.resolve(Some(total)).expect("the total is known"),
             None => (available / 4 * 3).min(total / 2).max(Self::SMALLEST_BUDGET),
         };
-        if let Some(size) = config.host_budget.filter(|_| budget > total) {
-            return Err(Error::LargerThanHost { size, host_bytes: total });
+        if let Some(size) = config.host_budget.filter(|_| budget > limit) {
+            return Err(Error::LargerThanHost { size, host_bytes: limit });
         }
         let piece = 1 << (budget / PIECES_IN_A_BUDGET).clamp(64, LARGEST_PIECE).ilog2();
         Ok(Arc::new(Self {
@@ -44,5 +44,9 @@ impl Host {
             reads: Reads::in_pieces_of(piece as usize),
             spill_folder: config.spill_folder.clone(),
         }))
+    }
+
+    pub(super) fn spill_folder(&self) -> PathBuf {
+        self.spill_folder.clone().unwrap_or_else(default_spill_folder)
     }
 }

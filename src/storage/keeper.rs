@@ -1,6 +1,7 @@
 //! Puts weights that are in no usable file to rest within the host budget.
 
-use std::io::{self, Seek, SeekFrom, Write};
+use std::fs::File;
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,7 +11,6 @@ use super::codec::{Code, Packed, Target};
 use super::extent::Extent;
 use super::file::SourceFile;
 use super::ledger::Reservation;
-use super::system::default_spill_folder;
 use super::weight::Rest;
 use super::{Form, Host, HostWeight, Padding, Pages, Part};
 use crate::Error;
@@ -104,13 +104,12 @@ impl Keeper {
 
     /// `parts` has the unpadded bytes of each of the form's.
     fn spill(&mut self, name: &str, form: Form, parts: &[&[u8]]) -> Result<HostWeight, Error> {
-        let folder = self.host.spill_folder.clone().unwrap_or_else(default_spill_folder);
+        let folder = self.host.spill_folder();
         let weights_to_come = 1.0 + self.expected as f64 / form.layout.shape.num_elements() as f64;
         let to_come = (weights_to_come * form.stored_bytes() as f64) as u64;
         let extents = self.spill_file(&folder, to_come).and_then(|spill| {
             let append = |(part, bytes): (&Part, &&[u8])| {
-                let offset = (&spill.file).seek(SeekFrom::End(0))?;
-                (&spill.file).write_all(bytes)?;
+                let offset = spill.append(bytes)?;
                 let (name, reads) = (name.trim_matches('`').into(), self.host.reads.clone());
                 Ok(Extent::new(name, (spill.clone(), offset), part.layout.dtype, reads))
             };
@@ -124,14 +123,18 @@ impl Keeper {
         if let Some(spill) = &self.spill {
             return Ok(spill.clone());
         }
-        std::fs::create_dir_all(folder)?;
-        let free = fs4::available_space(folder)?;
-        if free < to_come {
-            let cause = format!("{} are needed and {} are free", Rounded(to_come), Rounded(free));
-            return Err(io::Error::new(io::ErrorKind::StorageFull, cause));
-        }
-        // It has no name, so no other run can open it, and not even a kill leaves it behind.
-        let spill = SourceFile::private(tempfile::tempfile_in(folder)?, folder);
+        let spill = SourceFile::private(create_spill_file(folder, to_come)?, folder);
         Ok(self.spill.insert(Arc::new(spill)).clone())
     }
+}
+
+/// It has no name, so no other run can open it, and not even a kill leaves it behind.
+pub(super) fn create_spill_file(folder: &Path, needed: u64) -> io::Result<File> {
+    std::fs::create_dir_all(folder)?;
+    let free = fs4::available_space(folder)?;
+    if free < needed {
+        let cause = format!("{} are needed and {} are free", Rounded(needed), Rounded(free));
+        return Err(io::Error::new(io::ErrorKind::StorageFull, cause));
+    }
+    tempfile::tempfile_in(folder)
 }

@@ -9,6 +9,9 @@ const ASSUMED_TOTAL: u64 = 4 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct HostMemory {
+    /// Beyond this the process is killed.
+    pub limit: u64,
+    /// Beyond this it is killed or throttled.
     pub total: u64,
     pub available: u64,
 }
@@ -19,8 +22,8 @@ impl HostMemory {
         let mut system = System::new();
         system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
         let memory = match system.total_memory() {
-            0 => Self { total: ASSUMED_TOTAL, available: ASSUMED_TOTAL },
-            total => Self { total, available: system.available_memory() },
+            0 => Self { limit: ASSUMED_TOTAL, total: ASSUMED_TOTAL, available: ASSUMED_TOTAL },
+            total => Self { limit: total, total, available: system.available_memory() },
         };
         let membership = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
         memory.within_cgroups(Path::new("/sys/fs/cgroup"), &membership)
@@ -39,6 +42,7 @@ impl HostMemory {
             };
             for group in Path::new(group.trim_start_matches('/')).ancestors() {
                 if let Some(limited) = Self::of_cgroup(&root.join(group), files) {
+                    self.limit = self.limit.min(limited.limit);
                     self.total = self.total.min(limited.total);
                     self.available = self.available.min(limited.available);
                 }
@@ -50,15 +54,24 @@ impl HostMemory {
     fn of_cgroup(folder: &Path, [limit, usage, prefix]: [&str; 3]) -> Option<Self> {
         let read = |name| std::fs::read_to_string(folder.join(name)).ok();
         let number = |name| read(name)?.trim().parse::<u64>().ok();
-        let total = number(limit)?;
-        // The page cache counts as used, but gives way.
-        let cached = |line: &str| {
-            let (key, bytes) = line.strip_prefix(prefix)?.split_once(' ')?;
-            ["active_file", "inactive_file"].contains(&key).then(|| bytes.parse::<u64>().ok())?
+        let statistics = read("memory.stat").unwrap_or_default();
+        let statistic = |key: &str| {
+            let mut lines = statistics.lines().filter_map(|line| line.split_once(' '));
+            lines.find(|line| line.0 == key)?.1.parse::<u64>().ok()
         };
-        let cached: u64 = read("memory.stat").unwrap_or_default().lines().filter_map(cached).sum();
+        // In version 1 this tells of a limit on a group above, which a container cannot see.
+        let limit = number(limit).into_iter().chain(statistic("hierarchical_memory_limit")).min();
+        let total = limit.into_iter().chain(number("memory.high")).min()?;
+        // The page cache counts as used, but gives way.
+        let cached =
+            ["active_file", "inactive_file"].map(|key| statistic(&format!("{prefix}{key}")));
+        let cached: u64 = cached.into_iter().flatten().sum();
         let used = number(usage).unwrap_or(0).saturating_sub(cached);
-        Some(Self { total, available: total.saturating_sub(used) })
+        Some(Self {
+            limit: limit.unwrap_or(u64::MAX),
+            total,
+            available: total.saturating_sub(used),
+        })
     }
 }
 
@@ -93,7 +106,8 @@ mod tests {
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
             std::fs::write(path, text).unwrap();
         }
-        HostMemory { total: 10_000, available: 8000 }.within_cgroups(mount.path(), membership)
+        HostMemory { limit: 10_000, total: 10_000, available: 8000 }
+            .within_cgroups(mount.path(), membership)
     }
 
     #[test]
@@ -104,7 +118,10 @@ mod tests {
             ("pod/memory.current", "3000\n"),
             ("pod/memory.stat", "anon 500\nactive_file 1500\ninactive_file 1000\n"),
         ];
-        assert_eq!(within("0::/pod/job\n", &files), HostMemory { total: 4000, available: 3500 });
+        assert_eq!(
+            within("0::/pod/job\n", &files),
+            HostMemory { limit: 4000, total: 4000, available: 3500 }
+        );
     }
 
     #[test]
@@ -115,7 +132,29 @@ mod tests {
             ("memory/memory.stat", "inactive_file 7\ntotal_inactive_file 1000\n"),
         ];
         let found = within("5:cpu:/\n4:memory:/outside\n", &files);
-        assert_eq!(found, HostMemory { total: 2000, available: 1500 });
+        assert_eq!(found, HostMemory { limit: 2000, total: 2000, available: 1500 });
+    }
+
+    #[test]
+    fn the_level_at_which_a_group_is_throttled_bounds_the_default_but_is_no_limit() {
+        let files = [
+            ("job/memory.max", "max\n"),
+            ("job/memory.high", "3000\n"),
+            ("job/memory.current", "500\n"),
+        ];
+        let expected = HostMemory { limit: 10_000, total: 3000, available: 2500 };
+        assert_eq!(within("0::/job\n", &files), expected);
+    }
+
+    #[test]
+    fn a_version_one_limit_above_the_visible_groups_binds() {
+        let files = [
+            ("memory/memory.limit_in_bytes", "9223372036854771712\n"),
+            ("memory/memory.usage_in_bytes", "400\n"),
+            ("memory/memory.stat", "hierarchical_memory_limit 2000\nhierarchical_memsw_limit 9\n"),
+        ];
+        let found = within("4:memory:/outside\n", &files);
+        assert_eq!(found, HostMemory { limit: 2000, total: 2000, available: 1600 });
     }
 
     #[cfg(target_os = "linux")]

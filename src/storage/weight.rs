@@ -53,12 +53,17 @@ impl HostWeight {
         }
     }
 
+    /// Empty if it is in memory.
+    pub(super) fn extents(&self) -> &[Extent] {
+        match &self.rest {
+            Rest::Memory(_) => &[],
+            Rest::File(extents) => extents,
+        }
+    }
+
     /// Where the values are, if they are in a file.
     pub(super) fn extent(&self) -> Option<&Extent> {
-        match &self.rest {
-            Rest::Memory(_) => None,
-            Rest::File(extents) => extents.first(),
-        }
+        self.extents().first()
     }
 
     pub fn is_spilled(&self) -> bool {

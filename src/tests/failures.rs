@@ -128,3 +128,37 @@ fn dropping_everything_with_copies_in_flight_frees_it_all() {
     let ledger = device.ledger.lock();
     assert_eq!((ledger.allocated, ledger.pinned_bytes), (0, 0));
 }
+
+/// Failures are kept for each device, so this runs where no other test can meet one.
+#[test]
+fn after_a_failure_on_the_backends_thread_nothing_is_read_until_a_release() {
+    const NAME: &str = "after_a_failure_on_the_backends_thread";
+    if std::env::var_os(NAME).is_none() {
+        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = alone.arg(NAME).env(NAME, "1").output().unwrap();
+        let text = String::from_utf8_lossy(&output.stdout);
+        return assert!(text.contains("1 passed"), "{text}");
+    }
+    let (device, (reference, weights)) = (Default::default(), zoo::<Flex>(&Default::default()));
+    let offload = crate::Offload::<Flex>::new(&device, budget(60_000)).unwrap();
+    let model = offload.load(Zoo::new(&device), &mut weights.store()).unwrap();
+    let output = model.forward(0);
+    crate::transport::failures::record(burn_backend::Device::to_id(&device), "it is full".into());
+
+    let transaction = burn::tensor::Transaction::default().register(output.clone());
+    for error in [
+        output.clone().try_into_data().err(),
+        output.clone().argmax(1).try_into_data().err(),
+        output.greater_elem(0).try_into_data().err(),
+        transaction.try_execute().err(),
+        <Offloaded as burn_backend::Backend>::sync(&device).err(),
+    ] {
+        assert!(error.unwrap().to_string().contains("it is full"));
+    }
+    assert!(
+        panic_of(|| drop(model.scales.val() * 2.0))
+            .contains("`scales` onto the device: it is full")
+    );
+    offload.release();
+    assert_same_steps(&model, &reference, 2);
+}

@@ -4,6 +4,7 @@
 mod cube;
 #[cfg(feature = "cuda")]
 mod cuda;
+pub(crate) mod failures;
 mod portable;
 mod sharing;
 #[cfg(test)]
@@ -81,6 +82,11 @@ pub(crate) trait Transport<B: Backend>: Send + Sync {
     /// weight is in danger, and the time that a copy takes tells the link's speed.
     fn copies_in_place(&self) -> bool;
 
+    /// Whether the backend's ops, or the expansion of packed weights, may run on the CPU.
+    fn may_compute_on_host(&self) -> bool {
+        true
+    }
+
     /// How many bytes could stream in the time it takes to look `bytes` up on the host instead.
     fn lookup_cost(&self, bytes: u64) -> u64;
 
@@ -116,7 +122,8 @@ pub(crate) trait Block<B: Backend>: Send + Sync {
     /// A tensor over a weight whose copy has finished. No op will write to it in place.
     ///
     /// A packed weight is expanded into new memory instead, by an op on the caller's stream.
-    fn tensor(&self, offset: u64, form: &Form, axes: &Axes) -> TensorPrimitive<B>;
+    /// `path` names the weight if that fails later.
+    fn tensor(&self, offset: u64, form: &Form, axes: &Axes, path: &Arc<str>) -> TensorPrimitive<B>;
 }
 
 /// The fastest transport that `B` can use.

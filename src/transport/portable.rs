@@ -18,7 +18,7 @@ use super::{
 use crate::storage::{Axes, Form, Padding, Pages, Pinning};
 
 /// Makes a new expansion of a packed weight that is on the device.
-pub(super) type Expand<B> = Box<dyn Fn(&Axes) -> TensorPrimitive<B> + Send + Sync>;
+pub(super) type Expand<B> = Box<dyn Fn(&Axes, &Arc<str>) -> TensorPrimitive<B> + Send + Sync>;
 pub(super) type UploadPacked<B> = Arc<dyn Fn(&[u8], &Form) -> Expand<B> + Send + Sync>;
 
 #[derive(Clone)]
@@ -121,7 +121,7 @@ impl<B: Backend> Block<B> for Account<B> {
         Ok(signalled(()))
     }
 
-    fn tensor(&self, offset: u64, form: &Form, axes: &Axes) -> TensorPrimitive<B> {
+    fn tensor(&self, offset: u64, form: &Form, axes: &Axes, path: &Arc<str>) -> TensorPrimitive<B> {
         let Portable { device, upload_packed, sharing } = &self.portable;
         sharing.note_caller().unwrap_or_else(|fault| panic!("{fault}"));
         drop(std::mem::take(&mut *self.overwritten.lock()));
@@ -138,7 +138,7 @@ impl<B: Backend> Block<B> for Account<B> {
         *slot.bytes.lock() = Bytes::new();
         match uploaded {
             Uploaded::Tensor(tensor) => arrange(tensor.clone(), axes),
-            Uploaded::Packed(expand) => expand(axes),
+            Uploaded::Packed(expand) => expand(axes, path),
         }
     }
 }

@@ -254,7 +254,7 @@ impl Block<Flex> for SimulatedBlock {
         Ok(signalled(()))
     }
 
-    fn tensor(&self, offset: u64, form: &Form, axes: &Axes) -> TensorPrimitive<Flex> {
+    fn tensor(&self, offset: u64, form: &Form, axes: &Axes, _: &Arc<str>) -> TensorPrimitive<Flex> {
         let place = offset as usize..offset as usize + form.len();
         let bytes = self.memory.lock().bytes[place.clone()].to_vec();
         let tensor = upload::<Flex>(form.to_data(bytes.clone().into()), &Default::default());

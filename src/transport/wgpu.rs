@@ -18,13 +18,14 @@ pub(super) fn uploader<B: Backend>(device: &B::Device) -> Option<UploadPacked<B>
         let stored = client.create_from_slice(bytes);
         let (client, device, front, form) =
             (client.clone(), device.clone(), front.clone(), form.clone());
-        Box::new(move |axes| {
+        Box::new(move |axes, path| {
             front.expand(Expansion::new(
                 client.clone(),
                 device.clone(),
                 stored.clone(),
                 &form,
                 axes,
+                path,
             ))
         })
     }))

@@ -11,15 +11,22 @@ mod embeddings;
 mod files;
 mod flux;
 mod grouping;
+mod layer;
+mod live_files;
 mod loading;
 #[path = "../../examples/models/mod.rs"]
 pub mod models;
 mod numbered;
 mod products;
 mod quantized;
+mod schemes;
+mod shards;
 mod sizes;
 mod spill;
 mod support;
+mod ties;
+mod unused;
+mod work_stealing;
 
 use burn_flex::{Flex, FlexDevice};
 use burn_offload::{

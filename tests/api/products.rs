@@ -113,3 +113,24 @@ fn a_backend_without_fusion_gets_its_own_linear() {
         assert!(!is_kept_apart(twins, [1, INPUTS], Linear::forward, Linear::forward));
     }
 }
+
+#[test]
+fn a_product_of_two_activations_with_a_vector_is_not_fused() {
+    fn with_itself<B: Backend>(_: &Linear<B>, x: Tensor<B, 2>) -> Tensor<B, 2> {
+        x.clone().matmul(Tensor::cat(vec![x.clone(), x], 0).transpose() * 0.01)
+    }
+    fn with_a_column<B: Backend>(_: &Linear<B>, x: Tensor<B, 2>) -> Tensor<B, 2> {
+        x.clone().matmul(x.mean_dim(0).transpose())
+    }
+    fn weight_gradient<B: Backend>(_: &Linear<B>, x: Tensor<B, 2>) -> Tensor<B, 2> {
+        let [x, grad] = [x.clone(), x.mean_dim(1)].map(|it| it.into_primitive().tensor());
+        Tensor::from_primitive(TensorPrimitive::Float(B::linear_weight_backward(x, grad)))
+    }
+
+    let (models, reference) = layers(FUSING, LinearLayout::Row);
+    let twins = (&models[0], &reference);
+    assert!(is_kept_apart(twins, [1, 8], with_itself, with_itself));
+    assert!(!is_kept_apart(twins, [2, 8], with_itself, with_itself));
+    assert!(is_kept_apart(twins, [2, 8], with_a_column, with_a_column));
+    assert!(is_kept_apart(twins, [2, 8], weight_gradient, weight_gradient));
+}

@@ -5,6 +5,7 @@ use burn_backend::{
 };
 
 use crate::OffloadBackend;
+use crate::transport::failures;
 
 impl<B: Backend> BoolTensorOps<Self> for OffloadBackend<B> {
     forward! { Never:
@@ -49,7 +50,8 @@ impl<B: Backend> BoolTensorOps<Self> for OffloadBackend<B> {
     fn bool_into_data(
         tensor: BoolTensor<B>,
     ) -> impl Future<Output = Result<TensorData, ExecutionError>> + Send {
-        B::bool_into_data(tensor)
+        let (device, read) = (B::bool_device(&tensor), B::bool_into_data(tensor));
+        async move { failures::vouch(&device, read.await) }
     }
 
     fn bool_device(tensor: &BoolTensor<B>) -> B::Device {

@@ -5,8 +5,9 @@ use burn_backend::{
     Slice, TensorData, TensorMetadata,
 };
 
-use crate::backend::{Lazy, Repr, capture, lookup, product};
+use crate::backend::{Lazy, Repr, capture, lookup, product, with_floats};
 use crate::runtime::View;
+use crate::transport::failures;
 use crate::{Aliasing, OffloadBackend, OffloadTensor};
 
 impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
@@ -144,13 +145,14 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
         tensor: OffloadTensor<B>,
     ) -> impl Future<Output = Result<TensorData, ExecutionError>> + Send {
         // Called here and not inside the future, so that the read joins this thread's stream.
+        let device = tensor.device();
         let read = match tensor.0 {
             Repr::Resident(resident) => Ok(B::float_into_data(resident.inner)),
             Repr::Lazy(lazy) => Err(lazy),
         };
         async move {
             match read {
-                Ok(from_device) => from_device.await,
+                Ok(from_device) => failures::vouch(&device, from_device.await),
                 Err(on_host) => on_host.to_data(),
             }
         }
@@ -192,9 +194,7 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
         }
         // Between types of one size, a backend may only relabel the memory.
         let aliasing = if from.size() == to.size() { Aliasing::Possible } else { Aliasing::Never };
-        OffloadTensor::from_inner(Self::with_inner([tensor], aliasing, |[it]| {
-            B::float_cast(it, dtype)
-        }))
+        OffloadTensor::from_inner(with_floats([tensor], aliasing, |[it]| B::float_cast(it, dtype)))
     }
 
     fn float_select(
@@ -206,7 +206,7 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
         if dim == 0 {
             return lookup::rows(tensor, indices, select);
         }
-        OffloadTensor::from_inner(Self::with_inner([tensor], Aliasing::Never, |[it]| {
+        OffloadTensor::from_inner(with_floats([tensor], Aliasing::Never, |[it]| {
             select(it, indices)
         }))
     }

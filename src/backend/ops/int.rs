@@ -8,6 +8,7 @@ use burn_backend::{
 };
 
 use crate::OffloadBackend;
+use crate::transport::failures;
 
 impl<B: Backend> IntTensorOps<Self> for OffloadBackend<B> {
     forward! { Never:
@@ -120,7 +121,8 @@ impl<B: Backend> IntTensorOps<Self> for OffloadBackend<B> {
     fn int_into_data(
         tensor: IntTensor<B>,
     ) -> impl Future<Output = Result<TensorData, ExecutionError>> + Send {
-        B::int_into_data(tensor)
+        let (device, read) = (B::int_device(&tensor), B::int_into_data(tensor));
+        async move { failures::vouch(&device, read.await) }
     }
 
     fn int_device(tensor: &IntTensor<B>) -> B::Device {

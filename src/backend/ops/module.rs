@@ -12,7 +12,6 @@ use crate::{Aliasing, OffloadBackend, OffloadTensor};
 impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
     forward! { Never:
         embedding_backward(weights: Float, output_grad: Float, indices: Int) -> Float;
-        linear_weight_backward(x: Float, output_grad: Float) -> Float;
         conv1d(x: Float, weight: Float, bias: MaybeFloat, options: [ConvOptions<1>]) -> Float;
         conv1d_x_backward(
             x: Float, weight: Float, output_grad: Float, options: [ConvOptions<1>]
@@ -140,6 +139,13 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         product::linear_x_backward(weight, output_grad)
     }
 
+    fn linear_weight_backward(
+        x: OffloadTensor<B>,
+        output_grad: OffloadTensor<B>,
+    ) -> OffloadTensor<B> {
+        product::linear_weight_backward(x, output_grad)
+    }
+
     fn embedding(weights: OffloadTensor<B>, indices: IntTensor<B>) -> OffloadTensor<B> {
         lookup::rows(weights, indices, B::embedding)
     }
@@ -153,7 +159,7 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         output_grad: OffloadTensor<B>,
         options: DeformConvOptions<2>,
     ) -> DeformConv2dBackward<Self> {
-        let mut loan = Loan::of(
+        let loan = Loan::of(
             [&x, &offset, &weight]
                 .into_iter()
                 .chain(&mask)
@@ -162,15 +168,17 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
                 .map(Operand::Float),
             Aliasing::Possible,
         );
-        let inner = B::deform_conv2d_backward(
-            loan.take(x),
-            loan.take(offset),
-            loan.take(weight),
-            mask.map(|it| loan.take(it)),
-            bias.map(|it| loan.take(it)),
-            loan.take(output_grad),
-            options,
-        );
+        let inner = loan.run(|loan| {
+            B::deform_conv2d_backward(
+                loan.take(x),
+                loan.take(offset),
+                loan.take(weight),
+                mask.map(|it| loan.take(it)),
+                bias.map(|it| loan.take(it)),
+                loan.take(output_grad),
+                options,
+            )
+        });
         DeformConv2dBackward::new(
             OffloadTensor::from_inner(inner.x_grad),
             OffloadTensor::from_inner(inner.offset_grad),
@@ -188,15 +196,17 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         dilation: usize,
         ceil_mode: bool,
     ) -> MaxPool1dWithIndices<Self> {
-        let mut loan = Loan::of([&x].into_iter().map(Operand::Float), Aliasing::Possible);
-        let inner = B::max_pool1d_with_indices(
-            loan.take(x),
-            kernel_size,
-            stride,
-            padding,
-            dilation,
-            ceil_mode,
-        );
+        let loan = Loan::of([&x].into_iter().map(Operand::Float), Aliasing::Possible);
+        let inner = loan.run(|loan| {
+            B::max_pool1d_with_indices(
+                loan.take(x),
+                kernel_size,
+                stride,
+                padding,
+                dilation,
+                ceil_mode,
+            )
+        });
         MaxPool1dWithIndices::new(OffloadTensor::from_inner(inner.output), inner.indices)
     }
 
@@ -210,18 +220,19 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         output_grad: OffloadTensor<B>,
         indices: IntTensor<B>,
     ) -> MaxPool1dBackward<Self> {
-        let mut loan =
-            Loan::of([&x, &output_grad].into_iter().map(Operand::Float), Aliasing::Possible);
-        let inner = B::max_pool1d_with_indices_backward(
-            loan.take(x),
-            kernel_size,
-            stride,
-            padding,
-            dilation,
-            ceil_mode,
-            loan.take(output_grad),
-            indices,
-        );
+        let loan = Loan::of([&x, &output_grad].into_iter().map(Operand::Float), Aliasing::Possible);
+        let inner = loan.run(|loan| {
+            B::max_pool1d_with_indices_backward(
+                loan.take(x),
+                kernel_size,
+                stride,
+                padding,
+                dilation,
+                ceil_mode,
+                loan.take(output_grad),
+                indices,
+            )
+        });
         MaxPool1dBackward::new(OffloadTensor::from_inner(inner.x_grad))
     }
 
@@ -233,15 +244,17 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         dilation: [usize; 2],
         ceil_mode: bool,
     ) -> MaxPool2dWithIndices<Self> {
-        let mut loan = Loan::of([&x].into_iter().map(Operand::Float), Aliasing::Possible);
-        let inner = B::max_pool2d_with_indices(
-            loan.take(x),
-            kernel_size,
-            stride,
-            padding,
-            dilation,
-            ceil_mode,
-        );
+        let loan = Loan::of([&x].into_iter().map(Operand::Float), Aliasing::Possible);
+        let inner = loan.run(|loan| {
+            B::max_pool2d_with_indices(
+                loan.take(x),
+                kernel_size,
+                stride,
+                padding,
+                dilation,
+                ceil_mode,
+            )
+        });
         MaxPool2dWithIndices::new(OffloadTensor::from_inner(inner.output), inner.indices)
     }
 
@@ -255,18 +268,19 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         output_grad: OffloadTensor<B>,
         indices: IntTensor<B>,
     ) -> MaxPool2dBackward<Self> {
-        let mut loan =
-            Loan::of([&x, &output_grad].into_iter().map(Operand::Float), Aliasing::Possible);
-        let inner = B::max_pool2d_with_indices_backward(
-            loan.take(x),
-            kernel_size,
-            stride,
-            padding,
-            dilation,
-            ceil_mode,
-            loan.take(output_grad),
-            indices,
-        );
+        let loan = Loan::of([&x, &output_grad].into_iter().map(Operand::Float), Aliasing::Possible);
+        let inner = loan.run(|loan| {
+            B::max_pool2d_with_indices_backward(
+                loan.take(x),
+                kernel_size,
+                stride,
+                padding,
+                dilation,
+                ceil_mode,
+                loan.take(output_grad),
+                indices,
+            )
+        });
         MaxPool2dBackward::new(OffloadTensor::from_inner(inner.x_grad))
     }
 }

@@ -2,11 +2,14 @@ use burn_backend::ops::QTensorOps;
 use burn_backend::quantization::{QuantScheme, QuantizationParametersPrimitive};
 use burn_backend::{
     Backend, BoolDType, ExecutionError, FloatDType, IntDType, Scalar, Shape, Slice, TensorData,
-    TensorMetadata,
+    TensorMetadata, TensorPrimitive,
 };
 
-use crate::backend::{Lazy, Loan, Operand, QuantizedRepr, QuantizedResident, capture};
+use crate::backend::{
+    Lazy, Loan, Operand, QuantizedRepr, QuantizedResident, capture, product, with_floats,
+};
 use crate::runtime::View;
+use crate::transport::failures;
 use crate::{Aliasing, OffloadBackend, OffloadQuantizedTensor, OffloadTensor};
 
 impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
@@ -22,7 +25,6 @@ impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
         q_mul_scalar(lhs: Quant, rhs: Scalar) -> FloatOrQuant;
         q_div(lhs: Quant, rhs: Quant) -> FloatOrQuant;
         q_div_scalar(lhs: Quant, rhs: Scalar) -> FloatOrQuant;
-        q_matmul(lhs: FloatOrQuant, rhs: FloatOrQuant) -> FloatOrQuant;
         q_neg(tensor: Quant) -> FloatOrQuant;
         q_recip(tensor: Quant) -> FloatOrQuant;
         q_sum(tensor: Quant) -> FloatOrQuant;
@@ -90,7 +92,7 @@ impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
         scheme: &QuantScheme,
         qparams: QuantizationParametersPrimitive<Self>,
     ) -> OffloadQuantizedTensor<B> {
-        Self::with_inner([tensor, qparams.scales], Aliasing::Possible, |[tensor, scales]| {
+        with_floats([tensor, qparams.scales], Aliasing::Possible, |[tensor, scales]| {
             OffloadQuantizedTensor::from_inner(B::quantize(
                 tensor,
                 scheme,
@@ -99,10 +101,15 @@ impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
         })
     }
 
+    fn q_matmul(lhs: TensorPrimitive<Self>, rhs: TensorPrimitive<Self>) -> TensorPrimitive<Self> {
+        product::q_matmul(lhs, rhs)
+    }
+
     fn dequantize(tensor: OffloadQuantizedTensor<B>, dtype: FloatDType) -> OffloadTensor<B> {
         let origin = tensor.as_lazy().map(Lazy::origin);
-        let mut loan = Loan::of([Operand::Quantized(&tensor)].into_iter(), Aliasing::Never);
-        let floats = OffloadTensor::from_inner(B::dequantize(loan.take_quantized(tensor), dtype));
+        let loan = Loan::of([Operand::Quantized(&tensor)].into_iter(), Aliasing::Never);
+        let floats = loan.run(|loan| B::dequantize(loan.take_quantized(tensor), dtype));
+        let floats = OffloadTensor::from_inner(floats);
         origin.into_iter().fold(floats, OffloadTensor::with_origin)
     }
 
@@ -113,13 +120,14 @@ impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
     fn q_into_data(
         tensor: OffloadQuantizedTensor<B>,
     ) -> impl Future<Output = Result<TensorData, ExecutionError>> + Send {
+        let device = Self::q_device(&tensor);
         let read = match tensor.as_lazy().filter(|lazy| lazy.views.is_empty()) {
             Some(lazy) => Err(lazy.clone()),
             None => Ok(B::q_into_data(tensor.into_inner())),
         };
         async move {
             match read {
-                Ok(from_device) => from_device.await,
+                Ok(from_device) => failures::vouch(&device, from_device.await),
                 Err(on_host) => on_host.to_data(),
             }
         }

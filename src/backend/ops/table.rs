@@ -10,9 +10,9 @@ macro_rules! forward {
     ($aliasing:ident: $($name:ident($($argument:ident: $kind:tt),*) -> $output:tt;)*) => {$(
         fn $name($($argument: kind!($kind)),*) -> kind!($output) {
             let operands = std::iter::empty()$(.chain(operands_in!($argument: $kind)))*;
-            #[allow(unused_mut, unused_variables, reason = "some ops have no float operand")]
-            let mut loan = $crate::backend::Loan::<B>::of(operands, $crate::Aliasing::$aliasing);
-            wrap!(B::$name($(unwrap!(loan, $argument: $kind)),*) => $output)
+            let loan = $crate::backend::Loan::<B>::of(operands, $crate::Aliasing::$aliasing);
+            // Some ops have no float operand, and so no use for the loan.
+            wrap!(loan.run(|_loan| B::$name($(unwrap!(_loan, $argument: $kind)),*)) => $output)
         }
     )*};
 }
@@ -40,7 +40,6 @@ macro_rules! operands_in {
     ($value:ident: MaybeFloat) => { $value.iter().map($crate::backend::Operand::Float) };
     ($value:ident: Quant) => { Some($crate::backend::Operand::Quantized(&$value)) };
     ($value:ident: Quants) => { $value.iter().map($crate::backend::Operand::Quantized) };
-    ($value:ident: FloatOrQuant) => { Some($crate::backend::Operand::of(&$value)) };
     ($value:ident: $other:tt) => { None };
 }
 
@@ -51,13 +50,6 @@ macro_rules! unwrap {
     ($loan:ident, $value:ident: MaybeFloat) => { $value.map(|it| $loan.take(it)) };
     ($loan:ident, $value:ident: Quant) => { $loan.take_quantized($value) };
     ($loan:ident, $value:ident: Quants) => { $value.into_iter().map(|it| $loan.take_quantized(it)).collect() };
-    ($loan:ident, $value:ident: FloatOrQuant) => {{
-        use burn_backend::TensorPrimitive::{Float, QFloat};
-        match $value {
-            Float(float) => Float($loan.take(float)),
-            QFloat(quantized) => QFloat($loan.take_quantized(quantized)),
-        }
-    }};
     ($loan:ident, $value:ident: $other:tt) => { $value };
 }
 

@@ -3,6 +3,7 @@ use burn_backend::{Backend, ExecutionError};
 
 use crate::OffloadBackend;
 use crate::backend::Repr;
+use crate::transport::failures;
 
 impl<B: Backend> TransactionOps<Self> for OffloadBackend<B> {
     fn tr_execute(
@@ -15,14 +16,21 @@ impl<B: Backend> TransactionOps<Self> for OffloadBackend<B> {
                 Repr::Lazy(lazy) => on_host.push((position, lazy)),
             }
         }
+        let quantized: Vec<_> =
+            transaction.read_qfloats.into_iter().map(|it| it.into_inner()).collect();
+        let mut devices: Vec<_> = on_device.iter().map(B::float_device).collect();
+        devices.extend(quantized.iter().map(B::q_device));
+        devices.extend(transaction.read_ints.iter().map(B::int_device));
+        devices.extend(transaction.read_bools.iter().map(B::bool_device));
         let read = B::tr_execute(TransactionPrimitive::new(
             on_device,
-            transaction.read_qfloats.into_iter().map(|tensor| tensor.into_inner()).collect(),
+            quantized,
             transaction.read_ints,
             transaction.read_bools,
         ));
         async move {
-            let mut data = read.await?;
+            let vouch = |read, device| failures::vouch(device, read);
+            let mut data = devices.iter().fold(read.await, vouch)?;
             for (position, lazy) in on_host {
                 data.read_floats.insert(position, lazy.to_data()?);
             }

@@ -3,20 +3,24 @@
 //! Those formats' own crates want the whole file mapped, and do not say which tensor is at fault.
 
 use std::collections::BTreeMap;
+use std::fmt;
+use std::marker::PhantomData;
 use std::path::Path;
 use std::sync::Arc;
 
 use burn_backend::{BoolStore, DType};
-use serde::Deserialize;
+use serde::de::{self, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 use super::{Element, StoredTensor};
 use crate::Error;
 use crate::storage::file::SourceFile;
 
 /// Both formats set about this limit.
-pub(super) const LARGEST_HEADER: u64 = 100 << 20;
-pub(super) const LFS_POINTER: &[u8] = b"version https://git-lfs";
-pub(super) const LFS_REMEDY: &str = "it is a Git LFS pointer and not the file; run `git lfs pull`";
+const LARGEST_HEADER: u64 = 100 << 20;
+const LFS_POINTER: &[u8] = b"version https://git-lfs";
+const LFS_REMEDY: &str = "it is a Git LFS pointer and not the file; run `git lfs pull`";
 const BURNPACK_MAGIC: &[u8] = b"NRUB";
 const BURNPACK_ALIGNMENT: u64 = 256;
 
@@ -27,15 +31,63 @@ struct Entry<T> {
     data_offsets: (u64, u64),
 }
 
+/// A map that refuses a name that comes twice, of which serde's own would keep the last.
+struct Unique<T>(BTreeMap<String, T>);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Unique<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Entries<T>(PhantomData<T>);
+
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Entries<T> {
+            type Value = Unique<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a map of tensors")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Unique<T>, A::Error> {
+                let mut entries = BTreeMap::new();
+                while let Some((name, value)) = map.next_entry::<String, T>()? {
+                    if entries.insert(name.clone(), value).is_some() {
+                        return Err(de::Error::custom(format_args!("`{name}` is in it twice")));
+                    }
+                }
+                Ok(Unique(entries))
+            }
+        }
+
+        deserializer.deserialize_map(Entries(PhantomData))
+    }
+}
+
 struct Header {
     entries: BTreeMap<String, Entry<Result<Element, String>>>,
+    metadata: BTreeMap<String, Value>,
     data_start: u64,
 }
 
-pub(super) fn read(path: &Path) -> Result<Vec<StoredTensor>, Error> {
+pub(super) struct Contents {
+    pub tensors: Vec<StoredTensor>,
+    pub metadata: BTreeMap<String, Value>,
+}
+
+pub(super) fn read(path: &Path) -> Result<Contents, Error> {
     let file = SourceFile::open(path).map_err(|error| Error::checkpoint(path, error))?;
-    let tensors = parse(&file).and_then(|header| header.place_in(&Arc::new(file)));
-    tensors.map_err(|cause| Error::checkpoint(path, cause))
+    let contents = parse(&file).and_then(|header| header.place_in(&file));
+    contents.map_err(|cause| Error::checkpoint(path, cause))
+}
+
+/// Reads an index or a config.
+pub(super) fn read_text(path: &Path) -> Result<String, String> {
+    let metadata = path.metadata().map_err(|error| error.to_string())?;
+    if !metadata.is_file() || metadata.len() > LARGEST_HEADER {
+        return Err("it is too large for an index or a config, or is not a regular file".into());
+    }
+    let bytes = std::fs::read(path).map_err(|error| error.to_string())?;
+    if bytes.starts_with(LFS_POINTER) {
+        return Err(LFS_REMEDY.to_owned());
+    }
+    crate::text::decode(bytes).ok_or_else(|| "it is not text".to_owned())
 }
 
 fn parse(file: &SourceFile) -> Result<Header, String> {
@@ -76,16 +128,19 @@ fn bytes_at(file: &SourceFile, offset: u64, len: u64) -> Result<Vec<u8>, String>
 }
 
 fn safetensors(file: &SourceFile, len: u64) -> Result<Header, String> {
-    let mut values: BTreeMap<String, serde_json::Value> =
-        serde_json::from_slice(&bytes_at(file, 8, len)?)
-            .map_err(|error| format!("its header is damaged: {error}"))?;
-    values.remove("__metadata__");
+    let Unique::<Value>(mut values) = serde_json::from_slice(&bytes_at(file, 8, len)?)
+        .map_err(|error| format!("its header is damaged: {error}"))?;
+    let metadata = match values.remove("__metadata__") {
+        Some(Value::Object(entries)) => entries.into_iter().collect(),
+        _ => BTreeMap::new(),
+    };
     let entry = |(name, value)| match serde_json::from_value::<Entry<String>>(value) {
         Ok(entry) => Ok((name, entry.with_dtype(Element::named))),
         Err(error) => Err(format!("its header is damaged at `{name}`: {error}")),
     };
     Ok(Header {
         entries: values.into_iter().map(entry).collect::<Result<_, _>>()?,
+        metadata,
         data_start: 8 + len,
     })
 }
@@ -94,7 +149,7 @@ fn burnpack(file: &SourceFile, len: u64) -> Result<Header, String> {
     const METADATA_START: u64 = 10;
     #[derive(Deserialize)]
     struct Metadata {
-        tensors: BTreeMap<String, Entry<DType>>,
+        tensors: Unique<Entry<DType>>,
     }
 
     let metadata: Metadata = ciborium::from_reader(&bytes_at(file, METADATA_START, len)?[..])
@@ -104,9 +159,9 @@ fn burnpack(file: &SourceFile, len: u64) -> Result<Header, String> {
         dtype => Ok(Element::Burn(dtype)),
     };
     let entries =
-        metadata.tensors.into_iter().map(|(name, entry)| (name, entry.with_dtype(usable)));
+        metadata.tensors.0.into_iter().map(|(name, entry)| (name, entry.with_dtype(usable)));
     let data_start = (METADATA_START + len).next_multiple_of(BURNPACK_ALIGNMENT);
-    Ok(Header { entries: entries.collect(), data_start })
+    Ok(Header { entries: entries.collect(), metadata: BTreeMap::new(), data_start })
 }
 
 impl<T> Entry<T> {
@@ -116,7 +171,7 @@ impl<T> Entry<T> {
 }
 
 impl Header {
-    fn place_in(self, file: &Arc<SourceFile>) -> Result<Vec<StoredTensor>, String> {
+    fn place_in(self, file: &Arc<SourceFile>) -> Result<Contents, String> {
         let mut entries: Vec<_> = self.entries.into_iter().collect();
         entries.sort_by_key(|(_, entry)| entry.data_offsets);
         let data_len = file.len().saturating_sub(self.data_start);
@@ -158,7 +213,7 @@ impl Header {
         let tensors = entries.into_iter().map(place).collect::<Result<_, _>>()?;
         // Bytes that have crept into the file would shift every tensor after them.
         match data_len - taken_to {
-            0 => Ok(tensors),
+            0 => Ok(Contents { tensors, metadata: self.metadata }),
             extra => Err(format!(
                 "it has {extra} bytes more than its header accounts for; it is damaged"
             )),

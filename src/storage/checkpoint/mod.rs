@@ -1,22 +1,31 @@
 //! Checkpoints whose tensors are read from their own files.
 
+mod audit;
 mod element;
+mod folder;
 mod header;
+pub(crate) mod names;
+mod quantization;
 mod scales;
 mod shards;
 mod tensor;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use regex::Regex;
 
+pub(crate) use audit::{Audit, Taken, refusal};
 pub(crate) use element::Element;
-pub(crate) use scales::Companions;
+pub(crate) use quantization::DECLARATION;
+pub(crate) use scales::{Keyed, Scales};
 pub(crate) use tensor::StoredTensor;
 
 use crate::Error;
+use quantization::Quantization;
+use shards::Shards;
 
 /// Safetensors or burnpack files that weights stream from, with no copy on disk and none in
 /// memory beyond the host budget. Pass it to [`Offload::load`](crate::Offload::load).
@@ -34,18 +43,50 @@ use crate::Error;
 #[derive(Clone)]
 pub struct Checkpoint {
     path: PathBuf,
+    files: Vec<PathBuf>,
+    /// By key, which is a tensor's name after any remapping.
     pub(crate) tensors: HashMap<String, StoredTensor>,
+    pub(crate) absent: BTreeMap<String, Absent>,
+    pub(crate) quantization: Arc<Quantization>,
     pub(crate) has_pytorch_layout: bool,
+}
+
+/// A tensor that the index lists and no shard holds.
+#[derive(Clone)]
+pub(crate) struct Absent {
+    name: String,
+    shard: String,
+}
+
+impl fmt::Display for Absent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, shard } = self;
+        write!(f, "the index puts `{name}` in `{shard}`, which is missing or has no such tensor")
+    }
 }
 
 impl Checkpoint {
     /// Opens a safetensors or burnpack file, the JSON index of a sharded checkpoint, or a folder
-    /// that holds one of these. It reads and checks the headers only.
+    /// that holds one of these. It reads and checks the headers, and what a config beside them
+    /// says of their quantization.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref().to_owned();
-        let tensors =
-            shards::open(&path)?.into_iter().map(|it| (it.name.to_string(), it)).collect();
-        Ok(Self { path, tensors, has_pytorch_layout: false })
+        let Shards { files, tensors, metadata, absent } = shards::open(&path)?;
+        let folder = if path.is_dir() { &path } else { path.parent().unwrap_or(&path) };
+        let quantization = Arc::new(Quantization::of(folder, &metadata));
+        let absent = absent.into_iter().map(|(name, shard)| (name.clone(), Absent { name, shard }));
+        let absent = absent.collect();
+        Ok(Self { path, files, tensors, absent, quantization, has_pytorch_layout: false })
+    }
+
+    /// The files that hold its tensors.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(PathBuf::as_path)
+    }
+
+    /// Its tensors' names after any remapping, in no order.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
     }
 
     /// Renames the tensors in which the regular expression `from` is found. `to` may refer to its
@@ -69,6 +110,8 @@ impl Checkpoint {
                 return Err(Error::checkpoint(self.path, cause));
             }
         }
+        let rename = |(key, it): (String, _)| (regex.replace_all(&key, to).into_owned(), it);
+        self.absent = self.absent.into_iter().map(rename).collect();
         Ok(self)
     }
 

@@ -27,17 +27,23 @@ pub(crate) struct StoredTensor {
 }
 
 impl StoredTensor {
-    /// A weight of as many elements, which is read as floats of `layout`. The error says what is
-    /// wrong with this tensor.
+    /// Whether it is in fp8 or i8, which stand for floats with the help of a scale.
+    pub fn is_coded(&self) -> bool {
+        self.element.as_ref().is_ok_and(|element| element.code().is_some())
+    }
+
+    /// A weight of as many elements, which is read as floats of `layout`. `blocks` are the sizes
+    /// that the checkpoint declares for scales. The error says what is wrong with this tensor.
     pub fn as_weight(
         &self,
         layout: Layout,
         scale: Option<&Self>,
+        blocks: &[[usize; 2]],
         host: &Host,
     ) -> Result<HostWeight, String> {
         let element = self.element.clone()?;
         match (element, element.code()) {
-            (_, Some(code)) => self.as_cast(layout, code, scale, host),
+            (_, Some(code)) => self.as_cast(layout, code, scale, blocks, host),
             (Element::Burn(dtype), _) if dtype.is_float() => Ok(HostWeight::new(
                 Form::plain(layout),
                 Rest::File(vec![self.extent(0, dtype, host)]),
@@ -51,13 +57,15 @@ impl StoredTensor {
         layout: Layout,
         code: Code,
         scale: Option<&Self>,
+        blocks: &[[usize; 2]],
         host: &Host,
     ) -> Result<HostWeight, String> {
         let (mut extents, mut grid) = (vec![self.extent(0, DType::U8, host)], None);
         if let Some(scale @ Self { name, shape, element, .. }) = scale {
             let dtype = element.iter().map(|it| it.of_same_size()).find(DType::is_float);
             let dtype = dtype.ok_or_else(|| format!("has a scale `{name}` that is no float"))?;
-            grid = Some(Grid::implied_by(&layout.shape, shape).ok_or_else(|| {
+            let declared = Grid::declared(&layout.shape, shape, blocks);
+            grid = Some(declared.or(Grid::implied_by(&layout.shape, shape)).ok_or_else(|| {
                 format!(
                     "has shape {}, which its scale `{name}` of {shape} does not fit",
                     self.shape
@@ -97,11 +105,32 @@ impl StoredTensor {
         Extent::new(self.name.clone(), place, dtype, host.reads.clone())
     }
 
+    pub(super) fn bytes(&self) -> Result<Vec<u8>, Error> {
+        self.bytes_from(0, self.len)
+    }
+
+    fn bytes_from(&self, start: u64, most: u64) -> Result<Vec<u8>, Error> {
+        let mut bytes = vec![0; most.min(self.len - start) as usize];
+        let read = self.file.read(self.offset + start, &mut bytes);
+        read.map(|()| bytes).map_err(|error| Error::checkpoint(&self.file.path, error))
+    }
+
+    pub(super) fn equals(&self, other: &Self) -> Result<bool, Error> {
+        const STEP: u64 = 1 << 20;
+        if (&self.shape, &self.element, self.len) != (&other.shape, &other.element, other.len) {
+            return Ok(false);
+        }
+        for start in (0..self.len).step_by(STEP as usize) {
+            if self.bytes_from(start, STEP)? != other.bytes_from(start, STEP)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// Its values as they are. `dtype` is its own.
     pub fn to_data(&self, shape: Shape, dtype: DType) -> Result<TensorData, Error> {
-        let mut bytes = vec![0; self.len as usize];
-        let read = self.file.read(self.offset, &mut bytes);
-        read.map_err(|error| Error::checkpoint(&self.file.path, error))?;
+        let bytes = self.bytes()?;
         if dtype.is_bool() {
             return Ok(TensorData::new(bytes.into_iter().map(|byte| byte != 0).collect(), shape));
         }

@@ -47,6 +47,22 @@ impl Grid {
             .then(|| Self::new(shape, usual.height / rows, usual.width / columns))
     }
 
+    /// The grid in one of `blocks` for which scales have the shape `counts`.
+    pub fn declared(shape: &Shape, counts: &[usize], blocks: &[[usize; 2]]) -> Option<Self> {
+        let mut grids = blocks.iter().map(|&[height, width]| Self::new(shape, height, width));
+        grids.find(|grid| counts == [grid.rows(), grid.columns()])
+    }
+
+    /// Whether scales of the shape `counts` are in blocks, but in none of `blocks`.
+    pub fn contradicts(shape: &Shape, counts: &[usize], blocks: &[[usize; 2]]) -> bool {
+        if blocks.is_empty() || shape.num_elements() == 0 {
+            return false;
+        }
+        let needs_no_size = |it: Self| it.len() == 1 || (it.block_height, it.columns()) == (1, 1);
+        Self::declared(shape, counts, blocks).is_none()
+            && !Self::implied_by(shape, counts).is_some_and(needs_no_size)
+    }
+
     pub fn rows(self) -> usize {
         self.height.div_ceil(self.block_height)
     }

@@ -17,7 +17,7 @@ use crate::tests::models::{Stack, StackConfig};
 use crate::tests::rig::Rig;
 use crate::tests::soak::soak;
 use crate::tests::{budget, wave};
-use crate::{MemorySize, Offload, OffloadBackend};
+use crate::{MemorySize, ModelOptions, Offload, OffloadBackend, StorageFormat};
 
 /// The driver hands memory out in large pieces.
 const SLACK: u64 = 80 * MIB;
@@ -27,6 +27,7 @@ fused_and_unfused!(
     it_does_after_a_panic_inside_an_op,
     short_lived_threads_leave_no_pools_behind,
     nothing_grows_in_a_soak,
+    an_expansion_that_finds_the_card_full_is_an_error,
 );
 
 fn used<B: Backend>(offload: &Offload<B>) -> u64 {
@@ -78,6 +79,29 @@ fn it_does_after_a_panic_inside_an_op<B: Backend<Device = CudaDevice>>() {
         let later = stumble_and_release();
         assert!(later <= first + SLACK, "{later} after {first}");
     }
+}
+
+fn an_expansion_that_finds_the_card_full_is_an_error<B: Backend<Device = CudaDevice>>() {
+    let offload = Offload::<B>::new(&DEVICE, budget(2048 * MIB)).unwrap();
+    let loader = offload.with_options(ModelOptions::new().with_storage(StorageFormat::Fp8E4m3));
+    let weight = burn::module::Param::from_tensor(Tensor::<_, 2>::full([16_384; 2], 0.5, &DEVICE));
+    let model = loader.apply([weight]).unwrap();
+    let corner = || (model[0].val().narrow(0, 0, 1) * 2.0).narrow(1, 0, 1).try_into_data();
+    let expected = TensorData::from([[1.0f32]]);
+    assert_eq!(corner().unwrap(), expected);
+
+    offload.runtime.free_pool();
+    let report = offload.report();
+    let free = report.device_total_bytes.unwrap() - report.device_used_bytes.unwrap();
+    let stream = cudarc::driver::CudaContext::new(0).unwrap().new_stream().unwrap();
+    let ballast = stream.alloc_zeros::<u8>((free - 400 * MIB) as usize).unwrap();
+    let error = corner().unwrap_err().to_string();
+    assert!(error.contains("expanding `0`") && error.contains("out of memory"), "{error}");
+
+    drop(ballast);
+    stream.synchronize().unwrap();
+    offload.release();
+    assert_eq!(corner().unwrap(), expected);
 }
 
 fn short_lived_threads_leave_no_pools_behind<B: Backend<Device = CudaDevice>>() {

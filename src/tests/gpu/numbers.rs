@@ -126,6 +126,15 @@ fn one_row_gives_the_numbers_of_the_cpu<B: Backend<Device = CudaDevice>>() {
         found.assert_approx_eq::<f32>(&expected, Tolerance::absolute(TOLERANCE));
     }
 
+    // Neither operand is a weight here, as in `q · kᵀ` while decoding.
+    fn scores<B: Backend>() -> TensorData {
+        (wave::<B, 2>([1, 576], 0).matmul(wave([576, 576], 1).transpose()) / 576.0).into_data()
+    }
+    for _ in 0..4 {
+        let found = scores::<crate::OffloadBackend<B>>();
+        found.assert_approx_eq::<f32>(&scores::<Flex>(), Tolerance::absolute(TOLERANCE));
+    }
+
     // The backward pass transposes a row-major weight.
     let config = config.with_layout(LinearLayout::Row);
     let reference = config.init::<Flex>(&FlexDevice);

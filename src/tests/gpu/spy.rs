@@ -64,6 +64,10 @@ impl<B: Backend> Transport<B> for Spy<B> {
         self.real.copies_in_place()
     }
 
+    fn may_compute_on_host(&self) -> bool {
+        self.real.may_compute_on_host()
+    }
+
     fn lookup_cost(&self, bytes: u64) -> u64 {
         self.real.lookup_cost(bytes)
     }

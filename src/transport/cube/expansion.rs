@@ -1,5 +1,7 @@
 //! Launches the kernel that turns a packed weight into an ordinary tensor.
 
+use std::sync::Arc;
+
 use burn_backend::{DType, Shape};
 use burn_cubecl::CubeRuntime;
 use burn_cubecl::tensor::CubeTensor;
@@ -7,6 +9,7 @@ use burn_std::Metadata;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
+use super::allocation::allocate;
 use super::kernel::{
     Cut, GeometryLaunch, Input, Lie, Recipe, Scales, SectionsLaunch, VECTOR_BYTES, expand,
 };
@@ -22,6 +25,7 @@ pub(in crate::transport) struct Expansion<R: CubeRuntime> {
     codec: Codec,
     layout: Layout,
     axes: Axes,
+    path: Arc<str>,
 }
 
 impl<R: CubeRuntime> Expansion<R> {
@@ -32,6 +36,7 @@ impl<R: CubeRuntime> Expansion<R> {
         stored: Handle,
         form: &Form,
         axes: &Axes,
+        path: &Arc<str>,
     ) -> Self {
         let words = Metadata::new([form.len() / 4], [1]);
         Self {
@@ -39,6 +44,7 @@ impl<R: CubeRuntime> Expansion<R> {
             codec: form.codec().expect("only a packed weight is expanded"),
             layout: form.layout.clone(),
             axes: axes.clone(),
+            path: path.clone(),
         }
     }
 
@@ -57,7 +63,9 @@ impl<R: CubeRuntime> Expansion<R> {
         let over = |handle, metadata, dtype| {
             CubeTensor::new(stored.client.clone(), handle, metadata, stored.device.clone(), dtype)
         };
-        let output = stored.client.empty(vectors * VECTOR_BYTES);
+        let path = self.path.clone();
+        let purpose = move || format!("expanding `{path}`");
+        let output = allocate(&stored.client, &stored.device, vectors * VECTOR_BYTES, purpose);
         let words = Metadata::new([vectors * VECTOR_BYTES / 4], [1]);
         let cube = CubeDim::new_1d(UNITS_IN_A_CUBE);
         expand::launch(

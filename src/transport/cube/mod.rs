@@ -1,5 +1,6 @@
 //! What the transports for CubeCL's runtimes share: making tensors, and expanding packed weights.
 
+mod allocation;
 mod expansion;
 mod front;
 mod kernel;

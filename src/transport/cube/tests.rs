@@ -80,6 +80,7 @@ fn check<R: CubeRuntime>() {
                     stored,
                     &form,
                     &Axes::default(),
+                    &"a weight".into(),
                 );
                 let padded = client.read_one(expansion.launch().handle).unwrap();
                 let rows = padded[..layout.padded_bytes()].chunks(layout.pitch);

@@ -62,12 +62,12 @@ impl<B: Backend> Block<B> for CudaBlock {
         self.cuda.link.copy(self.clone(), parcel)
     }
 
-    fn tensor(&self, offset: u64, form: &Form, axes: &Axes) -> TensorPrimitive<B> {
+    fn tensor(&self, offset: u64, form: &Form, axes: &Axes, path: &Arc<str>) -> TensorPrimitive<B> {
         let Cuda { client, device, front, .. } = &self.cuda;
         let (client, device) = (client.clone(), device.clone());
         if form.codec().is_some() {
             let stored = self.view(offset, 0..form.len());
-            return front.expand(Expansion::new(client, device, stored, form, axes));
+            return front.expand(Expansion::new(client, device, stored, form, axes, path));
         }
         let (layout, values) = (&form.layout, &form.parts[0]);
         // With the permutation in the strides, Fusion sees the same ops as for a resident weight.

@@ -1,6 +1,7 @@
 //! The calls that go straight to the CUDA driver. CubeCL copies every upload through pageable
 //! memory, which is why weights bypass it.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
@@ -42,6 +43,7 @@ impl Link {
         if !unsafe { cudarc::nvrtc::sys::is_culib_present() } {
             return Err(Fault("NVRTC is missing; install the CUDA toolkit".to_owned()));
         }
+        check_headers(cubecl::cuda::install::cuda_path().as_deref())?;
         let (generation, _) = context.compute_capability()?;
         Ok(Self { stream: context.new_stream()?, context, generation })
     }
@@ -100,6 +102,19 @@ impl Link {
     }
 }
 
+/// CubeCL's kernels include these. Where it finds no toolkit, its thread panics at each launch and
+/// outputs are left unwritten.
+fn check_headers(toolkit: Option<&Path>) -> Result<(), Fault> {
+    const HEADERS: [&str; 4] = ["cuda_runtime.h", "cuda_fp16.h", "cuda_bf16.h", "mma.h"];
+    const REMEDY: &str = "install the CUDA toolkit, or set `CUDA_PATH` to its folder";
+    let absent = || Fault(format!("the CUDA headers were not found; {REMEDY}"));
+    let folder = toolkit.ok_or_else(absent)?.join("include");
+    match HEADERS.iter().find(|name| !folder.join(name).is_file()) {
+        Some(name) => Err(Fault(format!("{} has no {name}; {REMEDY}", folder.display()))),
+        None => Ok(()),
+    }
+}
+
 /// Both ends of a copy that may still be running.
 struct InFlight<T> {
     /// Absent once it is known to have ended.
@@ -138,5 +153,24 @@ impl Drop for Pinned {
         if let Err(error) = unpinned {
             tracing::warn!(%error, "could not unpin host memory");
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn missing_headers_are_named_with_the_remedy() {
+        let toolkit = tempfile::tempdir().unwrap();
+        let message = |toolkit| check_headers(toolkit).unwrap_err().to_string();
+        assert!(message(None).contains("`CUDA_PATH`"));
+        std::fs::create_dir(toolkit.path().join("include")).unwrap();
+        for name in ["cuda_runtime.h", "cuda_fp16.h", "cuda_bf16.h", "mma.h"] {
+            let message = message(Some(toolkit.path()));
+            assert!(message.contains(name) && message.contains("`CUDA_PATH`"), "{message}");
+            std::fs::write(toolkit.path().join("include").join(name), "").unwrap();
+        }
+        check_headers(Some(toolkit.path())).unwrap();
     }
 }

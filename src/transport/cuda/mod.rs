@@ -74,6 +74,10 @@ impl<B: Backend> Transport<B> for Cuda {
         true
     }
 
+    fn may_compute_on_host(&self) -> bool {
+        false
+    }
+
     fn lookup_cost(&self, bytes: u64) -> u64 {
         LOOKUP_WAIT_BYTES + LOOKUP_SLOWDOWN * bytes
     }

@@ -1,0 +1,92 @@
+//! Tensors that a model does not use are named.
+
+use burn::nn::LayerNormConfig;
+use burn::tensor::DType;
+use burn_offload::{Checkpoint, Error, ModelOptions, Report};
+use burn_store::{PyTorchToBurnAdapter, SafetensorsStore};
+
+use crate::files::{File, values};
+use crate::layer::{Layer, SHAPE, assert_names, folder_of, load, warnings_of};
+use crate::{CPU, Offloaded, offload};
+
+fn layer(prefix: &str) -> File {
+    let file = File::default().with(&format!("{prefix}fc.weight"), &values(0, &SHAPE, DType::F32));
+    file.with(&format!("{prefix}fc.bias"), &values(1, &SHAPE[..1], DType::F32))
+}
+
+fn store(file: &File) -> SafetensorsStore {
+    SafetensorsStore::from_bytes(Some(file.bytes())).with_from_adapter(PyTorchToBurnAdapter)
+}
+
+#[test]
+fn they_are_in_the_warning_the_table_and_the_json() {
+    let file = layer("").with("fc.lora_A.weight", &values(2, &[2, 48], DType::F32));
+    let file = file.with("rotary_emb.inv_freq", &values(3, &[4], DType::F32));
+    let file = file.with("h.0.attn.bias", &values(3, &[1, 1, 2, 2], DType::F32));
+    let files = [("model.safetensors", file.bytes())];
+    let loaded = load(&files, false, ModelOptions::new()).unwrap();
+    assert!(loaded.weight == values(0, &SHAPE, DType::F32));
+    for text in [&loaded.warnings, &loaded.report.to_string()] {
+        assert_names(text, &[" 2 of", "`fc.bias`, `fc.lora_A.weight`.", "allow_unused"]);
+    }
+    let json = serde_json::to_value(&loaded.report).unwrap();
+    assert_eq!(json["unused_tensor_count"], 2);
+    assert_eq!(
+        json["models"][0]["unused_tensors"],
+        serde_json::json!(["fc.bias", "fc.lora_A.weight"])
+    );
+
+    let some = load(&files, false, ModelOptions::new().allow_unused(r"\.lora_A$")).unwrap();
+    assert_eq!(some.report.models[0].unused_tensors, ["fc.bias"]);
+    let all = load(&files, false, ModelOptions::new().allow_unused("^fc$")).unwrap();
+    assert_eq!((all.report.unused_tensor_count, &*all.warnings), (0, ""));
+    let error = load(&files, false, ModelOptions::new().allow_unused("zeta")).unwrap_err();
+    assert!(matches!(error, Error::UnmatchedPattern { .. }), "{error}");
+}
+
+#[test]
+fn a_stores_are_named_too_but_not_those_that_its_adapter_renames() {
+    let offload = offload(1 << 20);
+    let (_model, warnings) =
+        warnings_of(|| offload.load(Layer::new(false), &mut store(&layer(""))).unwrap());
+    assert_names(&warnings, &["`fc.bias`"]);
+    let loader = offload.with_options(ModelOptions::new().allow_unused("bias"));
+    let _allowed = loader.load(Layer::new(false), &mut store(&layer(""))).unwrap();
+    let vector = values(0, &[4], DType::F32);
+    let file = File::default().with("weight", &vector).with("bias", &vector);
+    let _norm =
+        offload.load(LayerNormConfig::new(4).init::<Offloaded>(&CPU), &mut store(&file)).unwrap();
+    let counts: Vec<_> = offload.report().models.iter().map(|it| it.unused_tensors.len()).collect();
+    assert_eq!(counts, [1, 0, 0]);
+}
+
+#[test]
+fn json_from_before_these_fields_opens_and_default_options_are_written_as_they_were() {
+    let loaded =
+        load(&[("model.safetensors", layer("").bytes())], true, ModelOptions::new()).unwrap();
+    let mut json = serde_json::to_value(&loaded.report).unwrap();
+    json.as_object_mut().unwrap().remove("unused_tensor_count").unwrap();
+    json["models"][0].as_object_mut().unwrap().remove("unused_tensors").unwrap();
+    assert_eq!(serde_json::from_value::<Report>(json).unwrap().models, loaded.report.models);
+    assert!(!serde_json::to_string(&ModelOptions::new()).unwrap().contains("allow_unused"));
+}
+
+#[test]
+fn names_under_another_prefix_get_the_remapping_that_works() {
+    let file = layer("model.diffusion_model.").with("vae.fc.weight", &values(0, &[2], DType::F32));
+    let files = [("model.safetensors", file.bytes())];
+    let remapping = r#"`with_key_remapping(r"^model\.diffusion_model\.", "")`"#;
+    let error = load(&files, true, ModelOptions::new()).unwrap_err().to_string();
+    assert_names(&error, &["`model.diffusion_model.`", remapping]);
+    let error = offload(1 << 20).load(Layer::new(true), &mut store(&file)).unwrap_err();
+    assert_names(&error.to_string(), &[remapping]);
+
+    let folder = folder_of(&files);
+    let checkpoint = Checkpoint::open(&folder).unwrap().with_pytorch_layout();
+    let nested = offload(1 << 20).load([Layer::new(true)], &checkpoint).unwrap_err();
+    assert_names(&nested.to_string(), &[r#"(r"^model\.diffusion_model\.", "0.")"#]);
+    let checkpoint = checkpoint.with_key_remapping(r"^model\.diffusion_model\.", "").unwrap();
+    offload(1 << 20).load(Layer::new(true), &checkpoint).unwrap();
+    let bare = offload(1 << 20).load([Layer::new(true)], &checkpoint).unwrap_err();
+    assert_names(&bare.to_string(), &["without the prefix `0.`", r#"(r"^", "0.")"#]);
+}
