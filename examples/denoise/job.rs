@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 use burn::tensor::{DType, IntDType, set_default_dtypes};
-use burn_offload::{ModelOptions, Offload, OffloadBackend, OffloadConfig};
+use burn_offload::{Offload, OffloadBackend, OffloadConfig};
 use serde_json::json;
 
 use crate::Args;
@@ -51,7 +51,7 @@ impl Job {
         offload: &Offload<B>,
         device: &B::Device,
     ) -> Result<Flux<OffloadBackend<B>>> {
-        let options = ModelOptions::new().with_storage(self.args.storage.into());
+        let options = self.args.allow_unused.options().with_storage(self.args.storage.into());
         let loader = shared::with_progress_bar(offload.with_options(options))?;
         let model = self.pipeline.config.init(device);
         Ok(match &self.pipeline.checkpoint {

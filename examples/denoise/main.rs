@@ -15,7 +15,7 @@ use burn_offload::MemorySize;
 use clap::Parser;
 
 use job::Job;
-use shared::{Precision, Processor, Storage};
+use shared::{AllowUnused, Precision, Processor, Storage};
 
 /// Turns noise into the latents of an image with FLUX.1, whose weights stream through a budget.
 #[derive(Parser)]
@@ -53,6 +53,8 @@ struct Args {
     /// The format that weights rest and travel in
     #[arg(long, value_enum, default_value_t = Storage::Native)]
     storage: Storage,
+    #[command(flatten)]
+    allow_unused: AllowUnused,
     /// Where to compute
     #[arg(long, value_enum, default_value_t = Processor::Auto)]
     backend: Processor,

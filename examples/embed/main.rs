@@ -2,7 +2,7 @@
 
 #[path = "../shared/files.rs"]
 mod files;
-#[path = "../shared/hub.rs"]
+#[path = "../shared/hub/mod.rs"]
 mod hub;
 mod pixels;
 #[path = "../shared/mod.rs"]
@@ -64,7 +64,8 @@ impl Task for Args {
         let mut config = DinoVisionTransformerConfig::vits(None, None);
         // As transformers resizes the position table.
         config.positional_encoding_interpolate.align_corners = false;
-        let path = Files::open(&self.model)?.path("model.safetensors")?;
+        let files = Files::open(&self.model)?;
+        let path = files.consistently(|| files.path("model.safetensors"))?;
         let model = shared::with_progress_bar(offload.with_options(options))?
             .load_with(config.init::<OffloadBackend<B>>(device), |model| {
                 weights::fill(model, &path, self.compute.dtype.into())

@@ -37,6 +37,7 @@ pub fn fill<B: Backend, M: Module<B>>(mut model: M, path: &Path, dtype: DType) -
         )
     };
 
+    let mut unused = Vec::new();
     for name in stored.keys().filter(|name| !JOINED[1..].iter().any(|it| name.contains(it))) {
         let mut data = read(name)?;
         for other in JOINED[1..].iter().filter(|_| name.contains(JOINED[0])) {
@@ -48,6 +49,11 @@ pub fn fill<B: Backend, M: Module<B>>(mut model: M, path: &Path, dtype: DType) -
         if let Some(error) = result.errors.first() {
             bail!("this is not a small DINOv2: {error}");
         }
+        unused.extend(result.applied.is_empty().then_some(&**name));
+    }
+    if !unused.is_empty() {
+        let (count, names) = (unused.len(), unused.join("`, `"));
+        tracing::warn!("the model does not use {count} of its checkpoint's tensors: `{names}`");
     }
     Ok(model)
 }

@@ -9,55 +9,73 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use burn_offload::Checkpoint;
 use burn_store::{ModuleSnapshot, ModuleStore, SafetensorsStore, TensorSnapshot};
+use regex::RegexSet;
 use serde::Deserialize;
 
 use crate::files::Files;
+use crate::models::{Llama, LlamaConfig};
 use crate::shared::read_json;
 
 const SINGLE_FILE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
-
+/// What a hub is asked for, in this order.
+const MAIN_FILES: [&str; 4] = [
+    SINGLE_FILE,
+    "model.safetensors.index.json",
+    "model.fp16.safetensors",
+    "model.safetensors.index.fp16.json",
+];
+const TABLE: &str = "embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
 /// From the names in a checkpoint to the model's paths.
 const RENAMINGS: [(&str, &str); 2] = [(r"^model\.", ""), (r"norm\.weight$", "norm.gamma")];
 
-/// A checkpoint's files, all on this machine.
-pub struct Weights {
-    /// The one file, or the index.
-    main: PathBuf,
-    shards: Vec<PathBuf>,
-}
+/// A checkpoint whose files are all on this machine.
+pub struct Weights(Checkpoint);
 
 impl Weights {
     pub fn fetch(files: &Files) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, String>,
-        }
-
-        let found = files.first_of(&[SINGLE_FILE, INDEX])?;
-        let (name, main) = found.with_context(|| files.lacks(SINGLE_FILE))?;
-        if name == SINGLE_FILE {
-            return Ok(Self { shards: vec![main.clone()], main });
-        }
-        let names: BTreeSet<_> = read_json::<Index>(&main)?.weight_map.into_values().collect();
-        let fetch = |name: &String| {
-            let is_plain = Path::new(name).file_name().is_some_and(|last| last == name.as_str());
-            ensure!(is_plain, "{INDEX} names `{name}`, which is outside its folder");
-            files.path(name)
+        let path = match files {
+            Files::Folder(folder) if !folder.join(SINGLE_FILE).exists() => folder.clone(),
+            _ => fetch_with_shards(files)?,
         };
-        Ok(Self { shards: names.iter().map(fetch).collect::<Result<_>>()?, main })
+        let (mut checkpoint, (from, to)) = (Checkpoint::open(path)?, RENAMINGS[0]);
+        // A base model that was saved without its head has no prefix.
+        if checkpoint.keys().any(|key| key.starts_with("model.")) {
+            checkpoint = checkpoint.with_key_remapping(from, to)?;
+        }
+        Ok(Self(checkpoint.with_pytorch_layout()))
+    }
+
+    /// The model for these weights. As in transformers, a head that the checkpoint holds is used
+    /// even if the config ties it to the table, and either one can stand for both.
+    pub fn model<B: Backend>(&self, config: &LlamaConfig, device: &B::Device) -> Result<Llama<B>> {
+        let [has_table, has_head] = [TABLE, HEAD].map(|name| self.0.keys().any(|it| it == name));
+        ensure!(
+            has_head || !has_table || config.tie_word_embeddings,
+            "the checkpoint lacks `{HEAD}`, and config.json does not tie it to `{TABLE}`; set \
+             `tie_word_embeddings` there if it should"
+        );
+        Ok(match has_head && config.tie_word_embeddings {
+            true => config.init_with_tied_head(device),
+            false => config.init(device),
+        })
     }
 
     /// For streaming straight from the files.
-    pub fn in_place(&self) -> Result<Checkpoint> {
-        let (from, to) = RENAMINGS[0];
-        Ok(Checkpoint::open(&self.main)?.with_key_remapping(from, to)?.with_pytorch_layout())
+    pub fn in_place(&self) -> &Checkpoint {
+        &self.0
     }
 
     /// Loads the whole model through Burn's own store, converting it to `dtype`.
-    pub fn fill<B: Backend, M: Module<B>>(&self, mut model: M, dtype: DType) -> Result<M> {
+    pub fn fill<B: Backend, M: Module<B>>(
+        &self,
+        mut model: M,
+        dtype: DType,
+        is_tied: bool,
+        allow_unused: &[String],
+    ) -> Result<M> {
         let mut tensors = Vec::new();
-        for path in &self.shards {
+        for path in self.0.files() {
             let store = SafetensorsStore::from_file(path);
             let mut store =
                 RENAMINGS.iter().fold(store, |it, &(from, to)| it.with_key_remapping(from, to));
@@ -73,6 +91,14 @@ impl Weights {
                 tensors.push(converted(tensor, dtype));
             }
         }
+        if !tensors.iter().any(|it| it.full_path() == TABLE) {
+            let head = tensors.iter().find(|it| it.full_path() == HEAD).cloned();
+            let path_stack = Some(TABLE.split('.').map(str::to_owned).collect());
+            tensors.extend(head.filter(|_| is_tied).map(|mut table| {
+                table.path_stack = path_stack;
+                table
+            }));
+        }
         let result = model.apply(tensors, None, None, false);
         if let Some(error) = result.errors.first() {
             bail!("the weights do not match config.json: {error}");
@@ -83,8 +109,39 @@ impl Weights {
                 others.len()
             );
         }
+        let allowed = RegexSet::new(allow_unused)?;
+        let is_allowed =
+            |it: &str| allowed.is_match(it) || allowed.is_match(&format!("model.{it}"));
+        let mut unused = result.unused;
+        unused.retain(|name| !name.ends_with("rotary_emb.inv_freq") && !is_allowed(name));
+        if !unused.is_empty() {
+            tracing::warn!(
+                "the model does not use {} of its checkpoint's tensors, so its results may be \
+                 wrong: `{}`. Check config.json, or name them with --allow-unused",
+                unused.len(),
+                unused.join("`, `")
+            );
+        }
         Ok(model)
     }
+}
+
+/// The one file, or the index. `Checkpoint` judges whether a shard that the hub lacks matters.
+fn fetch_with_shards(files: &Files) -> Result<PathBuf> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+
+    let (name, main) = files.first_of(&MAIN_FILES)?.with_context(|| files.lacks(SINGLE_FILE))?;
+    if name.ends_with(".json") {
+        for shard in BTreeSet::from_iter(read_json::<Index>(&main)?.weight_map.into_values()) {
+            let is_plain = Path::new(&shard).file_name().is_some_and(|last| last == &*shard);
+            ensure!(is_plain, "{name} names `{shard}`, which is outside its folder");
+            files.first_of(&[&shard])?;
+        }
+    }
+    Ok(main)
 }
 
 fn converted(tensor: &TensorSnapshot, dtype: DType) -> TensorSnapshot {

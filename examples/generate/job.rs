@@ -6,9 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, ensure};
 use burn::prelude::*;
 use burn::tensor::{DType, IntDType, set_default_dtypes};
-use burn_offload::{
-    DryRun, MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig, WeightPlan,
-};
+use burn_offload::{DryRun, MemorySize, Offload, OffloadBackend, OffloadConfig, WeightPlan};
 use serde_json::{Value, json};
 
 use crate::Args;
@@ -22,35 +20,44 @@ use crate::text::Vocabulary;
 pub struct Job {
     args: Args,
     files: Files,
-    config: LlamaConfig,
 }
 
 impl Job {
     pub fn open(args: Args) -> Result<Self> {
-        let files = Files::open(&args.model)?;
-        let path = files.path("config.json")?;
-        let config: LlamaConfig = read_json(&path)?;
-        config.check().map_err(|cause| anyhow!("{}: {cause}", path.display()))?;
-        Ok(Self { args, files, config })
+        Ok(Self { files: Files::open(&args.model)?, args })
     }
 }
 
 impl Task for Job {
     fn run<B: Backend>(&self, device: &B::Device) -> Result<()> {
-        set_default_dtypes::<B>(device, DType::from(self.args.compute.dtype), IntDType::I32)?;
-        if self.args.no_offload {
-            return self.run_resident::<B>(device);
-        }
+        let Self { args, files } = self;
+        set_default_dtypes::<B>(device, DType::from(args.compute.dtype), IntDType::I32)?;
+        files.consistently(|| {
+            let path = files.path("config.json")?;
+            let config: LlamaConfig = read_json(&path)?;
+            config.check().map_err(|cause| anyhow!("{}: {cause}", path.display()))?;
+            let run = Run { args, files, config };
+            if args.no_offload { run.resident::<B>(device) } else { run.offloaded::<B>(device) }
+        })
+    }
+}
 
+struct Run<'a> {
+    args: &'a Args,
+    files: &'a Files,
+    config: LlamaConfig,
+}
+
+impl Run<'_> {
+    fn offloaded<B: Backend>(&self, device: &B::Device) -> Result<()> {
         let mut settings = OffloadConfig::new().with_trace(self.args.trace.is_some());
         if let Some(budget) = self.args.host_budget {
             settings = settings.with_host_budget(budget);
         }
         let offload = Offload::<B>::new(device, settings)?;
         let model = self.config.init::<OffloadBackend<B>>(device);
-        let options = ModelOptions::new()
-            .with_name(&self.args.model)
-            .with_storage(self.args.compute.storage.into());
+        let options = self.args.allow_unused.options().with_name(&self.args.model);
+        let options = options.with_storage(self.args.compute.storage.into());
         let loader = offload.with_options(options);
         let sizes = loader.dry_run(&model)?;
         offload.set_weight_budget(self.args.budget.unwrap_or(default_budget(&sizes)))?;
@@ -67,7 +74,8 @@ impl Task for Job {
         }
 
         let (vocabulary, prompt) = self.prompt()?;
-        let checkpoint = Weights::fetch(&self.files)?.in_place()?;
+        let weights = Weights::fetch(self.files)?;
+        let (model, checkpoint) = (weights.model(&self.config, device)?, weights.in_place());
         let model = shared::with_progress_bar(loader)?.load(model, checkpoint)?;
         let result = self.work(&model, &vocabulary, prompt, device)?;
 
@@ -80,13 +88,18 @@ impl Task for Job {
         }
         Ok(writeln!(io::stdout(), "\n{report}")?)
     }
-}
 
-impl Job {
-    fn run_resident<B: Backend>(&self, device: &B::Device) -> Result<()> {
+    fn resident<B: Backend>(&self, device: &B::Device) -> Result<()> {
         let dtype = DType::from(self.args.compute.dtype);
         let (vocabulary, prompt) = self.prompt()?;
-        let model = Weights::fetch(&self.files)?.fill(self.config.init::<B>(device), dtype)?;
+        let weights = Weights::fetch(self.files)?;
+        let model = weights.model::<B>(&self.config, device)?;
+        let model = weights.fill(
+            model,
+            dtype,
+            self.config.tie_word_embeddings,
+            &self.args.allow_unused.patterns,
+        )?;
         let result = self.work(&model, &vocabulary, prompt, device)?;
         if !self.args.json {
             return Ok(());
@@ -117,14 +130,14 @@ impl Job {
     }
 
     fn prompt(&self) -> Result<(Vocabulary, Vec<u32>)> {
-        let vocabulary = Vocabulary::open(&self.files)?;
+        let vocabulary = Vocabulary::open(self.files)?;
         let prompt = match &self.args.perplexity {
             Some(path) => {
                 let text = std::fs::read_to_string(path)
                     .with_context(|| format!("cannot read {}", path.display()))?;
-                vocabulary.encode(&self.files, &text, true)?
+                vocabulary.encode(self.files, &text, true)?
             }
-            None => vocabulary.encode(&self.files, &self.args.prompt, self.args.raw)?,
+            None => vocabulary.encode(self.files, &self.args.prompt, self.args.raw)?,
         };
         let highest = *prompt.iter().max().context("the prompt is empty")?;
         let LlamaConfig { vocab_size, max_position_embeddings: longest, .. } = self.config;

@@ -1,9 +1,10 @@
 //! Generates text with a Llama-architecture model whose weights stream through a small budget.
 
+mod chat;
 mod checkpoint;
 #[path = "../shared/files.rs"]
 mod files;
-#[path = "../shared/hub.rs"]
+#[path = "../shared/hub/mod.rs"]
 mod hub;
 mod job;
 #[path = "../models/mod.rs"]
@@ -20,7 +21,7 @@ use burn_offload::MemorySize;
 use clap::Parser;
 
 use job::Job;
-use shared::{Compute, Storage};
+use shared::{AllowUnused, Compute, Storage};
 
 /// Generates text, greedily, with a model whose weights stream through a small memory budget.
 #[derive(Parser)]
@@ -45,6 +46,8 @@ struct Args {
     host_budget: Option<MemorySize>,
     #[command(flatten)]
     compute: Compute,
+    #[command(flatten)]
+    allow_unused: AllowUnused,
     /// Score this text, and generate none
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "raw", "max_tokens"])]
     perplexity: Option<PathBuf>,

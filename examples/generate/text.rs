@@ -1,37 +1,76 @@
 //! From a prompt to tokens, and from tokens to text.
 
 use anyhow::{Context, Result, anyhow};
-use minijinja::{Environment, context};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
 
+use crate::chat;
 use crate::files::Files;
 use crate::shared::read_json;
 
+/// Settings for training that a saved tokenizer may still have, and that would change a prompt.
+const FOR_TRAINING: [&str; 3] = ["/truncation", "/padding", "/model/dropout"];
+const END_TOKENS: [&str; 2] = ["eos_token", "eot_token"];
+/// What transformers' `LlamaTokenizer` has where its settings are silent.
+const LLAMA_TOKENS: [(&str, &str); 3] =
+    [("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")];
+
 pub struct Vocabulary {
     pub tokenizer: Tokenizer,
+    /// `tokenizer_config.json`.
+    settings: Value,
+    /// Such as `bos_token`, each with its text.
+    special_tokens: Map<String, Value>,
     stop_tokens: Vec<u32>,
 }
 
 impl Vocabulary {
     pub fn open(files: &Files) -> Result<Self> {
         let path = files.path("tokenizer.json")?;
-        let tokenizer = Tokenizer::from_file(&path)
+        let mut definition: Value = read_json(&path)?;
+        for place in FOR_TRAINING {
+            definition.pointer_mut(place).map(Value::take);
+        }
+        let tokenizer: Tokenizer = (definition.to_string().parse())
             .map_err(|error| anyhow!("could not read {}: {error}", path.display()))?;
 
-        // A network error here matters only if `config.json` names no end either.
-        let generation = files.first_of(&["generation_config.json"]).ok().flatten();
-        let path = generation.map_or_else(|| files.path("config.json"), |(_, path)| Ok(path))?;
-        let ends = match read_json::<Value>(&path)?.get("eos_token_id") {
-            Some(Value::Array(ids)) => ids.clone(),
-            id => id.into_iter().cloned().collect(),
-        };
-        let stop_tokens = ends.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect();
-        Ok(Self { tokenizer, stop_tokens })
+        let json = |name| files.optional(name)?.map_or(Ok(Value::Null), |path| read_json(&path));
+        let (settings, map) = (json("tokenizer_config.json")?, json("special_tokens_map.json")?);
+        let (own, mapped) = (special_tokens(&settings), special_tokens(&map));
+
+        let mut stop_tokens = Vec::new();
+        for config in [&json("config.json")?, &json("generation_config.json")?, &settings] {
+            stop_tokens.extend(end_ids(config)?);
+        }
+        let names = [&own, &mapped].into_iter().flat_map(|it| END_TOKENS.map(|key| it.get(key)));
+        for name in names.flatten().filter_map(Value::as_str) {
+            match tokenizer.token_to_id(name) {
+                Some(id) => stop_tokens.push(id),
+                None => eprintln!("warning: the end token `{name}` is not in {}", path.display()),
+            }
+        }
+
+        let mut special_tokens = Map::new();
+        if settings["tokenizer_class"].as_str().is_some_and(|it| it.starts_with("LlamaTokenizer")) {
+            let unset = LLAMA_TOKENS.iter().filter(|(key, _)| settings.get(key).is_none());
+            special_tokens.extend(unset.map(|&(key, text)| (key.to_owned(), text.into())));
+        }
+        special_tokens.extend(own);
+        // transformers reads the map only for settings that are older than this key.
+        if settings.get("added_tokens_decoder").is_none() {
+            special_tokens.extend(mapped);
+        }
+        Ok(Self { tokenizer, settings, special_tokens, stop_tokens })
     }
 
     pub fn encode(&self, files: &Files, prompt: &str, raw: bool) -> Result<Vec<u32>> {
-        let chat = if raw { None } else { as_chat(files, prompt)? };
+        let template = if raw { None } else { chat::template(files, &self.settings)? };
+        if template.is_none() && !raw {
+            eprintln!("The model has no chat template, so it continues the prompt as it is.");
+        }
+        let chat = template.map(|it| chat::render(&it, prompt, &self.special_tokens)).transpose();
+        let chat =
+            chat.context("the model's chat template failed; write the turn out and pass --raw")?;
         // A template writes the special tokens itself.
         let encoded = self.tokenizer.encode(chat.as_deref().unwrap_or(prompt), chat.is_none());
         Ok(encoded.map_err(anyhow::Error::from_boxed)?.get_ids().to_vec())
@@ -46,31 +85,26 @@ impl Vocabulary {
     }
 }
 
-/// The prompt as a user's turn, if the model has a chat template.
-fn as_chat(files: &Files, prompt: &str) -> Result<Option<String>> {
-    let settings = files.first_of(&["tokenizer_config.json"])?;
-    let settings: Value = settings.map_or(Ok(Value::Null), |(_, path)| read_json(&path))?;
-    let template = match settings["chat_template"].as_str() {
-        Some(template) => template.to_owned(),
-        None => match files.first_of(&["chat_template.jinja"])? {
-            Some((_, path)) => std::fs::read_to_string(path)?,
-            None => {
-                eprintln!("The model has no chat template, so it continues the prompt as it is.");
-                return Ok(None);
-            }
-        },
+/// Each is saved as its text, or as an object with that as its `content`.
+fn special_tokens(settings: &Value) -> Map<String, Value> {
+    let entries = |object: &Value| object.as_object().cloned().unwrap_or_default().into_iter();
+    let named = entries(settings).filter(|(key, _)| key.ends_with("_token"));
+    let with_text = |(key, token): (String, Value)| {
+        Some((key, token.as_str().or(token["content"].as_str())?.into()))
     };
+    named.chain(entries(&settings["extra_special_tokens"])).filter_map(with_text).collect()
+}
 
-    let token = |key: &str| settings[key].as_str().or(settings[key]["content"].as_str());
-    let turn = context! {
-        messages => [context! { role => "user", content => prompt }],
-        add_generation_prompt => true,
-        bos_token => token("bos_token").unwrap_or_default(),
-        eos_token => token("eos_token").unwrap_or_default(),
+fn end_ids(config: &Value) -> Result<Vec<u32>> {
+    let ids = match &config["eos_token_id"] {
+        Value::Null => &[],
+        Value::Array(ids) => &ids[..],
+        id => std::slice::from_ref(id),
     };
-    let mut jinja = Environment::new();
-    jinja.set_trim_blocks(true);
-    jinja.set_lstrip_blocks(true);
-    let chat = jinja.render_str(&template, turn);
-    Ok(Some(chat.context("the model's chat template failed; write the turn out and pass --raw")?))
+    let number = |id: &Value| {
+        id.as_i64().with_context(|| format!("`eos_token_id` is {id}, which is no number"))
+    };
+    // Some configs have -1 for none.
+    let ids = ids.iter().map(number).collect::<Result<Vec<_>>>()?;
+    Ok(ids.into_iter().filter_map(|id| id.try_into().ok()).collect())
 }

@@ -73,6 +73,15 @@ impl LlamaConfig {
             lm_head: (!self.tie_word_embeddings).then(|| linear(width, self.vocab_size, false)),
         }
     }
+
+    /// The head is a `Linear` with the table's id, so a checkpoint may hold either of them or both.
+    pub fn init_with_tied_head<B: Backend>(&self, device: &B::Device) -> Llama<B> {
+        let mut model = Self { tie_word_embeddings: false, ..self.clone() }.init::<B>(device);
+        if let Some(head) = &mut model.lm_head {
+            head.weight.id = model.embed_tokens.weight.id;
+        }
+        model
+    }
 }
 
 impl<B: Backend> Llama<B> {

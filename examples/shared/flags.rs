@@ -2,7 +2,7 @@
 
 use burn::tensor::DType;
 use burn::tensor::quantization::{QuantLevel, QuantScheme, QuantValue};
-use burn_offload::StorageFormat;
+use burn_offload::{ModelOptions, StorageFormat};
 use clap::{Args, ValueEnum};
 
 #[derive(Args)]
@@ -17,6 +17,21 @@ pub struct Compute {
     /// The format that weights rest and travel in
     #[arg(long, value_enum, default_value_t = Storage::Native)]
     pub storage: Storage,
+}
+
+#[derive(Args)]
+#[allow(dead_code, reason = "`embed` loads with code of its own")]
+pub struct AllowUnused {
+    /// Let the checkpoint's tensors that match go unused, as `ModelOptions::allow_unused` does
+    #[arg(long = "allow-unused", value_name = "PATTERN")]
+    pub patterns: Vec<String>,
+}
+
+impl AllowUnused {
+    #[allow(dead_code, reason = "`embed` loads with code of its own")]
+    pub fn options(&self) -> ModelOptions {
+        self.patterns.iter().fold(ModelOptions::new(), ModelOptions::allow_unused)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

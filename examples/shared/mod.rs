@@ -14,7 +14,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::de::DeserializeOwned;
 
 #[allow(unused_imports, reason = "each example takes the flags that it has")]
-pub use flags::{Compute, Precision, Processor, Storage};
+pub use flags::{AllowUnused, Compute, Precision, Processor, Storage};
 
 /// Work that can run on any backend.
 pub trait Task {
@@ -23,6 +23,8 @@ pub trait Task {
 
 /// Turns an error or a panic into one line and an exit code.
 pub fn exit_with(main: fn() -> Result<()>) -> ExitCode {
+    let warnings = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
+    warnings.with_writer(io::stderr).without_time().with_target(false).init();
     // An op can only panic, as it does if the checkpoint changes under it. Its message is enough.
     if std::env::var_os("RUST_BACKTRACE").is_none_or(|it| it == "0") {
         panic::set_hook(Box::new(|panic| {
