@@ -191,7 +191,7 @@ impl Engine {
         let mut window_bytes = 0;
         for &group in groups {
             self.tracker.release(group, stream);
-            self.timing.used(stream, group, began);
+            self.timing.used(stream, group, began, self.last_finished_copy);
             let placed = self.tracker.placement(group).filter(|placed| placed.in_window);
             window_bytes += placed.map_or(0, |placed| placed.bytes);
         }
@@ -239,6 +239,11 @@ impl Engine {
         if let Some(took) = took {
             self.timing.copied(bytes, took);
         }
+    }
+
+    /// This copy has to pin its host memory first.
+    pub fn expect_pinning(&mut self, copy: CopyId) {
+        self.timing.last_pinning = copy;
     }
 
     /// Whether the group is on the device, or is meant to stay there.

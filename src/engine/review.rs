@@ -12,9 +12,11 @@ const WORTHWHILE: f64 = 0.98;
 /// compute, has moved by this share.
 const COST_DRIFT: f64 = 0.02;
 const COMPUTE_DRIFT: f64 = 0.3;
-/// From this many uses on a search takes ten milliseconds or more, so one that can wait is left
+/// From this many uses on a search takes five milliseconds or more, so one that can wait is left
 /// to another thread.
-const USES_OF_A_LONG_SEARCH: usize = 100;
+const USES_OF_A_LONG_SEARCH: usize = 32;
+/// A step of this many seconds for each use is long enough to hide a search.
+const SECONDS_THAT_HIDE_A_SEARCH: f64 = 3e-3;
 /// Reviews come at most this many steps apart, once a run has settled.
 const LONGEST_PAUSE: u32 = 64;
 
@@ -142,12 +144,15 @@ impl Engine {
         let present = self.present_cost(&workload, &members);
         let has_moved = |now: f64, then: f64, share: f64| (now - then).abs() > share * then;
         let Basis { cost, compute, is_complete } = self.review.basis;
-        let is_urgent = must_change || !is_complete;
+        let is_long = workload.uses.len() >= USES_OF_A_LONG_SEARCH;
+        let is_hidden = present >= SECONDS_THAT_HIDE_A_SEARCH * workload.uses.len() as f64;
+        let is_urgent = must_change || (!is_complete && is_hidden);
         let mut candidate = self.take_answer(&members).filter(|_| !is_urgent);
-        let has_drifted = has_moved(present, cost, COST_DRIFT)
+        let has_drifted = !is_complete
+            || has_moved(present, cost, COST_DRIFT)
             || has_moved(workload.compute(), compute, COMPUTE_DRIFT);
         if is_urgent || (has_drifted && candidate.is_none()) {
-            match is_urgent || workload.uses.len() < USES_OF_A_LONG_SEARCH {
+            match is_urgent || !is_long {
                 true => {
                     candidate =
                         Some(plan::choose(&workload, self.budget, &self.plan_over(&members)))

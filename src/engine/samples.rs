@@ -8,6 +8,9 @@ use super::GroupId;
 const PROBES: usize = 2;
 /// A group that follows more groups than this is timed after the latest of them only.
 const MOST_CONTEXTS: usize = 8;
+/// A sample that is both this many times the shortest and this much longer has a pause in it.
+const PAUSE_FACTOR: u32 = 4;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Default)]
 pub(super) struct Samples {
@@ -21,12 +24,14 @@ impl Samples {
         self.count += 1;
     }
 
-    /// The lower median, which sets aside a first run spent compiling kernels.
+    /// The lower median of those without a pause. A step's last use also spans whatever the program
+    /// does before the next step, which may be something else entirely.
     pub fn typical(&self) -> Option<Duration> {
         let mut latest = self.latest;
         let taken = &mut latest[..self.count.min(self.latest.len())];
         taken.sort_unstable();
-        taken.get(taken.len().checked_sub(1)? / 2).copied()
+        let longest = (*taken.first()? * PAUSE_FACTOR).max(taken[0] + SHORTEST_PAUSE);
+        Some(taken[(taken.partition_point(|&it| it <= longest) - 1) / 2])
     }
 }
 

@@ -13,13 +13,15 @@ use std::time::Duration;
 
 use super::groups::Groups;
 use super::samples::Samples;
-use super::{FenceId, GroupId, Stream};
+use super::{CopyId, FenceId, GroupId, Stream};
 
 /// Stands in until a copy has been timed, in bytes a second. It is about PCIe 3 x16.
 const ASSUMED_LINK_SPEED: f64 = 12e9;
-/// The weight that the link's past keeps at each copy.
-const LINK_MEMORY: f64 = 0.99;
-/// Likewise for the latency.
+/// The link's speed is a mean over about this many copies or seconds, whichever is longer. Now and
+/// then the host holds one copy up for tens of milliseconds.
+const LINK_COPIES: f64 = 100.0;
+const LINK_SECONDS: f64 = 1.0;
+/// The weight that the latency's past keeps at each sample.
 const LATENCY_MEMORY: f64 = 0.95;
 /// Anything longer is work: many launches, or a kernel being compiled.
 const LONGEST_LATENCY: Duration = Duration::from_millis(1);
@@ -34,6 +36,8 @@ pub(crate) struct Stretch {
     pub start: Duration,
     /// The stream's use before these.
     after: Option<GroupId>,
+    /// When it began.
+    last_finished_copy: CopyId,
 }
 
 #[derive(Default)]
@@ -51,18 +55,32 @@ pub(super) struct Timing {
     awaiting_fence: VecDeque<(FenceId, Stretch)>,
     link_bytes: f64,
     link_seconds: f64,
+    /// The latest copy that had to pin its memory. The driver holds launches up meanwhile, so a
+    /// stretch that began before it ended says little about compute.
+    pub last_pinning: CopyId,
     /// From a weight's arrival to its op's start on an idle device.
     pub latency: Duration,
     pub step: Samples,
 }
 
 impl Timing {
-    pub fn used(&mut self, stream: Stream, group: GroupId, start: Duration) {
+    pub fn used(
+        &mut self,
+        stream: Stream,
+        group: GroupId,
+        start: Duration,
+        last_finished_copy: CopyId,
+    ) {
         let StreamClock { open, last_used, .. } = self.streams.entry(stream).or_default();
         let after = last_used.replace(group);
         open.take_if(|stretch| stretch.groups.len() >= LONGEST_STRETCH);
-        let stretch =
-            open.get_or_insert_with(|| Stretch { stream, groups: Vec::new(), start, after });
+        let stretch = open.get_or_insert_with(|| Stretch {
+            stream,
+            groups: Vec::new(),
+            start,
+            after,
+            last_finished_copy,
+        });
         if stretch.groups.last() != Some(&group) {
             stretch.groups.push(group);
         }
@@ -97,7 +115,9 @@ impl Timing {
         }
         stretch.start = stretch.start.max(idle_from);
         stretch.groups.retain(|&group| groups.contains(group));
-        share_out(&stretch, at, groups);
+        if stretch.last_finished_copy >= self.last_pinning {
+            share_out(&stretch, at, groups);
+        }
         Some(stretch)
     }
 
@@ -130,8 +150,9 @@ impl Timing {
     }
 
     pub fn copied(&mut self, bytes: u64, took: Duration) {
-        self.link_bytes = self.link_bytes * LINK_MEMORY + bytes as f64;
-        self.link_seconds = self.link_seconds * LINK_MEMORY + took.as_secs_f64();
+        let kept = 1.0 - (took.as_secs_f64() / LINK_SECONDS).min(1.0 / LINK_COPIES);
+        self.link_bytes = self.link_bytes * kept + bytes as f64;
+        self.link_seconds = self.link_seconds * kept + took.as_secs_f64();
     }
 
     /// In bytes a second.

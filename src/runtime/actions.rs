@@ -35,6 +35,7 @@ impl<B: Backend> Runtime<B> {
                         (&state.groups[&group].cargo, !state.engine.is_resident(group));
                     let delivery = self.supply.order(cargo, streams);
                     let takes_time = self.transport.copies_in_place() || delivery.is_from_file;
+                    let pins = delivery.is_first && self.transport.copies_in_place();
                     self.workers.copy(CopyJob {
                         copy,
                         after,
@@ -44,6 +45,9 @@ impl<B: Backend> Runtime<B> {
                         block: state.blocks.get(&site.block).map(|held| held.block.clone()),
                         offset: site.offset,
                     });
+                    if pins {
+                        state.engine.expect_pinning(copy);
+                    }
                 }
                 Action::Free { block, after, last_copy } => {
                     // A failure is reported by the next lease. The wait is over either way.

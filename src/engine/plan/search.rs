@@ -24,6 +24,8 @@ const STEPS_TO_REPAY_A_MOVE: f64 = 50.0;
 /// Uses that wait for their weights measure slower than they would run with a lead, so the link
 /// is often shorter of time than the timings say.
 const ADVERSE_WEIGHT: f64 = 0.3;
+/// As a share of the link's time. A plan for this much is nearly as good for far more or less.
+const GUESSED_COMPUTE: f64 = 0.5;
 /// The weights of the tie-breakers in a plan's cost.
 const SHORT_LEAD_WEIGHT: f64 = 0.03;
 const STREAMED_WEIGHT: f64 = 0.002;
@@ -39,6 +41,7 @@ pub(in crate::engine) fn choose(workload: &Workload, budget: u64, present: &Plan
         // That group empties the device on every step, so nothing could stay.
         return Plan { resident: vec![false; groups], window: budget.min(LARGEST_WINDOW) };
     }
+    let workload = &with_guesses(workload, budget);
     let search = Search { workload, budget, present };
     if groups <= FEW_GROUPS {
         let resident = |mask: usize| (0..groups).map(|group| mask >> group & 1 == 1).collect();
@@ -63,6 +66,17 @@ pub(in crate::engine) fn choose(workload: &Workload, budget: u64, present: &Plan
     let amended =
         search.rate(present.resident.clone()).map(|it| search.refine(it, &mut { trials }));
     cheapest(ranked.into_iter().map(|start| search.refine(start, &mut trials)).chain(amended))
+}
+
+/// Gives a use that has not been timed a share of the link's least time, by its size.
+fn with_guesses(workload: &Workload, budget: u64) -> Workload {
+    let streamed_share = 1.0 - budget as f64 / workload.sizes.iter().sum::<u64>() as f64;
+    let seconds_per_byte = GUESSED_COMPUTE * streamed_share / workload.link_speed;
+    let mut guessed = workload.clone();
+    for used in guessed.uses.iter_mut().filter(|used| used.compute == 0.0) {
+        used.compute = workload.sizes[used.group] as f64 * seconds_per_byte;
+    }
+    guessed
 }
 
 /// A plan's step time in seconds, with more added for what else counts against it.

@@ -56,6 +56,8 @@ pub struct Device {
     pub schedule: Schedule,
     /// From sending ops off to their arrival on the device.
     pub launch_latency: Duration,
+    /// What a group's first copy spends on pinning. No op is launched meanwhile.
+    pub pinning: Duration,
     pub ignores_release_fence: bool,
     pub sizes: HashMap<GroupId, u64>,
     pub allocated: u64,
@@ -67,7 +69,9 @@ pub struct Device {
     fences: Vec<Duration>,
     copies: Vec<Duration>,
     unreported_fences: VecDeque<(FenceId, Duration)>,
-    unreported_copies: VecDeque<(CopyId, u64, Duration)>,
+    /// The time of a copy that pinned is absent.
+    unreported_copies: VecDeque<(CopyId, u64, Option<Duration>)>,
+    pinned: HashMap<GroupId, Range<Duration>>,
     /// Each block's size, and when it was freed.
     blocks: HashMap<BlockId, (u64, Option<Duration>)>,
     accesses: Vec<(Duration, Access, GroupId, BlockId, Range<usize>)>,
@@ -90,14 +94,19 @@ impl Device {
             }
             Action::Fill { copy, group, site, after } => {
                 let link_free = self.copies.last().copied().unwrap_or_default();
-                let begins = now.max(link_free).max(self.passes(after));
+                let mut begins = now.max(link_free).max(self.passes(after));
+                let pins = !self.pinning.is_zero() && !self.pinned.contains_key(&group);
+                if pins {
+                    self.pinned.insert(group, begins..begins + self.pinning);
+                    begins += self.pinning;
+                }
                 let bytes = self.sizes[&group];
                 let takes = Duration::from_secs_f64(bytes as f64 / LINK_SPEED)
                     + self.schedule.delay(self.schedule.copy_delay);
                 self.note(begins, Access::WriteBegins, group, site);
                 self.note(begins + takes, Access::WriteEnds, group, site);
                 self.copies.push(begins + takes);
-                self.unreported_copies.push_back((copy, bytes, takes));
+                self.unreported_copies.push_back((copy, bytes, (!pins).then_some(takes)));
                 self.copied_bytes += bytes;
             }
             Action::Free { block, after, last_copy } => {
@@ -128,6 +137,8 @@ impl Device {
         let queue = self.queues.remove(&stream).unwrap_or_default();
         let mut idle_from = queue.idle_from.max(now + self.launch_latency);
         for Kernel { reads, takes } in queue.held_back {
+            let pinning = self.pinned.values().find(|during| during.contains(&idle_from));
+            idle_from = pinning.map_or(idle_from, |during| during.end);
             let begins = idle_from + self.schedule.delay(self.schedule.kernel_delay);
             idle_from = begins + takes;
             for (group, site) in reads {
@@ -145,6 +156,9 @@ impl Device {
 
     /// Tells the engine of all that has finished by `now`.
     pub fn report(&mut self, engine: &mut Engine, now: Duration) {
+        if let Some(&(copy, ..)) = self.unreported_copies.iter().rfind(|it| it.2.is_none()) {
+            engine.expect_pinning(copy);
+        }
         while let Some(&(fence, launched)) = self.unreported_fences.front()
             && self.fences[fence.0 as usize - 1] <= now
         {
@@ -154,7 +168,7 @@ impl Device {
         while let Some(&(copy, bytes, took)) = self.unreported_copies.front()
             && self.ends(copy) <= now
         {
-            engine.copy_finished(copy, bytes, Some(took));
+            engine.copy_finished(copy, bytes, took);
             self.unreported_copies.pop_front();
         }
     }

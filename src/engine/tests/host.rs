@@ -61,7 +61,8 @@ pub struct Host {
     /// Allocations that took the device above the budget of the moment.
     pub over_budget: u64,
     pub now: Duration,
-    /// Long searches, which wait here until a test answers them.
+    /// Whether long searches wait in `inquiries` until the test answers them.
+    pub keeps_inquiries: bool,
     pub inquiries: Vec<Inquiry>,
     models: u64,
 }
@@ -145,8 +146,10 @@ impl Host {
                     self.engine.announce(stream, &groups, self.now);
                     self.carry_out();
                     self.engine.review(stream, self.now);
-                    if let Some(inquiry) = self.engine.take_inquiry() {
-                        self.inquiries.push(inquiry);
+                    match self.engine.take_inquiry() {
+                        Some(inquiry) if self.keeps_inquiries => self.inquiries.push(inquiry),
+                        Some(inquiry) => self.engine.propose(inquiry.answer()),
+                        None => {}
                     }
                 }
                 if !matches!(phase, Phase::Waiting)

@@ -98,6 +98,19 @@ fn every_budget_runs_near_its_floor_as_predicted() {
 }
 
 #[test]
+fn pauses_between_steps_are_not_predicted_as_compute() {
+    let mut host = Host::new(200);
+    let step = step(&host.add_model(&[14; 48]), 500);
+    let seconds = host.settled_step(&step);
+    for steps in [2, 1, 2, 1, 1] {
+        host.now += Duration::from_millis(300);
+        host.run(repeated(&step, steps));
+    }
+    let predicted = host.engine.outlook().expect("steps were timed").step().as_secs_f64();
+    assert!((predicted / seconds - 1.0).abs() < 0.05, "{predicted} for {seconds}");
+}
+
+#[test]
 fn a_stretch_with_many_bytes_and_little_compute_is_hidden() {
     let mut host = Host::new(200);
     let groups = host.add_model(&[16; 30]);
@@ -112,6 +125,7 @@ fn slow_first_steps_do_not_hide_the_stretch_that_starves() {
     // The first half keeps up only with most of the budget, but seems to need none of it while
     // pinning slows its launches.
     let mut host = Host::new(4800);
+    host.keeps_inquiries = true;
     let groups = host.add_model(&[[64].repeat(190), [54].repeat(190)].concat());
     let step_with = |first_half| {
         let micros = |index| if index < 190 { first_half } else { 8000 };
@@ -127,6 +141,7 @@ fn slow_first_steps_do_not_hide_the_stretch_that_starves() {
 /// A host whose model has moved its compute from one half of the step to the other.
 fn after_a_shift_of_work() -> (Host, Vec<Command>) {
     let mut host = Host::new(320);
+    host.keeps_inquiries = true;
     let groups = host.add_model(&[8; 120]);
     let step_with_work_in = |half| {
         let ops =
@@ -211,6 +226,7 @@ fn the_looping_model_of_a_pipeline_gets_the_residency() {
 
     let mut host = Host::new(400);
     host.device.launch_latency = lone_host.device.launch_latency;
+    host.device.pinning = Duration::from_millis(4);
     let [encoder, denoiser, decoder] = [20, 48, 10].map(|count| host.add_model(&vec![16; count]));
     for run in 0..3 {
         host.run(step(&encoder, 500));
