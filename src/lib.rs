@@ -6,6 +6,7 @@ mod backend;
 mod config;
 mod engine;
 mod error;
+mod kernels;
 mod model;
 mod offload;
 mod report;
@@ -20,6 +21,7 @@ mod transport;
 pub use backend::{Aliasing, OffloadBackend, OffloadQuantizedTensor, OffloadTensor};
 pub use config::OffloadConfig;
 pub use error::Error;
+pub use kernels::Kernels;
 pub use model::{
     DryRun, Grouping, LoadProgress, Loader, ModelOptions, ModuleSize, Placement, Refused,
     StorageFormat, WeightPlan, WeightSource,

@@ -1,5 +1,6 @@
 //! What an `Offload` has done so far.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -91,6 +92,10 @@ pub struct Report {
     pub predicted_step_seconds: Option<f64>,
     /// The median of the last few steps. A step is one pass round the learned order.
     pub measured_step_seconds: Option<f64>,
+    /// On CUDA, how often each of [this crate's kernels](crate::Kernels) has run on the device, by
+    /// any `Offload` or none. A name that begins with `burn_` counts ops that were left to Burn.
+    #[serde(default)]
+    pub kernels: BTreeMap<String, u64>,
     /// A sentence on what limits the run, and what budget would lift that.
     pub limit: String,
     /// Each model that is alive.
@@ -229,7 +234,10 @@ impl Report {
         let [measured, predicted] =
             [self.measured_step_seconds, self.predicted_step_seconds].map(millis);
         let streamed = Rounded(self.streamed_bytes);
+        let kernels: Vec<_> =
+            self.kernels.iter().map(|(name, count)| format!("{count} {name}")).collect();
         vec![
+            ("kernels", (!kernels.is_empty()).then(|| kernels.join(", "))),
             (
                 "streamed",
                 Some(format!("{streamed} in {transfers} transfers and {row_lookups} row lookups")),

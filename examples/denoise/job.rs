@@ -65,6 +65,7 @@ impl Task for Job {
     fn run<B: Backend>(&self, device: &B::Device) -> Result<()> {
         let Self { args, pipeline: Pipeline { config, schedule, decoder, .. }, dtype } = self;
         set_default_dtypes::<B>(device, *dtype, IntDType::I32)?;
+        OffloadBackend::<B>::set_kernels(device, args.kernels.into());
         B::seed(device, args.seed);
         let mut settings = OffloadConfig::new().with_trace(args.trace.is_some());
         if let Some(budget) = args.host_budget {

@@ -15,7 +15,7 @@ use burn_offload::MemorySize;
 use clap::Parser;
 
 use job::Job;
-use shared::{AllowUnused, Precision, Processor, Storage};
+use shared::{AllowUnused, KernelChoice, Precision, Processor, Storage};
 
 /// Turns noise into the latents of an image with FLUX.1, whose weights stream through a budget.
 #[derive(Parser)]
@@ -61,6 +61,9 @@ struct Args {
     /// The type of weights and activations [default: bf16 on a GPU, f32 on the CPU]
     #[arg(long, value_enum)]
     dtype: Option<Precision>,
+    /// Whose CUDA kernels run attention, products and layer norms in bf16 and f16
+    #[arg(long, value_enum, default_value_t = KernelChoice::Auto)]
+    kernels: KernelChoice,
     /// Print one JSON object with the steps' times and the report
     #[arg(long)]
     json: bool,

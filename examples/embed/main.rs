@@ -56,6 +56,7 @@ impl Task for Args {
         let images: Vec<_> =
             self.images.iter().map(|it| pixels::read(it)).collect::<Result<_>>()?;
         set_default_dtypes::<B>(device, DType::from(self.compute.dtype), IntDType::I32)?;
+        OffloadBackend::<B>::set_kernels(device, self.compute.kernels.into());
         let offload =
             Offload::<B>::new(device, OffloadConfig::new().with_weight_budget(self.budget))?;
         let options =

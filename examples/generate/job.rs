@@ -32,6 +32,7 @@ impl Task for Job {
     fn run<B: Backend>(&self, device: &B::Device) -> Result<()> {
         let Self { args, files } = self;
         set_default_dtypes::<B>(device, DType::from(args.compute.dtype), IntDType::I32)?;
+        OffloadBackend::<B>::set_kernels(device, args.compute.kernels.into());
         files.consistently(|| {
             let path = files.path("config.json")?;
             let config: LlamaConfig = read_json(&path)?;

@@ -1,10 +1,10 @@
 //! The keys and values of one sequence, and attention over them.
 
 use burn::prelude::*;
-use burn::tensor::activation::softmax;
+use burn::tensor::module::attention;
 
 use super::LlamaConfig;
-use super::product::product;
+use super::attention::options;
 
 /// The cache grows by doubling and its unused end is masked. A GPU backend tunes its kernels
 /// anew for each shape, so shapes must seldom change.
@@ -24,7 +24,7 @@ pub struct KvCache<B: Backend> {
 pub struct Span<B: Backend> {
     start: usize,
     angles: [Tensor<B, 3>; 2],
-    /// `[1, 1, tokens, capacity]`.
+    /// `[1, kv_heads, group × tokens, capacity]`, for the query heads that share a key head.
     is_future: Tensor<B, 4, Bool>,
 }
 
@@ -47,11 +47,13 @@ impl<B: Backend> KvCache<B> {
         }
         let shape = [tokens, self.capacity()];
         let mask = Tensor::<B, 2, Bool>::tril_mask(shape, start as i64, &self.device);
+        let kv_heads = self.config.kv_heads();
+        let group = self.config.num_attention_heads / kv_heads;
+        let mask = mask.repeat_dim(0, group).unsqueeze::<4>();
         Span {
             start,
             angles: self.angles.clone().map(|table| table.narrow(1, start, tokens)),
-            // `expand` ends the mask's chain. While that is open, Fusion joins fewer later ops.
-            is_future: mask.unsqueeze::<4>().expand([1, 1, tokens, self.capacity()]),
+            is_future: mask.expand([1, kv_heads, group * tokens, self.capacity()]),
         }
     }
 
@@ -64,19 +66,16 @@ impl<B: Backend> KvCache<B> {
     ) -> Tensor<B, 2> {
         let [tokens, width] = projections[0].dims();
         let (kv_heads, head_size) = (self.config.kv_heads(), self.config.head_size());
-        let (heads, capacity) = (width / head_size, self.capacity());
-        let group = heads / kv_heads;
+        let heads = width / head_size;
         let [queries, keys, values] =
             projections.map(|it| it.reshape([0, -1, head_size as i32]).swap_dims(0, 1));
         let [keys, values] = self.store(layer, span.start, [span.rotate(keys), values]);
 
-        // The query heads that share a key head go through one matrix product.
-        let queries = span.rotate(queries).reshape([kv_heads, group * tokens, head_size]);
-        let scores = product(queries, keys.swap_dims(1, 2)) / (head_size as f32).sqrt();
-        let scores = scores.reshape([kv_heads, group, tokens, capacity]);
-        let is_future = span.is_future.clone().expand(scores.shape());
-        let shares = softmax(scores.mask_fill(is_future, f32::NEG_INFINITY), 3);
-        let mixed = shares.reshape([kv_heads, group * tokens, capacity]).matmul(values);
+        // The query heads that share a key head count as one with more queries.
+        let queries =
+            span.rotate(queries).reshape([1, kv_heads, heads / kv_heads * tokens, head_size]);
+        let (keys, values, mask) = (keys.unsqueeze(), values.unsqueeze(), span.is_future.clone());
+        let mixed = attention(queries, keys, values, Some(mask), None, options(head_size));
         mixed.reshape([heads, tokens, head_size]).swap_dims(0, 1).reshape([tokens, width])
     }
 

@@ -1,12 +1,15 @@
 //! Ordinary Burn models, generic over the backend, for the examples, tests and benchmarks.
 
+mod attention;
 pub mod flux;
 mod kv_cache;
+mod layers;
 mod llama;
 mod llama_config;
 mod lora;
 mod product;
 mod stack;
+pub mod wan;
 mod zoo;
 
 pub use kv_cache::KvCache;

@@ -2,7 +2,7 @@
 
 use burn::tensor::DType;
 use burn::tensor::quantization::{QuantLevel, QuantScheme, QuantValue};
-use burn_offload::{ModelOptions, StorageFormat};
+use burn_offload::{Kernels, ModelOptions, StorageFormat};
 use clap::{Args, ValueEnum};
 
 #[derive(Args)]
@@ -17,6 +17,9 @@ pub struct Compute {
     /// The format that weights rest and travel in
     #[arg(long, value_enum, default_value_t = Storage::Native)]
     pub storage: Storage,
+    /// Whose CUDA kernels run attention, products and layer norms in bf16 and f16
+    #[arg(long, value_enum, default_value_t = KernelChoice::Auto)]
+    pub kernels: KernelChoice,
 }
 
 #[derive(Args)]
@@ -84,6 +87,25 @@ impl From<Storage> for StorageFormat {
             Storage::Fp8Scaled => Self::Fp8Scaled,
             Storage::Int8 => quantized(QuantValue::Q8S, 64),
             Storage::Int4 => quantized(QuantValue::Q4S, 32),
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum KernelChoice {
+    Auto,
+    Burn,
+    Own,
+    Ampere,
+}
+
+impl From<KernelChoice> for Kernels {
+    fn from(choice: KernelChoice) -> Self {
+        match choice {
+            KernelChoice::Auto => Self::Auto,
+            KernelChoice::Burn => Self::Burn,
+            KernelChoice::Own => Self::Own,
+            KernelChoice::Ampere => Self::Ampere,
         }
     }
 }

@@ -14,7 +14,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::de::DeserializeOwned;
 
 #[allow(unused_imports, reason = "each example takes the flags that it has")]
-pub use flags::{AllowUnused, Compute, Precision, Processor, Storage};
+pub use flags::{AllowUnused, Compute, KernelChoice, Precision, Processor, Storage};
 
 /// Work that can run on any backend.
 pub trait Task {

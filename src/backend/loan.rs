@@ -1,12 +1,13 @@
 //! Turns an op's operands into tensors of the inner backend, leasing all its weights at once.
 
-use burn_backend::tensor::{FloatTensor, QuantizedTensor};
+use burn_backend::tensor::{BoolTensor, FloatTensor, QuantizedTensor};
 use burn_backend::{Backend, Slice, TensorMetadata, TensorPrimitive};
 
 use super::{
     Lazy, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, QuantizedRepr, QuantizedResident,
     Repr,
 };
+use crate::kernels::Call;
 use crate::runtime::{Axes, Home, Lease, OpKind, Request, arrange, isolate};
 
 /// Whether anything that outlives an op can share memory with its operands.
@@ -204,6 +205,19 @@ pub(super) fn with_floats<B: Backend, const N: usize, T: Send>(
 ) -> T {
     let loan = Loan::of(tensors.iter().map(Operand::Float), aliasing);
     loan.run(|loan| op(tensors.map(|tensor| loan.take(tensor))))
+}
+
+/// Runs one of this crate's kernels.
+pub(super) fn with_kernel<B: Backend>(
+    call: Call,
+    floats: impl IntoIterator<Item = OffloadTensor<B>>,
+    mask: Option<BoolTensor<B>>,
+) -> OffloadTensor<B> {
+    let floats: Vec<_> = floats.into_iter().collect();
+    let mut loan = Loan::of(floats.iter().map(Operand::Float), Aliasing::Never);
+    OffloadTensor::from_inner(
+        call.run::<B>(floats.into_iter().map(|it| loan.take(it)).collect(), mask),
+    )
 }
 
 /// A copy with the same strides, bit for bit.

@@ -1,9 +1,11 @@
 //! The decorator: a backend that forwards every op, bringing offloaded operands in first.
 
+mod attention;
 mod capture;
 mod lazy;
 mod loan;
 mod lookup;
+mod norm;
 #[deny(clippy::missing_trait_methods)]
 mod ops;
 mod product;
@@ -23,14 +25,15 @@ pub(crate) use quantized::{QuantizedRepr, QuantizedResident};
 pub use tensor::OffloadTensor;
 pub(crate) use tensor::{Repr, Resident};
 
+use crate::kernels::{self, Kernels};
 use crate::runtime::OpKind;
 use crate::transport::failures;
-use loan::{Loan, Operand, with_floats};
+use loan::{Loan, Operand, with_floats, with_kernel};
 use tensor::Origin;
 
 /// Decorates the backend `B` so that its models can be offloaded.
 ///
-/// On its own it behaves just as `B` does. An [`Offload`](crate::Offload) turns a model's weights
+/// On its own it behaves as `B` does, but for [some kernels](Kernels) on CUDA. An [`Offload`](crate::Offload) turns a model's weights
 /// into handles, and an op on a handle then brings that weight onto the device.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct OffloadBackend<B> {
@@ -38,6 +41,12 @@ pub struct OffloadBackend<B> {
 }
 
 impl<B: Backend> OffloadBackend<B> {
+    /// Chooses whose kernels run on `device` from now on, for every thread, model and `Offload`.
+    /// It changes nothing on a backend other than CUDA.
+    pub fn set_kernels(device: &B::Device, kernels: Kernels) {
+        kernels::choose::<B>(device, kernels);
+    }
+
     /// Runs `op` on the inner backend's primitives. This is how a backend extension, such as a
     /// custom kernel, reaches weights that may be offloaded.
     ///

@@ -6,8 +6,9 @@ use burn_backend::{Backend, TensorMetadata, TensorPrimitive};
 
 use super::{
     Aliasing, Loan, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, Operand, Origin,
-    with_floats,
+    with_floats, with_kernel,
 };
+use crate::kernels::Call;
 
 type Primitive<B> = TensorPrimitive<OffloadBackend<B>>;
 
@@ -17,6 +18,9 @@ const LEAST_DEPTH: usize = 2048;
 const LEAST_WORK: u64 = 1 << 33;
 
 pub(super) fn matmul<B: Backend>(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -> OffloadTensor<B> {
+    if let Some(call) = Call::linear::<B, _>(&lhs.device(), [&lhs, &rhs], None) {
+        return with_kernel(call, [lhs, rhs], None);
+    }
     let loan = Loan::of([&lhs, &rhs].into_iter().map(Operand::Float), Aliasing::Never);
     let stays_alone = may_be_wrong_if_fused(&lhs, &rhs) || is_faster_alone(&loan, &lhs, &rhs);
     let product = loan.run(|loan| B::float_matmul(loan.take(lhs), loan.take(rhs)));
@@ -48,6 +52,9 @@ pub(super) fn linear<B: Backend>(
     weight: OffloadTensor<B>,
     bias: Option<OffloadTensor<B>>,
 ) -> OffloadTensor<B> {
+    if let Some(call) = Call::linear::<B, _>(&x.device(), [&x, &weight], bias.as_ref()) {
+        return with_kernel(call, [x, weight].into_iter().chain(bias), None);
+    }
     let loan =
         Loan::of([&x, &weight].into_iter().chain(&bias).map(Operand::Float), Aliasing::Never);
     let stays_alone = may_be_wrong_if_fused(&x, &weight) || is_faster_alone(&loan, &x, &weight);

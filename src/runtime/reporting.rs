@@ -77,6 +77,7 @@ impl<B: Backend> Runtime<B> {
             device_total_bytes: memory.map(|memory| memory.total),
             predicted_step_seconds: None,
             measured_step_seconds: engine.measured_step().map(|step| step.as_secs_f64()),
+            kernels: crate::kernels::launches::<B>(&self.device),
             limit: String::new(),
             models,
         };

@@ -15,6 +15,11 @@ pub(crate) enum Padding {
     Pitched(usize),
 }
 
+#[cfg(feature = "cuda")]
+impl Padding {
+    pub const CUDA: Self = Self::Pitched(512);
+}
+
 /// A row-major tensor whose rows may be padded.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Layout {

@@ -1,7 +1,7 @@
 //! Moves bytes to a device and makes fences.
 
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
-mod cube;
+pub(crate) mod cube;
 #[cfg(feature = "cuda")]
 mod cuda;
 pub(crate) mod failures;

@@ -26,6 +26,7 @@ mod spill;
 mod support;
 mod ties;
 mod unused;
+mod wan;
 mod work_stealing;
 
 use burn_flex::{Flex, FlexDevice};

@@ -2,22 +2,15 @@
 
 use burn::nn::{Linear, RmsNorm, RmsNormConfig};
 use burn::prelude::*;
-use burn::tensor::DType;
 
-use super::FluxConfig;
-use super::layers::{linear, project, size, unfused, wide};
+use super::super::attention::{Rotary, attend};
+use super::super::layers::linear;
+use super::super::product::project;
+use super::{EPSILON, FluxConfig};
 
-const ROTARY_BASE: f64 = 10_000.0;
-
-/// The rotation of each pair of a head's values, for each token.
+/// Where each token of the text and the image stands.
 #[derive(Clone, Debug)]
-pub struct Positions<B: Backend> {
-    /// `[tokens, 1, head]`, in f32. A pair's first sine is negated.
-    cosines: Tensor<B, 3>,
-    sines: Tensor<B, 3>,
-    /// The other value of each pair.
-    partners: Tensor<B, 1, Int>,
-}
+pub struct Positions<B: Backend>(Rotary<B>);
 
 impl<B: Backend> Positions<B> {
     pub fn new(
@@ -28,53 +21,16 @@ impl<B: Backend> Positions<B> {
     ) -> Self {
         let image = (0..rows * columns).map(|token| [0, token / columns, token % columns]);
         let places = std::iter::repeat_n([0; 3], text_tokens).chain(image);
-        let angles_along = |(place, size): (usize, usize)| {
-            (0..size).map(move |it| {
-                place as f64 * ROTARY_BASE.powf(-((it / 2 * 2) as f64) / size as f64)
-            })
-        };
-        let angles: Vec<_> = places
-            .flat_map(|it| it.into_iter().zip(config.axes_dims_rope).flat_map(angles_along))
-            .collect();
-        let head = config.attention_head_dim;
-        let table = |value: fn(usize, f64) -> f64| {
-            let values = angles.iter().enumerate().map(|(index, &it)| value(index, it) as f32);
-            let data = TensorData::new(values.collect(), [angles.len() / head, 1, head]);
-            Tensor::from_data(data, (device, DType::F32))
-        };
-        let partners = (0..head as i32).map(|index| index ^ 1).collect();
-        Self {
-            cosines: table(|_, angle| angle.cos()),
-            sines: table(|index, angle| if index % 2 == 0 { -angle.sin() } else { angle.sin() }),
-            partners: Tensor::from_data(TensorData::new(partners, [head]), device),
-        }
+        Self(Rotary::over(places, config.axes_dims_rope, device))
     }
 
-    fn rotate(&self, x: Tensor<B, 3>) -> Tensor<B, 3> {
-        let (dtype, partners) = (x.dtype(), x.clone().select(2, self.partners.clone()));
-        let turned = wide(partners) * self.sines.clone();
-        unfused((wide(x) * self.cosines.clone() + turned).cast(dtype))
-    }
-
-    /// Takes queries, keys and values as `[tokens, heads, head]`.
-    ///
-    /// Burn's own `attention` is fastest when it takes these steps too, but it does not fuse them.
     fn attend(&self, [queries, keys, values]: [Tensor<B, 3>; 3]) -> Tensor<B, 2> {
-        let ([tokens, heads, head], dtype) = (queries.dims(), queries.dtype());
-        let (queries, keys) = (self.rotate(queries), self.rotate(keys));
-        let scores = unfused(queries.permute([1, 0, 2]).matmul(keys.permute([1, 2, 0])));
-        let peaks = unfused(wide(unfused(scores.clone().max_dim(2))));
-        let shares =
-            unfused(((wide(scores) - peaks) * (head as f32).sqrt().recip()).exp().cast(dtype));
-        let totals = unfused(shares.clone().sum_dim(2));
-        // Dividing afterwards spares a pass over the scores.
-        let mixed = unfused(shares.matmul(values.permute([1, 0, 2]))) / totals;
-        unfused(mixed.permute([1, 0, 2]).reshape([tokens, heads * head]))
+        attend([self.0.rotate(queries), self.0.rotate(keys), values])
     }
 }
 
 fn norm<B: Backend>(config: &FluxConfig, device: &B::Device) -> RmsNorm<B> {
-    RmsNormConfig::new(config.attention_head_dim).init(device)
+    RmsNormConfig::new(config.attention_head_dim).with_epsilon(EPSILON).init(device)
 }
 
 /// Queries, keys and values, of which the first two are normed for each head.
@@ -84,13 +40,8 @@ fn heads<B: Backend>(
     [norm_q, norm_k]: [&RmsNorm<B>; 2],
 ) -> [Tensor<B, 3>; 3] {
     let ([tokens, width], [head]) = (x.dims(), norm_q.gamma.dims());
-    let split = |linear| unfused(project(linear, x.clone()).reshape([tokens, width / head, head]));
-    let normed = |x: Tensor<B, 3>, norm: &RmsNorm<B>| {
-        let (dtype, gain) = (x.dtype(), unfused(norm.gamma.val().unsqueeze()));
-        let size = size(wide(x.clone()));
-        unfused((wide(x) / size).cast(dtype) * gain)
-    };
-    [normed(split(to_q), norm_q), normed(split(to_k), norm_k), split(to_v)]
+    let split = |linear| project(linear, x.clone()).reshape([tokens, width / head, head]);
+    [norm_q.forward(split(to_q)), norm_k.forward(split(to_k)), split(to_v)]
 }
 
 /// One set of weights for all tokens.

@@ -3,11 +3,30 @@
 use burn::nn::Linear;
 use burn::prelude::*;
 
+use super::super::layers::{FeedForward, gelu, linear, modulate};
+use super::super::product::project;
 use super::attention::{JointAttention, SingleAttention};
-use super::layers::{
-    FeedForward, MLP_RATIO, Modulation, gelu, linear, modulate, project_then, unfused,
-};
-use super::{FluxConfig, Positions};
+use super::{EPSILON, FluxConfig, Positions};
+
+const MLP_RATIO: usize = 4;
+
+/// Makes a block's shifts, scales and gates.
+#[derive(Module, Debug)]
+pub(super) struct Modulation<B: Backend> {
+    linear: Linear<B>,
+}
+
+impl<B: Backend> Modulation<B> {
+    pub fn new(width: usize, parts: usize, device: &B::Device) -> Self {
+        Self { linear: linear(width, parts * width, device) }
+    }
+
+    /// `condition` has been through its activation.
+    pub fn forward<const PARTS: usize>(&self, condition: &Tensor<B, 2>) -> [Tensor<B, 2>; PARTS] {
+        let ([_, width], all) = (condition.dims(), project(&self.linear, condition.clone()));
+        std::array::from_fn(|part| all.clone().narrow(1, part * width, width))
+    }
+}
 
 #[derive(Module, Debug)]
 pub(super) struct DoubleBlock<B: Backend> {
@@ -25,8 +44,8 @@ impl<B: Backend> DoubleBlock<B> {
             norm1: Modulation::new(width, 6, device),
             norm1_context: Modulation::new(width, 6, device),
             attn: JointAttention::new(config, device),
-            ff: FeedForward::new(width, device),
-            ff_context: FeedForward::new(width, device),
+            ff: FeedForward::new(width, MLP_RATIO * width, device),
+            ff_context: FeedForward::new(width, MLP_RATIO * width, device),
         }
     }
 
@@ -39,16 +58,17 @@ impl<B: Backend> DoubleBlock<B> {
     ) -> [Tensor<B, 2>; 2] {
         let [for_image, for_text] =
             [&self.norm1, &self.norm1_context].map(|it| it.forward::<6>(condition));
-        let normed =
-            |x: &Tensor<B, 2>, [shift, scale, ..]: [_; 6]| modulate(x.clone(), shift, scale);
+        let normed = |x: &Tensor<B, 2>, [shift, scale, ..]: [_; 6]| {
+            modulate(x.clone(), shift, scale, EPSILON)
+        };
         let inputs = [normed(&image, for_image.clone()), normed(&text, for_text.clone())];
         let [mixed_image, mixed_text] = self.attn.forward(inputs, positions);
-        let finish = |x,
+        let finish = |x: Tensor<B, 2>,
                       mixed: Tensor<B, 2>,
                       ff: &FeedForward<B>,
                       [_, _, gate, shift, scale, ff_gate]: [Tensor<B, 2>; 6]| {
-            let x = unfused(mixed * gate + x);
-            ff.forward(modulate(x.clone(), shift, scale), |change| change * ff_gate + x)
+            let x = mixed * gate + x;
+            ff.forward(modulate(x.clone(), shift, scale, EPSILON)) * ff_gate + x
         };
         [
             finish(image, mixed_image, &self.ff, for_image),
@@ -83,11 +103,9 @@ impl<B: Backend> SingleBlock<B> {
         positions: &Positions<B>,
     ) -> Tensor<B, 2> {
         let [shift, scale, gate] = self.norm.forward(condition);
-        let normed = modulate(x.clone(), shift, scale);
+        let normed = modulate(x.clone(), shift, scale, EPSILON);
         let mixed = self.attn.forward(normed.clone(), positions);
-        let hidden = project_then(&self.proj_mlp, normed, gelu);
-        project_then(&self.proj_out, Tensor::cat(vec![mixed, hidden], 1), |change| {
-            change * gate + x
-        })
+        let hidden = gelu(project(&self.proj_mlp, normed));
+        project(&self.proj_out, Tensor::cat(vec![mixed, hidden], 1)) * gate + x
     }
 }

@@ -4,19 +4,21 @@
 mod attention;
 mod blocks;
 mod config;
-mod layers;
 mod sampler;
 
 use burn::nn::Linear;
 use burn::prelude::*;
+use burn::tensor::activation::silu;
 
 pub use attention::Positions;
 pub use config::FluxConfig;
 pub use sampler::{Schedule, unpack_latents};
 
-use blocks::{DoubleBlock, SingleBlock};
-use layers::{Modulation, linear, modulate, project, project_then, silu, unfused};
+use super::layers::{Embedder, linear, modulate, sinusoids};
+use super::product::project;
+use blocks::{DoubleBlock, Modulation, SingleBlock};
 
+const EPSILON: f64 = 1e-6;
 const SINUSOIDS: usize = 256;
 
 #[derive(Module, Debug)]
@@ -45,10 +47,7 @@ pub struct Prompt<B: Backend> {
 impl FluxConfig {
     pub fn init<B: Backend>(&self, device: &B::Device) -> Flux<B> {
         let width = self.width();
-        let embedder = |from| Embedder {
-            linear_1: linear(from, width, device),
-            linear_2: linear(width, width, device),
-        };
+        let embedder = |from| Embedder::new(from, width, device);
         Flux {
             time_text_embed: Conditioner {
                 timestep_embedder: embedder(SINUSOIDS),
@@ -91,7 +90,7 @@ impl<B: Backend> Flux<B> {
         let [scale, shift] = self.norm_out.forward(&condition);
         project(
             &self.proj_out,
-            modulate(unfused(x.narrow(0, text_tokens, image_tokens)), shift, scale),
+            modulate(x.narrow(0, text_tokens, image_tokens), shift, scale, EPSILON),
         )
     }
 }
@@ -106,31 +105,14 @@ struct Conditioner<B: Backend> {
 impl<B: Backend> Conditioner<B> {
     /// Gives the condition after the activation that every use of it begins with.
     fn forward(&self, sigma: f32, Prompt { pooled, guidance, .. }: &Prompt<B>) -> Tensor<B, 2> {
-        let waves = |value| Tensor::from_data(sinusoids(value), (&pooled.device(), pooled.dtype()));
+        let waves = |value: f32| {
+            let waves = sinusoids(1e3 * f64::from(value), SINUSOIDS);
+            Tensor::from_data(waves, (&pooled.device(), pooled.dtype()))
+        };
         let mut sum = self.timestep_embedder.forward(waves(sigma));
         if let Some(embedder) = &self.guidance_embedder {
-            sum = unfused(sum + embedder.forward(waves(*guidance)));
+            sum = sum + embedder.forward(waves(*guidance));
         }
-        unfused(silu(sum + self.text_embedder.forward(pooled.clone())))
+        silu(sum + self.text_embedder.forward(pooled.clone()))
     }
-}
-
-#[derive(Module, Debug)]
-struct Embedder<B: Backend> {
-    linear_1: Linear<B>,
-    linear_2: Linear<B>,
-}
-
-impl<B: Backend> Embedder<B> {
-    fn forward(&self, x: Tensor<B, 2>) -> Tensor<B, 2> {
-        project(&self.linear_2, project_then(&self.linear_1, x, silu))
-    }
-}
-
-/// Cosines and then sines of a thousand times `value`, at falling frequencies.
-fn sinusoids(value: f32) -> TensorData {
-    const HALF: usize = SINUSOIDS / 2;
-    let angles = (0..HALF).map(|it| 1e3 * f64::from(value) * 1e-4f64.powf(it as f64 / HALF as f64));
-    let waves = angles.clone().map(f64::cos).chain(angles.map(f64::sin));
-    TensorData::new(waves.map(|wave| wave as f32).collect(), [1, SINUSOIDS])
 }

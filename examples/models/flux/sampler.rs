@@ -3,7 +3,7 @@
 use burn::prelude::*;
 use serde::Deserialize;
 
-use super::layers::{unfused, wide};
+use super::super::layers::wide;
 use super::{Flux, Prompt};
 
 /// The fields of a `FlowMatchEulerDiscreteScheduler`'s config that FLUX uses. The default is
@@ -57,8 +57,8 @@ impl<B: Backend> Flux<B> {
         prompt: &Prompt<B>,
     ) -> Tensor<B, 2> {
         let velocity = self.forward(latents.clone(), from, prompt);
-        let change = unfused(wide(velocity) * (to - from));
-        unfused((wide(latents.clone()) + change).cast(latents.dtype()))
+        let change = wide(velocity) * (to - from);
+        (wide(latents.clone()) + change).cast(latents.dtype())
     }
 }
 

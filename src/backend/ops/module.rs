@@ -6,7 +6,7 @@ use burn_backend::ops::{
 };
 use burn_backend::tensor::{BoolTensor, IntTensor};
 
-use crate::backend::{Loan, Operand, lookup, product};
+use crate::backend::{Loan, Operand, attention, lookup, norm, product};
 use crate::{Aliasing, OffloadBackend, OffloadTensor};
 
 impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
@@ -64,11 +64,6 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         conv_transpose3d_weight_backward(
             x: Float, weight: Float, output_grad: Float, options: [ConvTransposeOptions<3>]
         ) -> Float;
-        attention(
-            query: Float, key: Float, value: Float, mask: [Option<BoolTensor<B>>],
-            attn_bias: MaybeFloat, options: AttentionModuleOptions
-        ) -> Float;
-        layer_norm(tensor: Float, gamma: Float, beta: MaybeFloat, epsilon: f64) -> Float;
         has_ctc_loss_backward() -> bool;
     }
 
@@ -144,6 +139,26 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         output_grad: OffloadTensor<B>,
     ) -> OffloadTensor<B> {
         product::linear_weight_backward(x, output_grad)
+    }
+
+    fn attention(
+        query: OffloadTensor<B>,
+        key: OffloadTensor<B>,
+        value: OffloadTensor<B>,
+        mask: Option<BoolTensor<B>>,
+        attn_bias: Option<OffloadTensor<B>>,
+        options: AttentionModuleOptions,
+    ) -> OffloadTensor<B> {
+        attention::attention([query, key, value], mask, attn_bias, options)
+    }
+
+    fn layer_norm(
+        tensor: OffloadTensor<B>,
+        gamma: OffloadTensor<B>,
+        beta: Option<OffloadTensor<B>>,
+        epsilon: f64,
+    ) -> OffloadTensor<B> {
+        norm::layer_norm(tensor, gamma, beta, epsilon)
     }
 
     fn embedding(weights: OffloadTensor<B>, indices: IntTensor<B>) -> OffloadTensor<B> {

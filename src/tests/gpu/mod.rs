@@ -34,6 +34,7 @@ macro_rules! fused_and_unfused {
     )*};
 }
 
+mod examples;
 mod formats;
 mod memory;
 mod numbers;

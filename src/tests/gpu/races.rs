@@ -2,8 +2,10 @@
 
 use std::thread;
 
+use burn::module::Param;
 use burn::prelude::*;
-use burn::tensor::Distribution;
+use burn::tensor::module::linear;
+use burn::tensor::{DType, Distribution};
 use cubecl::cuda::CudaDevice;
 
 use super::spy::{self, Fences};
@@ -12,10 +14,11 @@ use crate::tests::aliases::check_kept_results;
 use crate::tests::models::{StackConfig, Zoo};
 use crate::tests::support::{Weights, round_to_bf16};
 use crate::tests::{abuse, budget};
-use crate::{ModelOptions, Offload, OffloadBackend, StorageFormat};
+use crate::{Kernels, ModelOptions, Offload, OffloadBackend, StorageFormat};
 
 fused_and_unfused!(
     the_release_fence_is_what_keeps_numbers_right,
+    it_is_for_this_crates_kernels_too,
     kept_results_do_not_change,
     threads_share_a_tight_budget,
     abuse_changes_no_number,
@@ -56,6 +59,38 @@ fn the_release_fence_is_what_keeps_numbers_right<B: Backend<Device = CudaDevice>
             "{format:?}"
         );
     }
+}
+
+/// The tensor memory accelerator reads weights outside the usual order of loads.
+fn it_is_for_this_crates_kernels_too<B: Backend<Device = CudaDevice>>() {
+    const WIDTH: usize = 1024;
+    let bf16 = |shape, size| {
+        Tensor::<OffloadBackend<B>, 2>::random(shape, Distribution::Normal(0.0, size), &DEVICE)
+            .cast(DType::BF16)
+    };
+    let tokens = std::env::var("RACE_TEST_TOKENS").map_or(1 << 18, |it| it.parse().unwrap());
+    let (input, weights) =
+        (bf16([tokens, WIDTH], 1.0), [(); 14].map(|()| Param::from_tensor(bf16([WIDTH; 2], 0.03))));
+    let forward = |weights: &[Param<Tensor<_, 2>>; 14]| {
+        let output = weights.iter().fold(input.clone(), |x, weight| linear(x, weight.val(), None));
+        // The last rows are computed last.
+        output.narrow(0, tokens - 256, 256).into_data()
+    };
+    OffloadBackend::<B>::set_kernels(&DEVICE, Kernels::Own);
+    let expected = forward(&weights);
+    assert!(expected.iter::<f32>().all(f32::is_finite));
+    let wrong_steps = |offload: Offload<B>| {
+        let model = offload.apply(weights.clone()).unwrap();
+        assert!(offload.report().kernels.contains_key("linear_wgmma"));
+        (0..6).filter(|_| forward(&model) != expected).count()
+    };
+    // It has room for three matrices.
+    let config = budget(6 * MIB);
+    let wrong =
+        [Offload::new(&DEVICE, config.clone()).unwrap(), spy::offload(Fences::Ignored, &config)]
+            .map(wrong_steps);
+    OffloadBackend::<B>::set_kernels(&DEVICE, Kernels::Auto);
+    assert!(wrong[0] == 0 && wrong[1] > 0, "{wrong:?} steps were wrong with the fence and without");
 }
 
 fn kept_results_do_not_change<B: Backend<Device = CudaDevice>>() {

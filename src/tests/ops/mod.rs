@@ -96,7 +96,7 @@ fn the_table_has_every_op() {
         include_str!("../../backend/ops/quantized.rs"),
     ]
     .concat();
-    let method = Regex::new(r"(?m)^    fn (\w+)|^        (\w+)\(.*(?:\(|;)?$").unwrap();
+    let method = Regex::new(r"(?m)^    fn (\w+)|^        (\w+)\((?:$|\)|\w+:)").unwrap();
     let methods: BTreeSet<_> =
         method.captures_iter(&sources).map(|it| it.extract::<1>().1[0]).collect();
     let tested = table::<Flex>().into_iter().map(|row| row.name).chain(WITHOUT_OPERANDS).collect();

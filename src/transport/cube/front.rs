@@ -24,7 +24,7 @@ type Fused<R> = FusionCubeRuntime<R>;
 type AnyCube<R> = CubeBackend<R, f32, i32, u8>;
 
 #[derive(Clone)]
-pub(in crate::transport) enum Front<R: CubeRuntime> {
+pub(crate) enum Front<R: CubeRuntime> {
     Unfused,
     Fused(GlobalFusionClient<Fused<R>>),
 }
@@ -36,8 +36,12 @@ impl<R: CubeRuntime> Front<R> {
         (device as &dyn Any).downcast_ref().filter(|_| serves)
     }
 
+    pub fn is_fused<B: Backend>() -> bool {
+        is::<B, FusionTensor<Fused<R>>>()
+    }
+
     pub fn of<B: Backend>(device: &R::Device) -> Self {
-        match is::<B, FusionTensor<Fused<R>>>() {
+        match Self::is_fused::<B>() {
             true => Self::Fused(GlobalFusionClient::load(device)),
             false => Self::Unfused,
         }
@@ -56,7 +60,10 @@ impl<R: CubeRuntime> Front<R> {
 
     /// Under Fusion this joins the queue, so that the ops before it have let go of their
     /// expansions by the time it takes memory.
-    pub fn expand<B: Backend>(&self, expansion: Expansion<R>) -> TensorPrimitive<B> {
+    pub(in crate::transport) fn expand<B: Backend>(
+        &self,
+        expansion: Expansion<R>,
+    ) -> TensorPrimitive<B> {
         let dtype = expansion.dtype();
         let Self::Fused(fusion) = self else { return primitive(expansion.launch(), dtype) };
         let output = TensorIr::uninit(fusion.create_empty_handle(), expansion.shape(), dtype);

@@ -1,6 +1,8 @@
 //! What the transports for CubeCL's runtimes share: making tensors, and expanding packed weights.
 
 mod allocation;
+#[cfg(feature = "cuda")]
+mod custom_op;
 mod expansion;
 mod front;
 mod kernel;
@@ -8,4 +10,6 @@ mod kernel;
 mod tests;
 
 pub(super) use expansion::Expansion;
-pub(super) use front::Front;
+pub(crate) use front::Front;
+#[cfg(feature = "cuda")]
+pub(crate) use {allocation::allocate, custom_op::custom_op};

@@ -25,8 +25,6 @@ use stranded::Stranded;
 /// activations never land in it and cleaning it leaves theirs alone.
 const ALLOCATING_STREAM: StreamId = StreamId { value: u64::MAX };
 const HOPPER: i32 = 9;
-/// CubeCL's alignment on CUDA.
-const ALIGNMENT: usize = 512;
 /// A lookup on the host waits for the indices, in which time about this many bytes could stream,
 /// and then uploads through `from_data`, which is about this many times slower than the link.
 const LOOKUP_WAIT_BYTES: u64 = 4 << 20;
@@ -67,7 +65,7 @@ impl<B: Backend> Transport<B> for Cuda {
     }
 
     fn padding(&self) -> Padding {
-        Padding::Pitched(ALIGNMENT)
+        Padding::CUDA
     }
 
     fn copies_in_place(&self) -> bool {

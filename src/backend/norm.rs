@@ -1,0 +1,21 @@
+//! Layer norms, by this crate's kernel where it covers them.
+
+use burn_backend::Backend;
+
+use super::{Aliasing, Loan, OffloadTensor, Operand, with_kernel};
+use crate::kernels::Call;
+
+pub(super) fn layer_norm<B: Backend>(
+    x: OffloadTensor<B>,
+    gain: OffloadTensor<B>,
+    bias: Option<OffloadTensor<B>>,
+    epsilon: f64,
+) -> OffloadTensor<B> {
+    if let Some(call) = Call::layer_norm::<B, _>(&x.device(), [&x, &gain], bias.as_ref(), epsilon) {
+        return with_kernel(call, [x, gain].into_iter().chain(bias), None);
+    }
+    let loan = Loan::of([&x, &gain].into_iter().chain(&bias).map(Operand::Float), Aliasing::Never);
+    OffloadTensor::from_inner(loan.run(|loan| {
+        B::layer_norm(loan.take(x), loan.take(gain), bias.map(|it| loan.take(it)), epsilon)
+    }))
+}

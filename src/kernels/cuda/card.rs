@@ -1,0 +1,91 @@
+//! What each CUDA device can run, which kernels it is set to, and which have run on it.
+
+use std::collections::BTreeMap;
+
+use burn_backend::Backend;
+use cubecl::cuda::{CudaDevice, CudaRuntime};
+use cudarc::driver::sys::CUdevice_attribute;
+use cudarc::driver::{CudaContext, DriverError};
+use parking_lot::Mutex;
+
+use crate::Kernels;
+use crate::transport::cube::Front;
+
+/// Major numbers of compute capabilities.
+const AMPERE: i32 = 8;
+const HOPPER: i32 = 9;
+/// What an RTX card's multiprocessor has.
+const RTX_SHARED_BYTES: usize = 100 << 10;
+
+static DEVICES: Mutex<BTreeMap<usize, DeviceState>> = Mutex::new(BTreeMap::new());
+
+#[derive(Default)]
+struct DeviceState {
+    choice: Kernels,
+    /// Filled at the first op. The inner value is absent if the card is too old for these kernels.
+    card: Option<Option<Card>>,
+    launches: BTreeMap<&'static str, u64>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Card {
+    /// Only Hopper has it: later cards do not.
+    pub has_wgmma: bool,
+    pub multiprocessors: usize,
+    /// Of one multiprocessor.
+    pub shared_bytes: usize,
+}
+
+impl Card {
+    pub fn query(device: &CudaDevice) -> Result<Option<Self>, DriverError> {
+        use CUdevice_attribute::*;
+        let context = CudaContext::new(device.index)?;
+        let number = |attribute| context.attribute(attribute).map(|it| it as usize);
+        let (generation, _) = context.compute_capability()?;
+        let card = Self {
+            has_wgmma: generation == HOPPER,
+            multiprocessors: number(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes: number(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
+        };
+        Ok((generation >= AMPERE).then_some(card))
+    }
+
+    pub fn as_rtx(self) -> Self {
+        Self { has_wgmma: false, shared_bytes: self.shared_bytes.min(RTX_SHARED_BYTES), ..self }
+    }
+}
+
+pub(crate) fn choose<B: Backend>(device: &B::Device, choice: Kernels) {
+    if let Some(device) = Front::<CudaRuntime>::device_of::<B>(device) {
+        DEVICES.lock().entry(device.index).or_default().choice = choice;
+    }
+}
+
+pub(crate) fn launches<B: Backend>(device: &B::Device) -> BTreeMap<String, u64> {
+    let (devices, device) = (DEVICES.lock(), Front::<CudaRuntime>::device_of::<B>(device));
+    let launches =
+        device.and_then(|it| devices.get(&it.index)).into_iter().flat_map(|it| &it.launches);
+    launches.map(|(name, &count)| ((*name).to_owned(), count)).collect()
+}
+
+/// Absent if ops are to be left to Burn.
+pub(super) fn for_op(device: &CudaDevice, is_fused: bool) -> Option<Card> {
+    let mut devices = DEVICES.lock();
+    let DeviceState { choice, card, .. } = devices.entry(device.index).or_default();
+    let mut card = || {
+        *card.get_or_insert_with(|| {
+            let warn = |error: &_| tracing::warn!(%error, "could not identify the card, so it runs Burn's kernels");
+            Card::query(device).inspect_err(warn).ok().flatten()
+        })
+    };
+    match choice {
+        Kernels::Auto if is_fused => card(),
+        Kernels::Own => card(),
+        Kernels::Ampere => card().map(Card::as_rtx),
+        Kernels::Auto | Kernels::Burn => None,
+    }
+}
+
+pub(super) fn count(device: &CudaDevice, kernel: &'static str) {
+    *DEVICES.lock().entry(device.index).or_default().launches.entry(kernel).or_default() += 1;
+}

@@ -1,0 +1,149 @@
+use burn_backend::ops::AttentionModuleOptions;
+
+use super::super::attention::Attention;
+use super::*;
+
+/// For one query: its score for each key, and a key's value in one column.
+pub(super) fn mix(
+    scores: &[f64],
+    head: usize,
+    value: impl Fn(usize, usize) -> f64,
+) -> Vec<(f64, f64)> {
+    let peak = scores.iter().copied().fold(f64::MIN, f64::max);
+    let shares: Vec<_> = scores.iter().map(|score| (score - peak).exp()).collect();
+    let total = shares.iter().sum::<f64>().max(f64::MIN_POSITIVE);
+    let column = |column| {
+        let terms =
+            shares.iter().enumerate().map(|(key, share)| share / total * value(key, column));
+        terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()))
+    };
+    (0..head).map(column).collect()
+}
+
+/// Each share is rounded to an element before it is used.
+pub(super) fn slack(dtype: DType) -> f64 {
+    unit_roundoff(dtype) + 2e-5
+}
+
+fn check(seed: u64) {
+    let random = &mut Random(seed);
+    let (dtype, head) = (random.pick(&[DType::BF16, DType::F16]), random.pick(&[64, 128]));
+    let [batch, heads, queries, keys] =
+        [1 + random.below(2), 1 + random.below(2), random.length(270), random.length(420)];
+    let mut broadcast = |shape: [usize; 4], axes: usize| {
+        let len = |(axis, len)| if axis < axes && random.below(4) == 0 { 1 } else { len };
+        Vec::from_iter(shape.into_iter().enumerate().map(len))
+    };
+    let [key_shape, value_shape] = [(); 2].map(|()| broadcast([batch, heads, keys, head], 2));
+    let [mask_shape, bias_shape] = [(); 2].map(|()| broadcast([batch, heads, queries, keys], 4));
+    let query =
+        Operand::random(random, &[batch, heads, queries, head], dtype, |it| 4.0 * it.value());
+    let [key, value] =
+        [key_shape, value_shape].map(|it| Operand::random(random, &it, dtype, Random::value));
+
+    // Few kinds, as each is compiled for every type, head size and path.
+    let (is_causal, mask_type, bias_type, scale) = [
+        (false, None, None, None),
+        (true, None, None, Some(0.3)),
+        (false, Some(MASKS[0]), None, None),
+        (true, Some(MASKS[1]), Some(DType::F32), Some(0.0)),
+        (false, None, Some(dtype), None),
+        (false, None, None, Some(-0.1)),
+    ][seed as usize % 6];
+    // Some masks hide whole tiles and whole rows.
+    let hidden = random.pick(&[300, 995]);
+    let mask = mask_type.map(|it| {
+        Operand::random(random, &mask_shape, it, |it| f64::from(it.below(1000) < hidden))
+    });
+    let lowest = if bias_type == Some(DType::F16) { f64::NEG_INFINITY } else { bf16::MIN.into() };
+    let bias_value = |random: &mut Random| match random.below(1000) < hidden {
+        true => random.pick(&[lowest, f64::NEG_INFINITY]),
+        false => 3.0 * random.value(),
+    };
+    let bias = bias_type.map(|it| Operand::random(random, &bias_shape, it, bias_value));
+
+    let mut expected = Vec::new();
+    for row in 0..batch * heads * queries {
+        let [b, h, q] = [row / queries / heads, row / queries % heads, row % queries];
+        let of_head = |it: &Operand| it.offset_of(&[b, h, 0, 0]);
+        let (own, keys_at, values_at) =
+            (&query.values[row * head..][..head], of_head(&key), of_head(&value));
+        let score = |k: usize| {
+            let is_hidden = mask.as_ref().is_some_and(|it| it.at(&[b, h, q, k]) != 0.0);
+            if is_hidden || (is_causal && k + queries > q + keys) {
+                return f64::NEG_INFINITY;
+            }
+            let product: f64 =
+                own.iter().zip(&key.values[keys_at + k * head..]).map(|(a, b)| a * b).sum();
+            product * scale.unwrap_or((head as f64).sqrt().recip())
+                + bias.as_ref().map_or(0.0, |it| it.at(&[b, h, q, k]))
+        };
+        let scores: Vec<_> = (0..keys).map(score).collect();
+        expected
+            .extend(mix(&scores, head, |k, column| value.values[values_at + k * head + column]));
+    }
+
+    let options = AttentionModuleOptions { scale, softcap: None, is_causal };
+    let inputs: Vec<_> = [&query, &key, &value].into_iter().chain(&bias).chain(&mask).collect();
+    let [mask, bias] = [&mask, &bias].map(|it| it.as_ref().map(|it| &it.tensor));
+    for card in [this_card(), Card { has_wgmma: false, ..this_card() }, this_card().as_rtx()] {
+        let operands = [&query.tensor, &key.tensor, &value.tensor];
+        let kernel = Attention::covering(card, operands, mask, bias, &options).unwrap();
+        assert_close(
+            &run(&kernel, &inputs),
+            &expected,
+            dtype,
+            slack(dtype),
+            &format!("seed {seed}, {kernel:?}"),
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA card"]
+fn attention_is_right_on_every_path() {
+    use rayon::prelude::*;
+    (0..cases(180)).into_par_iter().for_each(check);
+}
+
+#[test]
+fn what_it_does_not_cover_is_left_to_burn() {
+    let covers = |shapes: [[usize; 4]; 4], softcap| {
+        let [query, key, value, bias] = shapes.map(|it| halves(&it));
+        let options = AttentionModuleOptions { softcap, ..Default::default() };
+        Attention::covering(
+            HOPPER,
+            [&query, &key, &value],
+            None::<&Described>,
+            Some(&bias),
+            &options,
+        )
+        .is_some()
+    };
+    let (query, keys, bias) = ([2, 4, 5, 64], [2, 1, 7, 64], [1, 4, 5, 7]);
+    assert!(covers([query, keys, keys, bias], None));
+    assert!(!covers([query, keys, keys, bias], Some(30.0)));
+    assert!(!covers([query, keys, [2, 1, 7, 128], bias], None));
+    assert!(!covers([query, keys, [2, 1, 8, 64], bias], None));
+    assert!(!covers([query, [2, 2, 7, 64], keys, bias], None));
+    assert!(!covers([query, keys, keys, [1, 4, 7, 5]], None));
+    assert!(!covers([[2, 4, 5, 80], [2, 4, 7, 80], [2, 4, 7, 80], bias], None));
+    assert!(!covers([query, [2, 4, 0, 64], [2, 4, 0, 64], [1; 4]], None));
+}
+
+#[test]
+fn on_an_rtx_card_two_blocks_fit_a_multiprocessor() {
+    for head in [64, 128] {
+        let operand = halves(&[1, 1, 1, head]);
+        let kernel = Attention::covering(
+            HOPPER.as_rtx(),
+            [&operand; 3],
+            None::<&Described>,
+            None,
+            &Default::default(),
+        );
+        let (tile_keys, stages) = kernel.as_ref().unwrap().tiling();
+        // The driver takes a KiB for each block.
+        assert!(2 * (kernel.unwrap().shared_bytes(tile_keys, stages) + 1024) <= 100 << 10);
+    }
+}

@@ -1,0 +1,96 @@
+//! Tensors of more than 2³¹ elements, of which the last row is checked.
+
+use super::super::attention::Attention;
+use super::super::layer_norm::LayerNorm;
+use super::super::linear::Linear;
+use super::super::operand::empty;
+use super::*;
+
+const ROWS: usize = (1 << 17) + 5;
+const WIDTH: usize = 1 << 14;
+const HEAD: usize = 128;
+const KEYS: usize = 3;
+
+fn dense(random: &mut Random, shape: &[usize], size: f64) -> Operand {
+    let strides: Vec<_> = (1..=shape.len()).map(|axis| shape[axis..].iter().product()).collect();
+    Operand::laid_out(shape, &strides, GUARD, DType::BF16, || size * random.value())
+}
+
+/// The output, which must be dense, and its last `count` values.
+fn launch(kernel: &impl Kernel, inputs: &[&Tensor], count: usize) -> (Tensor, Vec<f64>) {
+    let output = empty(inputs[0], kernel.output_shape(), kernel.output_strides(), "a test");
+    kernel.launch(inputs.iter().copied().cloned().collect(), &output);
+    let end =
+        output.handle.clone().offset_start(2 * (output.shape().num_elements() - count) as u64);
+    let bytes = output.client.read_one(end).unwrap();
+    (output, bytes.chunks(2).map(|it| decode(it, DType::BF16)).collect())
+}
+
+fn product(row: &[f64], weight: &Operand) -> Vec<(f64, f64)> {
+    let columns = weight.values.len() / row.len();
+    let column = |column: usize| {
+        let terms =
+            row.iter().zip(weight.values[column..].iter().step_by(columns)).map(|(a, b)| a * b);
+        terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()))
+    };
+    (0..columns).map(column).collect()
+}
+
+#[test]
+#[ignore = "needs a Hopper card"]
+fn offsets_beyond_32_bits_are_right() {
+    let (random, dtype) = (&mut Random(1), DType::BF16);
+    let (input, up) = (dense(random, &[ROWS, 8], 1.0), dense(random, &[8, WIDTH], 1.0));
+    let operands = [&input.tensor, &up.tensor];
+    let (huge, row) =
+        launch(&Linear::covering(this_card(), operands, None).unwrap(), &operands, WIDTH);
+    assert_close(
+        &row,
+        &product(&input.values[8 * (ROWS - 1)..], &up),
+        dtype,
+        linear::SLACK,
+        "into it",
+    );
+
+    let down = dense(random, &[WIDTH, 8], 1.0);
+    let operands = [&huge, &down.tensor];
+    let (_, found) = launch(&Linear::covering(this_card(), operands, None).unwrap(), &operands, 8);
+    assert_close(&found, &product(&row, &down), dtype, linear::SLACK, "out of it");
+
+    let gain = dense(random, &[WIDTH], 1.0);
+    let operands = [&huge, &gain.tensor];
+    let (_, found) = launch(
+        &LayerNorm::covering(operands, None, layer_norm::EPSILON).unwrap(),
+        &operands,
+        WIDTH,
+    );
+    assert_close(
+        &found,
+        &layer_norm::normalised(&row, &gain.values, None),
+        dtype,
+        layer_norm::SLACK,
+        "a norm",
+    );
+
+    let mut queries = huge.clone();
+    *queries.meta = Metadata::new([1, WIDTH / HEAD, ROWS, HEAD], [0, HEAD, WIDTH, 1]);
+    let [keys, values] = [(); 2].map(|()| dense(random, &[1, 1, KEYS, HEAD], 2.0));
+    let score = |key: &[f64]| {
+        key.iter().zip(&row[WIDTH - HEAD..]).map(|(a, b)| a * b).sum::<f64>() / (HEAD as f64).sqrt()
+    };
+    let scores: Vec<_> = keys.values.chunks(HEAD).map(score).collect();
+    let expected = attention::mix(&scores, HEAD, |key, column| values.values[key * HEAD + column]);
+    for card in [this_card(), this_card().as_rtx()] {
+        let operands = [&queries, &keys.tensor, &values.tensor];
+        let kernel =
+            Attention::covering(card, operands, None::<&Described>, None, &Default::default())
+                .unwrap();
+        assert_close(
+            &launch(&kernel, &operands, HEAD).1,
+            &expected,
+            dtype,
+            attention::slack(dtype),
+            "attention",
+        );
+    }
+}

@@ -1,0 +1,66 @@
+use super::super::linear::{Linear, TILES};
+use super::*;
+
+/// Sums in f32 lose about this share of their terms' sizes at most.
+pub(super) const SLACK: f64 = 2e-6;
+
+#[test]
+#[ignore = "needs a Hopper card"]
+fn products_are_right_in_every_tile() {
+    for seed in 0..cases(120) {
+        let random = &mut Random(seed);
+        let dtype = random.pick(&[DType::BF16, DType::F16]);
+        let (depth, columns) = (random.length(300).max(2), random.length(400).max(2));
+        let (batch, rows) = (random.pick(&[1, 1, 3]), random.length(200));
+        let input = Operand::random(random, &[batch, rows, depth], dtype, Random::value);
+        let mut weight = Operand::random(random, &[depth, columns], dtype, Random::value);
+        if random.below(2) == 0 {
+            let strides = [1, depth.next_multiple_of(8)];
+            weight =
+                Operand::laid_out(&[depth, columns], &strides, GUARD, dtype, || random.value());
+        }
+        let bias = Some(Operand::random(random, &[columns], dtype, Random::value))
+            .filter(|_| seed % 2 == 0);
+
+        let element = |index: usize| {
+            let (row, column) = (index / columns, index % columns);
+            let terms = (0..depth)
+                .map(|k| input.values[row * depth + k] * weight.values[k * columns + column]);
+            let terms = terms.chain(bias.iter().map(|bias| bias.values[column]));
+            terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()))
+        };
+        let expected: Vec<_> = (0..batch * rows * columns).map(element).collect();
+        let operands = [&input.tensor, &weight.tensor];
+        let mut kernel =
+            Linear::covering(this_card(), operands, bias.as_ref().map(|it| &it.tensor)).unwrap();
+        // One multiprocessor has to take every tile in turn.
+        kernel.multiprocessors = random.pick(&[1, 3, kernel.multiprocessors]);
+        let inputs: Vec<_> = [&input, &weight].into_iter().chain(&bias).collect();
+        let outputs = TILES.map(|tile| {
+            kernel.tile = tile;
+            run(&kernel, &inputs)
+        });
+        assert_close(&outputs[0], &expected, dtype, SLACK, &format!("seed {seed}"));
+        assert!(outputs.iter().all(|it| *it == outputs[0]), "the tiles differ for seed {seed}");
+    }
+}
+
+#[test]
+fn what_it_does_not_cover_is_left_to_burn() {
+    let covers = |card, input: &[usize], weight: &[usize], bias: Option<&[usize]>| {
+        Linear::covering(card, [&halves(input), &halves(weight)], bias.map(halves).as_ref())
+            .is_some()
+    };
+    assert!(covers(HOPPER, &[2, 5, 7], &[1, 7, 3], Some(&[3])));
+    assert!(!covers(HOPPER.as_rtx(), &[5, 7], &[7, 3], None));
+    assert!(!covers(HOPPER, &[2, 5, 7], &[2, 7, 3], None));
+    assert!(!covers(HOPPER, &[5, 8], &[7, 3], None));
+    assert!(!covers(HOPPER, &[5, 7], &[7, 3], Some(&[1])));
+    assert!(!covers(HOPPER, &[0, 7], &[7, 3], None));
+    assert!(!covers(HOPPER, &[5, 0], &[0, 3], None));
+    assert!(!covers(HOPPER, &[5, 7], &[7, 1], None));
+    for dtype in [DType::F32, DType::F16] {
+        let operands = [&halves(&[5, 7]), &Described([7, 3].into(), dtype)];
+        assert!(Linear::covering(HOPPER, operands, None).is_none());
+    }
+}

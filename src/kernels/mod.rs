@@ -1,0 +1,34 @@
+//! CUDA kernels of our own for attention, products and layer norms in bf16 and f16.
+//!
+//! The decorator asks for a [`Call`] with an op's operands, and runs Burn's op if it gets none.
+
+#[cfg(not(feature = "cuda"))]
+mod absent;
+#[cfg(feature = "cuda")]
+mod cuda;
+
+use serde::{Deserialize, Serialize};
+
+#[cfg(not(feature = "cuda"))]
+pub(crate) use absent::{Call, choose, launches};
+#[cfg(feature = "cuda")]
+pub(crate) use cuda::{Call, choose, launches};
+
+/// Whose kernels a CUDA device runs for attention, products and layer norms in bf16 and f16. Pass
+/// it to [`OffloadBackend::set_kernels`](crate::OffloadBackend::set_kernels).
+///
+/// Whatever this crate's kernels do not cover goes to Burn's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Kernels {
+    /// This crate's under Fusion, and Burn's without it.
+    #[default]
+    Auto,
+    /// Burn's, for the numbers of the plain backend.
+    Burn,
+    /// This crate's, with Fusion or without.
+    Own,
+    /// This crate's as an RTX card runs them, even on a Hopper card: with no `wgmma`.
+    Ampere,
+}
