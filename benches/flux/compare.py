@@ -9,13 +9,15 @@ import json
 import re
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
 import pynvml
 
 HERE = Path(__file__).resolve().parent
+sys.path.append(str(HERE.parent))
+from harness import benchmark, run  # noqa: E402
+
 OURS = {
     "4GiB": "--budget 4GiB",
     "1.3GiB": "--budget 1.3GiB",
@@ -37,34 +39,6 @@ THEIRS = {
     "leaf, record_stream, fp8": "--level leaf --record-stream --fp8",
     "leaf, record_stream, from disk": "--level leaf --record-stream --disk",
 }
-
-
-def memory_in_use(card):
-    """By the driver's count, and by the kernel's, which leaves out the page cache."""
-    available = re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
-    return pynvml.nvmlDeviceGetMemoryInfo(card).used, -1024 * int(available[1])
-
-
-def run(command, card):
-    """Adds the peaks of memory, up to the moment at which the process says that it is warm."""
-    before = peaks = memory_in_use(card)
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-    is_warm, errors = threading.Event(), []
-
-    def listen():
-        for line in process.stderr:
-            is_warm.set() if line.strip() == "warm" else errors.append(line)
-        is_warm.set()
-
-    threading.Thread(target=listen).start()
-    while not is_warm.wait(0.1):
-        peaks = tuple(map(max, peaks, memory_in_use(card)))
-    output = process.stdout.read()
-    if process.wait():
-        return {"error": "".join(errors[-20:])}
-    (row,) = json.loads(output.splitlines()[-1])["rows"]
-    driver = peaks[0] - before[0] - row.pop("taken_bytes", 0)
-    return row | {"driver_bytes": driver, "host_bytes": peaks[1] - before[1]}
 
 
 def add_their_floors(rows):
@@ -103,15 +77,12 @@ def main():
     parser.add_argument("--cases", default="", help="a regular expression for those to run")
     parser.add_argument("--repeats", default="3")
     parser.add_argument("--traces", type=Path, help="a folder for the timelines of our cases")
-    parser.add_argument("--bench", help="a built `gpu` benchmark, in place of `cargo bench`")
+    parser.add_argument("--bench", type=Path, help="a built `gpu` benchmark, in place of `cargo bench`")
     args = parser.parse_args()
 
-    cargo = ["cargo", "bench", "--manifest-path", HERE.parent.parent / "Cargo.toml", "--bench", "gpu"]
-    if not args.bench:
-        subprocess.run([*cargo, "--no-run"], check=True)
+    bench = list(benchmark(args.bench))
     if not (args.checkpoint / "tensors.safetensors").exists():
         subprocess.run([sys.executable, HERE / "make_checkpoint.py", args.checkpoint], check=True)
-    bench = [args.bench] if args.bench else [*cargo, "--quiet", "--"]
     bench += ["flux", "--json", "--repeats", args.repeats, "--checkpoint", args.checkpoint.resolve()]
     script = [sys.executable, HERE / "run_diffusers.py", args.checkpoint]
     commands = {f"burn-offload, {name}": bench + flags.split() for name, flags in OURS.items()}
@@ -124,7 +95,7 @@ def main():
     for name, command in commands.items():
         if re.search(args.cases, name):
             start = time.monotonic()
-            rows.append({"case": name} | run(command, card))
+            rows.append({"case": name} | run(command))
             print(f"[{time.monotonic() - start:.0f} s]", json.dumps(rows[-1]), file=sys.stderr, flush=True)
     add_their_floors(rows)
     print_table(rows)

@@ -3,14 +3,14 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use burn::prelude::*;
+use burn::prelude::TensorData;
 use serde_json::json;
 
 use crate::measure::{Card, difference, free_pool};
-use crate::stack::{WARM_UP_STEPS, input, offloaded, resident, step, step_cut_alike};
+use crate::stack::{WARM_UP_STEPS, input, offloaded, resident, step};
 use crate::table::{Table, millis};
 use crate::timing::{interleaved, per_step};
-use crate::{Args, Offloaded, Plain};
+use crate::{Args, Offloaded};
 
 const LOOP_STEPS: usize = 20;
 
@@ -63,12 +63,11 @@ pub fn crowded(args: &Args, card: &Card) -> Result<Table> {
     const DECODER_BLOCKS: usize = 2;
     const DECODER_GROWTH: usize = 16;
     let lengths = [args.length(), DECODER_GROWTH * args.length()];
-    let resident_outputs = |blocks, tokens| -> Result<[TensorData; 2]> {
-        let (model, input) = (resident(blocks)?, input::<Plain>(tokens));
-        Ok([step(&model, &input)?, step_cut_alike(&model, &input)?].map(Tensor::into_data))
+    let resident_output = |blocks, tokens| -> Result<TensorData> {
+        Ok(step(&resident(blocks)?, &input(tokens))?.into_data())
     };
-    let [loop_plain, loop_alike] = resident_outputs(LOOP_BLOCKS, lengths[0])?;
-    let [decoder_plain, decoder_alike] = resident_outputs(DECODER_BLOCKS, lengths[1])?;
+    let expected_looped = resident_output(LOOP_BLOCKS, lengths[0])?;
+    let expected_decoded = resident_output(DECODER_BLOCKS, lengths[1])?;
     free_pool()?;
 
     let _taken = card.crowd(LEFT_FREE)?;
@@ -91,10 +90,13 @@ pub fn crowded(args: &Args, card: &Card) -> Result<Table> {
             ("step_ms", millis(seconds)),
             ("budget_in_loop_bytes", json!(in_loop.budget_bytes)),
             ("budget_in_decoder_bytes", json!(offload.report().budget_bytes)),
-            ("identical_to_cut_alike", json!(looped == loop_alike && decoded == decoder_alike)),
+            ("identical", json!(looped == expected_looped && decoded == expected_decoded)),
             (
                 "difference",
-                json!(difference(&looped, &loop_plain).max(difference(&decoded, &decoder_plain))),
+                json!(
+                    difference(&looped, &expected_looped)
+                        .max(difference(&decoded, &expected_decoded))
+                ),
             ),
         ]);
     }

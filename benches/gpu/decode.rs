@@ -7,7 +7,8 @@ use std::time::Instant;
 use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::DType;
-use burn_offload::MemorySize;
+use burn::tensor::activation::softmax;
+use burn_offload::{Kernels, MemorySize};
 use serde_json::json;
 
 use crate::measure::{Card, difference, seeded};
@@ -57,6 +58,26 @@ fn token_timer<B: Backend>(model: &Llama<B>, config: &LlamaConfig) -> impl FnMut
     }
 }
 
+/// Times a token's attention in every layer, as a model writes it with `matmul`. Only the plain
+/// backend fuses these products with the ops after them, and may then get them wrong.
+fn scores_timer<B: Backend>(config: &LlamaConfig) -> impl FnMut() -> Result<f64> {
+    let (heads, size, device) =
+        (config.num_attention_heads, config.head_size(), Default::default());
+    let random =
+        |tokens| Tensor::<B, 3>::random([heads, tokens, size], Default::default(), &device);
+    let (query, keys, values, layers) =
+        (random(1), random(128), random(128), config.num_hidden_layers);
+    move || {
+        let start = Instant::now();
+        let attend = |query: Tensor<B, 3>, _| {
+            let scores = query.matmul(keys.clone().transpose()) / (size as f32).sqrt();
+            softmax(scores, 2).matmul(values.clone())
+        };
+        (0..layers).fold(query.clone(), attend).try_into_data()?;
+        Ok(start.elapsed().as_secs_f64())
+    }
+}
+
 pub fn overhead(args: &Args) -> Result<Table> {
     let config = LlamaConfig {
         vocab_size: 49_152,
@@ -81,18 +102,34 @@ pub fn overhead(args: &Args) -> Result<Table> {
     let mut time_applied = token_timer(&applied, &config);
     // The host's speed drifts by more than what is being measured, so turns are one token long.
     let turns = 40 * usize::from(args.repeats);
-    let [plain, decorated, applied] =
-        interleaved(turns, [&mut time_plain, &mut time_decorated, &mut time_applied])?;
+    let mut time_forwarding = token_timer(&decorated, &config);
+    let mut time_forwarded = || {
+        Offloaded::set_kernels(&device, Kernels::Burn);
+        let seconds = time_forwarding();
+        Offloaded::set_kernels(&device, args.kernels);
+        seconds
+    };
+    let [plain, forwarded, unapplied, applied] = interleaved(
+        turns,
+        [&mut time_plain, &mut time_forwarded, &mut time_decorated, &mut time_applied],
+    )?;
+    let [fused_scores, unfused_scores] = interleaved(
+        turns,
+        [&mut scores_timer::<Plain>(&config), &mut scores_timer::<Offloaded>(&config)],
+    )?;
     let [streamed] = interleaved(turns / 4, [&mut token_timer(&streaming, &config)])?;
     Ok(Table(vec![vec![
         ("plain_ms", millis(plain)),
-        ("decorated_ms", millis(decorated)),
-        ("decorated_ratio", json!(decorated / plain)),
+        ("decorated_ms", millis(unapplied)),
+        ("decorated_ratio", json!(unapplied / plain)),
+        ("burns_kernels_ratio", json!(forwarded / plain)),
+        ("one_query_plain_ms", millis(fused_scores)),
+        ("one_query_decorated_ms", millis(unfused_scores)),
         ("all_resident_ms", millis(applied)),
         ("all_resident_ratio", json!(applied / plain)),
         ("streamed_ms", millis(streamed)),
         ("streamed_ratio", json!(streamed / plain)),
-        ("streamed_logit_difference", json!(logit_difference(&streaming, &reference, &config))),
+        ("streamed_logit_difference", json!(logit_difference(&streaming, &decorated, &config))),
     ]]))
 }
 
@@ -106,7 +143,7 @@ pub fn llama(args: &Args, card: &Card) -> Result<Table> {
         ..LlamaConfig::default()
     };
     let device = Default::default();
-    let reference = seeded(config.init::<Plain>(&device), Ok)?;
+    let reference = seeded(config.init::<Offloaded>(&device), Ok)?;
     let mut expected = Sequence::new(&reference, &config, 1);
     expected.per_token(2 * TOKENS)?;
 
@@ -150,7 +187,7 @@ pub fn llama(args: &Args, card: &Card) -> Result<Table> {
 
 fn logit_difference(
     model: &Llama<Offloaded>,
-    reference: &Llama<Plain>,
+    reference: &Llama<Offloaded>,
     config: &LlamaConfig,
 ) -> f32 {
     fn logits<B: Backend>(model: &Llama<B>, config: &LlamaConfig) -> TensorData {

@@ -34,7 +34,7 @@ pub fn tiers(args: &Args) -> Result<Table> {
     let folder = tempfile::tempdir_in(".")?;
     let path = folder.path().join("stack.safetensors");
     let reference = resident(BLOCKS)?;
-    let expected = step(&reference, &input::<Plain>(args.length()))?.into_data();
+    let expected = step(&reference, &input(args.length()))?.into_data();
     reference.save_into(&mut SafetensorsStore::from_file(&path))?;
     File::open(&path)?.sync_all()?;
     drop(reference);

@@ -5,13 +5,10 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
 use burn::prelude::*;
-use burn::tensor::bf16;
-use burn_cubecl::CubeBackend;
 use burn_offload::{
     Checkpoint, MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig, StorageFormat,
 };
 use burn_store::{ModuleStore, SafetensorsStore};
-use cubecl::cuda::CudaRuntime;
 use serde_json::json;
 
 use crate::measure::{Card, difference};
@@ -19,8 +16,8 @@ use crate::models::flux::{Flux, FluxConfig, Positions, Prompt, Schedule};
 use crate::schedule::{least_step, measured_uses};
 use crate::table::{Table, millis};
 use crate::timing::{interleaved, per_step};
-use crate::twin::plain_twin;
-use crate::{Args, Plain};
+use crate::twin::resident_twin;
+use crate::{Args, Plain, Unfused};
 
 /// After the first, so that the plan has settled.
 const WARM_UP_STEPS: usize = 5;
@@ -31,9 +28,9 @@ const GUIDANCE: f32 = 4.0;
 const COLUMNS: usize = 64;
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "For `flux`")]
+#[command(next_help_heading = "For `flux` and `wan`")]
 pub struct Case {
-    /// What `benches/flux/make_checkpoint.py` wrote
+    /// What `benches/flux/make_checkpoint.py` or `benches/wan.py` wrote
     #[arg(long, value_name = "FOLDER")]
     checkpoint: Option<PathBuf>,
     /// The image is 1024 pixels wide
@@ -54,7 +51,7 @@ pub struct Case {
 
 pub fn case(args: &Args, card: &Card) -> Result<Table> {
     match args.flux.unfused {
-        true => measure::<CubeBackend<CudaRuntime, bf16, i32, u8>>(args, card),
+        true => measure::<Unfused>(args, card),
         false => measure::<Plain>(args, card),
     }
 }
@@ -95,11 +92,11 @@ impl<B: Backend> Run<B> {
 }
 
 impl Case {
-    fn path(&self, name: &str) -> Result<PathBuf> {
-        Ok(self.checkpoint.as_ref().context("`flux` needs `--checkpoint`")?.join(name))
+    pub fn path(&self, name: &str) -> Result<PathBuf> {
+        Ok(self.checkpoint.as_ref().context("this needs `--checkpoint`")?.join(name))
     }
 
-    fn tensor(&self, name: &str) -> Result<TensorData> {
+    pub fn tensor(&self, name: &str) -> Result<TensorData> {
         let mut store = SafetensorsStore::from_file(self.path("tensors.safetensors")?);
         let found = store.get_snapshot(name)?.with_context(|| format!("there is no `{name}`"))?;
         found.to_data().map_err(|cause| anyhow!("{cause}"))
@@ -116,13 +113,13 @@ impl Case {
     }
 
     /// Through an `Offload` of its own, so that the timed one sees no strange order.
-    fn resident<B: Backend>(&self, config: &FluxConfig) -> Result<Run<B>> {
+    fn resident<B: Backend>(&self, config: &FluxConfig) -> Result<Run<OffloadBackend<B>>> {
         let mut settings = OffloadConfig::new().with_weight_budget("1GiB".parse()?);
         if self.storage == StorageFormat::Native {
             settings = settings.with_host_budget("512MiB".parse()?);
         }
-        let source = self.load(&Offload::new(&Default::default(), settings)?, config)?;
-        Run::new(plain_twin(&source, config.init::<B>(&Default::default())), config, self)
+        let source = self.load(&Offload::<B>::new(&Default::default(), settings)?, config)?;
+        Run::new(resident_twin(&source, config.init(&Default::default())), config, self)
     }
 }
 
@@ -162,9 +159,9 @@ fn measure<B: Backend>(args: &Args, card: &Card) -> Result<Table> {
         [&mut card.link()?, &mut || resident.time(), &mut || run.time()],
     )?;
     args.write_trace(&offload)?;
+    let report = offload.report();
     let beside_copies = card.beside_copies(|| resident.time())?;
 
-    let report = offload.report();
     let budget_copy = report.budget_bytes as f64 * seconds_per_byte;
     let floor = resident_step.max(report.stored_bytes as f64 * seconds_per_byte - budget_copy);
     let loader = offload.with_options(ModelOptions::new().with_storage(case.storage));
@@ -182,6 +179,7 @@ fn measure<B: Backend>(args: &Args, card: &Card) -> Result<Table> {
         ("best_schedule_ms", millis(best)),
         ("ratio_to_best_schedule", json!(step / best)),
         ("predicted_ms", json!(report.predicted_step_seconds.map(millis))),
+        ("achieved_gb_per_s", json!(report.link_bytes_per_second.map(|it| it / 1e9))),
         ("set_up_s", json!(set_up)),
         ("weight_bytes", json!(settled.peak_weight_bytes)),
         ("window_bytes", json!(report.window_bytes)),

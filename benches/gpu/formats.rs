@@ -12,7 +12,6 @@ use crate::models::Stack;
 use crate::stack::{self, BLOCKS, WARM_UP_STEPS};
 use crate::table::{Row, Table, millis};
 use crate::timing::{interleaved, per_step};
-use crate::twin::plain_twin;
 use crate::{Args, Offloaded, Plain};
 
 const STEPS: usize = 8;
@@ -61,8 +60,7 @@ fn measure(
 
     // The host expands the weights of this one, so the kernel has no part in it.
     let rounded = offload.restore(model.clone())?;
-    let rounded = plain_twin(&rounded, stack::config(BLOCKS).init::<Plain>(&Default::default()));
-    let expected = stack::step_cut_alike(&rounded, &stack::input(args.length()))?.into_data();
+    let expected = stack::step(&rounded, &input)?.into_data();
     offload.set_weight_budget(AMPLE)?;
     time(&model, WARM_UP_STEPS)?;
     let [unstreamed, expansion] = interleaved(

@@ -6,6 +6,7 @@ mod decode;
 mod disk;
 mod flux;
 mod formats;
+mod kernels;
 mod measure;
 #[path = "../../examples/models/mod.rs"]
 pub mod models;
@@ -15,17 +16,19 @@ mod table;
 #[path = "../shared/timing.rs"]
 mod timing;
 mod twin;
+mod wan;
 
 use anyhow::Result;
 use burn::prelude::Backend;
 use burn::tensor::bf16;
-use burn_offload::{MemorySize, Offload, OffloadBackend, OffloadConfig};
+use burn_offload::{Kernels, MemorySize, Offload, OffloadBackend, OffloadConfig};
 use clap::{Parser, ValueEnum};
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 
 use measure::Card;
 
 type Plain = burn_cuda::Cuda<bf16>;
+type Unfused = burn_cubecl::CubeBackend<cubecl::cuda::CudaRuntime, bf16, i32, u8>;
 type Offloaded = OffloadBackend<Plain>;
 
 #[derive(Parser)]
@@ -35,12 +38,18 @@ struct Args {
     /// The stack's sequence lengths [default: 1024,4096,16384 for `stack`, otherwise 1024]
     #[arg(long, value_delimiter = ',')]
     tokens: Vec<usize>,
-    /// [default: 432MiB for `stack`, `formats` and `disk`, 4GiB for `llama`, 2GiB for `pipeline`]
+    /// [default: 432MiB for `stack`, `formats` and `disk`, 4GiB for `llama`, 2GiB for `pipeline` and `wan`]
     #[arg(long)]
     budget: Option<MemorySize>,
     /// Interleaved repeats, of which the median counts
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     repeats: u8,
+    /// `auto`, `burn`, `own` or `ampere`
+    #[arg(long, default_value = "auto", value_parser = |it: &str| serde_json::from_value::<Kernels>(it.into()))]
+    kernels: Kernels,
+    /// For `kernels`: where `benches/kernels.py` has put inputs, and wants their outputs
+    #[arg(long, value_name = "FOLDER")]
+    cases: Option<std::path::PathBuf>,
     /// Print a line of JSON for each table
     #[arg(long)]
     json: bool,
@@ -70,6 +79,10 @@ enum Benchmark {
     Pipeline,
     /// One case of FLUX.1-dev, for `benches/flux/compare.py`
     Flux,
+    /// Wan 14B, for `benches/wan.py`
+    Wan,
+    /// Attention and `linear` alone, for `benches/kernels.py`
+    Kernels,
     /// No budget, on a card that is nearly full
     Crowded,
     /// The stack from a checkpoint, with and without a host budget
@@ -105,6 +118,7 @@ fn main() -> Result<()> {
     CubeClRuntimeConfig::set(config);
     // This is what says so if there is no GPU.
     args.offload(None)?;
+    Offloaded::set_kernels(&Default::default(), args.kernels);
 
     let card = Card::open()?;
     for benchmark in &args.benchmarks {
@@ -113,6 +127,8 @@ fn main() -> Result<()> {
             Benchmark::Curve => stack::curve(&args, &card),
             Benchmark::Formats => formats::compare(&args, &card),
             Benchmark::Flux => flux::case(&args, &card),
+            Benchmark::Wan => wan::case(&args, &card),
+            Benchmark::Kernels => kernels::speeds(&args),
             Benchmark::Overhead => decode::overhead(&args),
             Benchmark::Llama => decode::llama(&args, &card),
             Benchmark::Pipeline => budgets::pipeline(&args),

@@ -50,6 +50,10 @@ pub fn measured_uses<B: Backend>(
     }
     // The last may be incomplete.
     let steps: Vec<_> = steps.iter().rev().skip(1).take(LATEST_STEPS).collect();
+    if steps.is_empty() {
+        // Nothing streams, so nothing was fenced.
+        return Ok(Vec::new());
+    }
     let used = |(index, weight): (usize, &&WeightPlan)| Use {
         copy_seconds: weight.stored_bytes as f64 * seconds_per_byte,
         compute_seconds: median(steps.iter().map(|step| step[index]).collect()),
