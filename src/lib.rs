@@ -4,7 +4,6 @@
 
 mod backend;
 mod config;
-mod engine;
 mod error;
 mod kernels;
 mod model;
@@ -17,6 +16,8 @@ mod storage;
 mod tests;
 mod text;
 mod transport;
+
+use burn_offload_core::engine;
 
 pub use backend::{Aliasing, OffloadBackend, OffloadQuantizedTensor, OffloadTensor};
 pub use config::OffloadConfig;

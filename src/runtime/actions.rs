@@ -29,7 +29,7 @@ impl<B: Backend> Runtime<B> {
                     let made = Fault::catch(|| self.transport.fence(StreamId { value: stream.0 }));
                     self.workers.watch(fence, made.unwrap_or_else(|fault| Box::new(|| Err(fault))));
                 }
-                Action::Fill { copy, group, site, after } => {
+                Action::Fill { copy, group, location, after } => {
                     self.plan_caches(state);
                     let (cargo, streams) =
                         (&state.groups[&group].cargo, !state.engine.is_resident(group));
@@ -42,8 +42,8 @@ impl<B: Backend> Runtime<B> {
                         name: cargo.name.clone(),
                         times_the_link: streams && takes_time && !delivery.is_first,
                         delivery,
-                        block: state.blocks.get(&site.block).map(|held| held.block.clone()),
-                        offset: site.offset,
+                        block: state.blocks.get(&location.block).map(|held| held.block.clone()),
+                        offset: location.offset,
                     });
                     if pins {
                         state.engine.expect_pinning(copy);
@@ -75,15 +75,15 @@ impl<B: Backend> Runtime<B> {
         for event in self.workers.take_events() {
             match event {
                 Event::FencePassed { fence, launched, at } => {
-                    let stretch = state.engine.fence_passed(fence, launched, at);
-                    if let (Some(trace), Some(stretch)) = (&mut state.trace, stretch)
-                        && let Some(first) = stretch.groups.first()
+                    let span = state.engine.fence_passed(fence, launched, at);
+                    if let (Some(trace), Some(span)) = (&mut state.trace, span)
+                        && let Some(first) = span.groups.first()
                     {
                         let name = state.groups[first].cargo.name.clone();
-                        trace.add(Lane::Compute(stretch.stream), name, stretch.start..at);
+                        trace.add(Lane::Compute(span.stream), name, span.start..at);
                     }
                 }
-                Event::Proposed(proposal) => state.engine.propose(proposal),
+                Event::SearchFinished(result) => state.engine.search_finished(result),
                 Event::CopyFinished(copy) => {
                     let took = copy.times_the_link.then(|| copy.end - copy.start);
                     state.engine.copy_finished(copy.copy, copy.bytes, took);

@@ -4,7 +4,7 @@ use burn_backend::Backend;
 
 use super::Runtime;
 use super::reporting::Tiers;
-use crate::engine::{Outlook, Streaming};
+use crate::engine::{Prediction, Streaming};
 use crate::storage::Host;
 use crate::{MemorySize, Report};
 
@@ -15,7 +15,7 @@ impl<B: Backend> Runtime<B> {
     pub(super) fn describe_limit(
         &self,
         report: &Report,
-        outlook: Option<&Outlook>,
+        prediction: Option<&Prediction>,
         streaming: Streaming,
         tiers: &Tiers,
     ) -> String {
@@ -32,11 +32,11 @@ impl<B: Backend> Runtime<B> {
                 "Uploads do not overlap compute on this backend. A budget of {all_weights} would end them."
             );
         }
-        let Some(outlook) = outlook else {
+        let Some(prediction) = prediction else {
             return "No step has repeated yet, so the limit is not known.".to_owned();
         };
-        let compute = outlook.compute().as_secs_f64();
-        if outlook.step().as_secs_f64() <= COMPUTE_BOUND * compute {
+        let compute = prediction.compute().as_secs_f64();
+        if prediction.step().as_secs_f64() <= COMPUTE_BOUND * compute {
             return "Compute limits the run: a larger budget would gain little.".to_owned();
         }
         let advice = match 2 * tiers.packable > tiers.streamed {
@@ -51,7 +51,7 @@ impl<B: Backend> Runtime<B> {
                 "Reading from disk limits the run. A host budget of {enough} would end that.{advice}"
             );
         }
-        let for_groups = outlook.budget_for(COMPUTE_BOUND, report.budget_bytes - set_aside);
+        let for_groups = prediction.budget_for(COMPUTE_BOUND, report.budget_bytes - set_aside);
         format!(
             "The link limits the run. A budget of {} would bring a step to about {:.1} ms.{advice}",
             MemorySize::at_least(set_aside + for_groups),

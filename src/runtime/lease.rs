@@ -13,7 +13,7 @@ use super::rayon_pool::{OpKind, Placement, isolate};
 use super::trace::Lane;
 use super::turn::Turn;
 use super::{Home, Runtime, State};
-use crate::engine::{FenceId, Grant, GroupId, Site, Stream};
+use crate::engine::{FenceId, Grant, GroupId, Location, Stream};
 use crate::storage::Axes;
 use crate::transport::{Block, Fault, failures};
 
@@ -101,22 +101,22 @@ impl<B: Backend> Lease<B> {
         runtime.timed(&mut state, "review", |state| {
             state.engine.review(stream, runtime.workers.now())
         });
-        state.engine.take_inquiry().into_iter().for_each(|it| runtime.workers.inquire(it));
+        state.engine.take_search_job().into_iter().for_each(|it| runtime.workers.search(it));
         runtime.wait_for_company(&mut state, &mut turn, stream, &groups);
         let scratch_bytes = requests.iter().map(|request| request.home.scratch_bytes).sum();
         runtime.make_room_to_expand(&mut state, &groups, scratch_bytes, &mut turn);
         let grant = runtime.admit(&mut state, stream, &groups, &mut turn)?;
         state.scratch.in_use += scratch_bytes;
         state.note_peak();
-        let site_of = |request: &Request<B>| {
+        let location_of = |request: &Request<B>| {
             let index = groups.iter().position(|&group| group == request.home.group.id);
-            grant.sites[index.expect("every request's group was asked for")]
+            grant.locations[index.expect("every request's group was asked for")]
         };
-        let sites: Vec<_> = requests.iter().map(site_of).collect();
-        let sources: Vec<Source<B>> = std::iter::zip(requests, &sites)
-            .map(|(request, (site, _))| {
-                let held = &state.blocks[&site.block];
-                let offset = site.offset + request.home.offset;
+        let locations: Vec<_> = requests.iter().map(location_of).collect();
+        let sources: Vec<Source<B>> = std::iter::zip(requests, &locations)
+            .map(|(request, (location, _))| {
+                let held = &state.blocks[&location.block];
+                let offset = location.offset + request.home.offset;
                 let made = held.tensors.iter().find(|it| it.0 == offset && it.1 == *request.axes);
                 match made {
                     Some((.., tensor)) => Source::Made(tensor.clone()),
@@ -134,20 +134,21 @@ impl<B: Backend> Lease<B> {
         runtime.workers.wait(FenceId::default(), grant.ready_after)?;
         lease.ready = runtime.workers.now();
 
-        let make = |((request, (site, in_window)), source): ((&Request<B>, (Site, bool)), _)| {
-            let (block, offset) = match source {
-                Source::<B>::Made(tensor) => return Ok(tensor),
-                Source::Block { block, offset } => (block, offset),
+        let make =
+            |((request, (location, in_window)), source): ((&Request<B>, (Location, bool)), _)| {
+                let (block, offset) = match source {
+                    Source::<B>::Made(tensor) => return Ok(tensor),
+                    Source::Block { block, offset } => (block, offset),
+                };
+                let Home { form, path, .. } = request.home;
+                let tensor = Fault::catch(|| Ok(block.tensor(offset, form, request.axes, path)))?;
+                let stays = !in_window && request.home.form.codec().is_none();
+                if stays && let Some(held) = runtime.state.lock().blocks.get_mut(&location.block) {
+                    held.tensors.push((offset, request.axes.clone(), tensor.clone()));
+                }
+                Ok(tensor)
             };
-            let Home { form, path, .. } = request.home;
-            let tensor = Fault::catch(|| Ok(block.tensor(offset, form, request.axes, path)))?;
-            let stays = !in_window && request.home.form.codec().is_none();
-            if stays && let Some(held) = runtime.state.lock().blocks.get_mut(&site.block) {
-                held.tensors.push((offset, request.axes.clone(), tensor.clone()));
-            }
-            Ok(tensor)
-        };
-        let tensors = || requests.iter().zip(sites).zip(sources).map(make).collect();
+        let tensors = || requests.iter().zip(locations).zip(sources).map(make).collect();
         let tensors: Result<_, Fault> =
             if lease.is_isolated() { isolate(tensors) } else { tensors() };
         Ok((lease, tensors?))
@@ -180,7 +181,7 @@ impl<B: Backend> Drop for Lease<B> {
             // Fusion skips drops on such a thread, so freeing is left to the next op.
             runtime.transport.note_panic();
         } else {
-            state.engine.repay();
+            state.engine.trim_to_budget();
             runtime.carry_out_quietly(state);
         }
         runtime.lease_ended.notify_all();
@@ -209,13 +210,13 @@ impl<B: Backend> Runtime<B> {
         groups: &[GroupId],
     ) {
         let start = self.workers.now();
-        if !(turn.is_some() && state.engine.holds_back(stream, groups, start)) {
+        if !(turn.is_some() && state.engine.should_wait_for_other_stream(stream, groups, start)) {
             return;
         }
         *turn = None;
         // Whoever was holding back for this thread must now go on.
         self.lease_ended.notify_all();
-        while state.engine.holds_back(stream, groups, self.workers.now()) {
+        while state.engine.should_wait_for_other_stream(stream, groups, self.workers.now()) {
             self.carry_out_quietly(state);
             self.lease_ended.wait_for(state, COMPANY_POLL);
         }
@@ -248,7 +249,7 @@ impl<B: Backend> Runtime<B> {
                         let now = self.workers.now();
                         state.engine.release(stream, groups, now, now);
                     }
-                    state.engine.vacate();
+                    state.engine.evict_all();
                     self.carry_out_quietly(state);
                     attempts += 1;
                     // A driver that cannot even tell its memory has failed for good.

@@ -207,7 +207,7 @@ impl<B: Backend> Runtime<B> {
     /// A driver takes memory back in large pieces. Each block that stayed would hold on to some,
     /// and so does each idle page of the backend's pool that lies between the blocks.
     pub fn vacate(&self) {
-        self.between_ops(|state| state.engine.vacate());
+        self.between_ops(|state| state.engine.evict_all());
         self.clear_up_after_ended_threads();
         self.free_pool();
     }
@@ -245,7 +245,8 @@ impl<B: Backend> Runtime<B> {
 
     /// Gives the engine what the budget leaves after the kept weights and the scratch memory.
     fn apply_budget(&self, state: &mut State<B>) {
-        let bytes = state.budget.for_groups(state.set_aside(), state.engine.lean_budget());
+        let bytes =
+            state.budget.for_groups(state.set_aside(), state.engine.least_streaming_budget());
         state.engine.set_budget(bytes);
     }
 }

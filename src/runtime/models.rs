@@ -123,7 +123,7 @@ impl<B: Backend> Runtime<B> {
         drop(state);
 
         let groups = engine.add_model(ModelId(0), specs);
-        let budget_bytes = prospect.unwrap_or(set_aside + engine.lean_budget());
+        let budget_bytes = prospect.unwrap_or(set_aside + engine.least_streaming_budget());
         engine.set_budget(budget_bytes.saturating_sub(set_aside));
         let resident = groups.into_iter().map(|group| engine.is_resident(group)).collect();
         Preview { budget_bytes, window_bytes: engine.window_bytes(), resident }

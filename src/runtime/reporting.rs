@@ -33,7 +33,7 @@ impl<B: Backend> Runtime<B> {
         let memory = self.transport.memory();
         let mut state = self.state.lock();
         self.catch_up(&mut state);
-        let outlook = state.engine.outlook();
+        let prediction = state.engine.prediction();
         let (engine, totals) = (&state.engine, &state.totals);
         let counters = engine.counters();
         let models: Vec<_> = state.models.keys().map(|&id| state.model_report(id)).collect();
@@ -85,8 +85,8 @@ impl<B: Backend> Runtime<B> {
         drop(state);
 
         // Forecasts take milliseconds, for which ops should not wait.
-        report.predicted_step_seconds = outlook.as_ref().map(|it| it.step().as_secs_f64());
-        report.limit = self.describe_limit(&report, outlook.as_ref(), streaming, &tiers);
+        report.predicted_step_seconds = prediction.as_ref().map(|it| it.step().as_secs_f64());
+        report.limit = self.describe_limit(&report, prediction.as_ref(), streaming, &tiers);
         report
     }
 }

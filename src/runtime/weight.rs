@@ -46,7 +46,7 @@ impl<B: Backend> Home<B> {
         let mut state = runtime.state.lock();
         let group_bytes = state.groups[&self.group.id].spec.bytes;
         let is_cheaper = runtime.transport.lookup_cost(bytes) < group_bytes;
-        !state.engine.is_at_hand(self.group.id)
+        !state.engine.is_on_device_or_resident(self.group.id)
             && (is_cheaper || group_bytes > state.engine.budget())
     }
 

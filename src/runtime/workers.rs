@@ -14,7 +14,7 @@ use burn_backend::Backend;
 use parking_lot::{Condvar, Mutex};
 
 use super::supply::Delivery;
-use crate::engine::{CopyId, FenceId, Inquiry, Proposal};
+use crate::engine::{CopyId, FenceId, SearchJob, SearchResult};
 use crate::transport::{Block, Fault, Signal};
 
 pub(super) struct CopyJob<B: Backend> {
@@ -31,7 +31,7 @@ pub(super) struct CopyJob<B: Backend> {
 pub(super) enum Event {
     FencePassed { fence: FenceId, launched: Duration, at: Duration },
     CopyFinished(FinishedCopy),
-    Proposed(Proposal),
+    SearchFinished(SearchResult),
 }
 
 pub(super) struct FinishedCopy {
@@ -83,7 +83,7 @@ pub(super) struct Workers<B: Backend> {
     board: Arc<Board>,
     fences: Sender<(FenceId, Signal<Instant>)>,
     copies: Sender<CopyJob<B>>,
-    inquiries: Sender<Inquiry>,
+    searches: Sender<SearchJob>,
     /// Dropped after the senders, whose closing is what ends the threads.
     _threads: Threads,
 }
@@ -95,15 +95,15 @@ impl<B: Backend> Workers<B> {
         let board = Arc::new(Board { progress, changed, epoch: Instant::now() });
         let (fences, fence_queue) = channel();
         let (copies, copy_queue) = channel();
-        let (inquiries, inquiry_queue) = channel();
+        let (searches, search_job_queue) = channel();
         let (started, started_queue) = channel();
 
         let [for_fences, for_copier, for_copies, for_plans] = [(); 4].map(|()| board.clone());
         threads.spawn("offload-fences", move || watch_fences(&for_fences, fence_queue))?;
         threads.spawn("offload-copier", move || start_copies(&for_copier, copy_queue, &started))?;
         threads.spawn("offload-copies", move || watch_copies(&for_copies, started_queue))?;
-        threads.spawn("offload-planner", move || search(&for_plans, inquiry_queue))?;
-        Ok(Self { board, fences, copies, inquiries, _threads: threads })
+        threads.spawn("offload-planner", move || search(&for_plans, search_job_queue))?;
+        Ok(Self { board, fences, copies, searches, _threads: threads })
     }
 
     pub fn now(&self) -> Duration {
@@ -118,8 +118,8 @@ impl<B: Backend> Workers<B> {
         self.copies.send(job).expect("the copier outlives its queue");
     }
 
-    pub fn inquire(&self, inquiry: Inquiry) {
-        self.inquiries.send(inquiry).expect("the planner outlives its queue");
+    pub fn search(&self, search_job: SearchJob) {
+        self.searches.send(search_job).expect("the planner outlives its queue");
     }
 
     /// Waits for both, then fails if anything ever has.
@@ -132,10 +132,10 @@ impl<B: Backend> Workers<B> {
     }
 }
 
-fn search(board: &Board, queue: Receiver<Inquiry>) {
-    for inquiry in queue {
-        let proposal = inquiry.answer();
-        board.post(Ok(()), |progress| progress.events.push(Event::Proposed(proposal)));
+fn search(board: &Board, queue: Receiver<SearchJob>) {
+    for search_job in queue {
+        let result = search_job.run();
+        board.post(Ok(()), |progress| progress.events.push(Event::SearchFinished(result)));
     }
 }
 

@@ -1,0 +1,42 @@
+//! What the present plan promises, and what a larger budget would.
+
+use std::time::Duration;
+
+use super::forecast::forecast;
+use super::search::choose;
+use super::{Plan, Workload};
+
+/// A copy of what a forecast needs, so that a report can work it out without holding the engine.
+pub struct Prediction {
+    workload: Workload,
+    plan: Plan,
+}
+
+impl Prediction {
+    pub(super) fn new(workload: Workload, plan: Plan) -> Self {
+        Self { workload, plan }
+    }
+
+    pub fn step(&self) -> Duration {
+        Duration::from_secs_f64(forecast(&self.workload, &self.plan))
+    }
+
+    pub fn compute(&self) -> Duration {
+        Duration::from_secs_f64(self.workload.compute())
+    }
+
+    /// About the least budget above `budget` whose step is within `slack` times the compute.
+    pub fn budget_for(&self, slack: f64, budget: u64) -> u64 {
+        let (mut too_small, mut enough) = (budget, self.workload.sizes.iter().sum::<u64>());
+        while enough.saturating_sub(too_small) > enough / 32 {
+            let middle = too_small.midpoint(enough);
+            let step = forecast(&self.workload, &choose(&self.workload, middle, &self.plan));
+            if step <= slack * self.workload.compute() {
+                enough = middle;
+            } else {
+                too_small = middle;
+            }
+        }
+        enough.max(budget)
+    }
+}

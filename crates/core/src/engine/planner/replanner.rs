@@ -1,0 +1,245 @@
+//! Decides when to plan again, and whether a new plan is worth the move.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::background::Background;
+use super::forecast::{forecast, forecast_from};
+use super::search::{choose, cost};
+use super::{Cycle, Decision, Inputs, Plan, Prediction, SearchJob, SearchResult, Workload};
+use crate::engine::groups::Groups;
+use crate::engine::{GroupId, ModelId, Streaming};
+
+/// A new plan must promise a step this much shorter, which keeps plans from oscillating.
+const WORTHWHILE: f64 = 0.98;
+/// A search takes time, so it is repeated only once the present plan's cost, or a step's
+/// compute, has moved by this share.
+const COST_DRIFT: f64 = 0.02;
+const COMPUTE_DRIFT: f64 = 0.3;
+/// From this many uses on a search takes five milliseconds or more, so one that can wait is left
+/// to another thread.
+const USES_OF_A_LONG_SEARCH: usize = 32;
+/// A step of this many seconds for each use is long enough to hide a search.
+const SECONDS_THAT_HIDE_A_SEARCH: f64 = 3e-3;
+/// Reviews come at most this many steps apart, once a run has settled.
+const LONGEST_PAUSE: u32 = 64;
+
+#[derive(Default)]
+pub(in crate::engine) struct Replanner {
+    is_valid: bool,
+    is_review_due: bool,
+    /// The observed cycle that was last planned for.
+    cycle: Cycle,
+    last_search: SearchBasis,
+    /// The most bytes that one op has needed from several groups.
+    widest_op: u64,
+    reviews: u32,
+    steps_to_next_review: u32,
+    background: Background,
+    link_has_slack: bool,
+    plans: u64,
+}
+
+/// The timings that a search went by.
+#[derive(Clone, Copy, Default)]
+struct SearchBasis {
+    cost: f64,
+    compute: f64,
+    /// Whether every use had been timed.
+    is_complete: bool,
+}
+
+impl Replanner {
+    /// How many plans have been put in force.
+    pub fn plans(&self) -> u64 {
+        self.plans
+    }
+
+    /// Whether the link is idle for most of a step, so that copies can wait for a later fence.
+    pub fn link_has_slack(&self) -> bool {
+        self.link_has_slack
+    }
+
+    /// The budget or the models have changed.
+    pub fn invalidate(&mut self) {
+        self.is_valid = false;
+    }
+
+    /// Forgets the groups that have been removed.
+    pub fn purge(&mut self, groups: &Groups) {
+        self.cycle.uses.retain(|&group| groups.contains(group));
+    }
+
+    /// Makes sure that the window will hold an op that needs several groups.
+    pub fn note_op(&mut self, needed: &[GroupId], Inputs { groups, memory, .. }: Inputs) {
+        let streamed = needed.iter().map(|&id| &groups[id]).filter(|group| !group.resident);
+        let width: u64 = streamed.map(|group| group.bytes).sum();
+        let is_too_wide = width > memory.window_bytes().max(self.widest_op);
+        if needed.len() > 1 && is_too_wide && width <= memory.budget() {
+            self.widest_op = width;
+            self.invalidate();
+        }
+    }
+
+    /// A review is due when another model starts to loop, and after more and more steps.
+    /// `looping` is the used group's model, if its stream repeats itself.
+    pub fn note_use(&mut self, looping: Option<ModelId>, step_ended: bool) {
+        if looping.is_some_and(|model| !self.cycle.models.contains(&model)) {
+            self.reviews = 0;
+        } else if !step_ended {
+            return;
+        } else if self.steps_to_next_review > 0 {
+            self.steps_to_next_review -= 1;
+            return;
+        }
+        // The first few steps are all reviewed, as their timings are still coming in.
+        self.steps_to_next_review = 2u32.saturating_pow(self.reviews / 3).min(LONGEST_PAUSE) - 1;
+        self.reviews += 1;
+        self.is_review_due = true;
+    }
+
+    /// The caller must put the decision in force.
+    pub fn replan_if_invalid(&mut self, inputs: Inputs) -> Option<Decision> {
+        if std::mem::replace(&mut self.is_valid, true) {
+            return None;
+        }
+        (self.reviews, self.steps_to_next_review, self.link_has_slack) = (0, 0, false);
+        let (mut uses, groups) = (self.cycle.uses.clone(), inputs.groups);
+        if uses.is_empty() {
+            self.cycle.models.clear();
+            self.last_search = SearchBasis::default();
+            // A lone model will probably loop. Among several, wait and see which does.
+            if BTreeSet::from_iter(groups.iter().map(|group| group.model)).len() == 1 {
+                uses = groups.ids().filter(|&id| !groups[id].is_table).collect();
+            }
+        }
+        let (workload, members) = inputs.workload(&uses, self.widest_op);
+        let plan = choose(&workload, inputs.memory.budget(), &inputs.plan_over(&members));
+        Some(self.decide(members, plan))
+    }
+
+    /// If a review is due, looks for a better plan for `cycle`. The caller must put the decision
+    /// in force.
+    pub fn review(&mut self, cycle: impl FnOnce() -> Cycle, inputs: Inputs) -> Option<Decision> {
+        std::mem::take(&mut self.is_review_due).then_some(())?;
+        let Inputs { groups, memory, .. } = inputs;
+        let looped_before = groups.models_of(&self.cycle.uses);
+        self.cycle = cycle();
+        if inputs.streaming == Streaming::OnDemand || groups.total_bytes() <= memory.budget() {
+            return None;
+        }
+        let (workload, members) = inputs.workload(&self.cycle.uses, self.widest_op);
+        // A streamed group that is larger than the window would evict residents on every step.
+        let lacks_room = |&id: &GroupId| {
+            let too_large = memory.window_bytes() + 1..=memory.budget();
+            !groups[id].resident && too_large.contains(&groups[id].bytes)
+        };
+        let must_change =
+            members.iter().any(lacks_room) || looped_before != groups.models_of(&members);
+        let (present, present_cost) =
+            (inputs.plan_over(&members), present_cost(inputs, &workload, &members));
+
+        let has_moved = |now: f64, then: f64, share: f64| (now - then).abs() > share * then;
+        let SearchBasis { cost: last_cost, compute, is_complete } = self.last_search;
+        let has_drifted = !is_complete
+            || has_moved(present_cost, last_cost, COST_DRIFT)
+            || has_moved(workload.compute(), compute, COMPUTE_DRIFT);
+        let is_hidden = present_cost >= SECONDS_THAT_HIDE_A_SEARCH * workload.uses.len() as f64;
+        let is_urgent = must_change || (!is_complete && is_hidden);
+        let mut candidate =
+            self.background.take_result(&members, self.plans).filter(|_| !is_urgent);
+        if is_urgent || (has_drifted && candidate.is_none()) {
+            match is_urgent || workload.uses.len() < USES_OF_A_LONG_SEARCH {
+                true => candidate = Some(choose(&workload, memory.budget(), &present)),
+                false => self.background.request(
+                    &workload,
+                    memory.budget(),
+                    &present,
+                    &members,
+                    self.plans,
+                ),
+            }
+            let is_complete = workload.uses.iter().all(|used| used.compute > 0.0);
+            self.last_search =
+                SearchBasis { cost: present_cost, compute: workload.compute(), is_complete };
+        }
+
+        let rated = candidate.map(|plan| (cost(&workload, &plan), plan));
+        let better = rated.filter(|(cost, _)| must_change || *cost < WORTHWHILE * present_cost);
+        let in_force = better.as_ref().map_or(&present, |(_, plan)| plan);
+        self.link_has_slack = workload.link_time(in_force) < workload.compute() / 4.0;
+        let (cost, plan) = better?;
+        self.last_search.cost = cost;
+        Some(self.decide(members, plan))
+    }
+
+    pub fn take_search_job(&mut self) -> Option<SearchJob> {
+        self.background.take_job()
+    }
+
+    pub fn search_finished(&mut self, result: SearchResult) {
+        self.background.finish(result);
+        self.steps_to_next_review = 0;
+    }
+
+    /// Absent until a cycle has been timed.
+    pub fn prediction(&self, inputs: Inputs) -> Option<Prediction> {
+        let (mut workload, members) = inputs.workload(&self.cycle.uses, self.widest_op);
+        if inputs.streaming == Streaming::Serial {
+            // Its copies were timed as a part of their ops.
+            workload.link_speed = f64::INFINITY;
+        }
+        (workload.compute() > 0.0).then(|| Prediction::new(workload, inputs.plan_over(&members)))
+    }
+
+    /// A plan that is never reviewed.
+    #[cfg(test)]
+    pub fn impose(
+        &mut self,
+        members: &[GroupId],
+        resident: Vec<bool>,
+        window: u64,
+        groups: &Groups,
+    ) -> Decision {
+        let cycle = Cycle { uses: Vec::new(), models: groups.models_of(members) };
+        *self = Self { is_valid: true, cycle, steps_to_next_review: u32::MAX, ..Self::default() };
+        self.decide(members.to_vec(), Plan { resident, window })
+    }
+
+    fn decide(&mut self, members: Vec<GroupId>, plan: Plan) -> Decision {
+        self.plans += 1;
+        Decision::new(members, plan, self.widest_op)
+    }
+}
+
+/// A ring can settle into several rhythms, so this goes by the one that the window is in. If that
+/// is poor, the same plan wins the review and starts afresh.
+fn present_cost(inputs: Inputs, workload: &Workload, members: &[GroupId]) -> f64 {
+    let plan = inputs.plan_over(members);
+    let indices: HashMap<_, _> = members.iter().zip((0..).map(GroupId)).collect();
+    let window = inputs.memory.window().filter(|window| window.bytes == plan.window);
+    let lag = window.map_or(0.0, |window| {
+        forecast_from(workload, &plan, window.renumbered(|id| indices.get(&id).copied()))
+            - forecast(workload, &plan)
+    });
+    cost(workload, &plan) + lag
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reviews_grow_rarer_until_another_model_loops() {
+        let mut replanner = Replanner::default();
+        replanner.cycle.models.insert(ModelId(0));
+        let mut is_reviewed = |model, step_ended| {
+            replanner.note_use(Some(ModelId(model)), step_ended);
+            std::mem::take(&mut replanner.is_review_due)
+        };
+        assert_eq!(
+            Vec::from_iter((0..16).filter(|_| is_reviewed(0, true))),
+            [0, 1, 2, 3, 5, 7, 9, 13]
+        );
+        assert!(!is_reviewed(0, false) && is_reviewed(1, false));
+    }
+}
