@@ -3,32 +3,21 @@
 #![deny(clippy::undocumented_unsafe_blocks)]
 
 mod backend;
-mod config;
-mod error;
+mod convert;
+mod device;
 mod kernels;
 mod model;
 mod offload;
-mod report;
 mod runtime;
-mod size;
-mod storage;
 #[cfg(test)]
 mod tests;
-mod text;
-mod transport;
-
-use burn_offload_core::engine;
 
 pub use backend::{Aliasing, OffloadBackend, OffloadQuantizedTensor, OffloadTensor};
-pub use config::OffloadConfig;
-pub use error::Error;
+pub use burn_offload_core::device::TransportKind;
+pub use burn_offload_core::dry_run::{DryRun, ModuleSize, Placement, WeightPlan};
+pub use burn_offload_core::grouping::Grouping;
+pub use burn_offload_core::storage::Checkpoint;
+pub use burn_offload_core::{Error, MemorySize, ModelReport, OffloadConfig, Report};
 pub use kernels::Kernels;
-pub use model::{
-    DryRun, Grouping, LoadProgress, Loader, ModelOptions, ModuleSize, Placement, Refused,
-    StorageFormat, WeightPlan, WeightSource,
-};
+pub use model::{LoadProgress, Loader, ModelOptions, Refused, StorageFormat, WeightSource};
 pub use offload::Offload;
-pub use report::{ModelReport, Report};
-pub use size::MemorySize;
-pub use storage::Checkpoint;
-pub use transport::TransportKind;

@@ -2,15 +2,16 @@
 
 use std::fmt::{self, Display};
 use std::path::Path;
-use std::sync::Arc;
 
 use burn::module::Module;
 use burn_backend::Backend;
+use burn_offload_core::error::NewError;
 
+use crate::device::failures;
 use crate::runtime::Runtime;
 use crate::{
     DryRun, Error, Loader, MemorySize, ModelOptions, OffloadBackend, OffloadConfig, Refused,
-    Report, WeightSource, model,
+    Report, WeightSource, kernels, model,
 };
 
 /// Owns one device's weight budget, and shares it among any number of models.
@@ -19,13 +20,13 @@ use crate::{
 /// any thread at any time. `B` is the inner backend.
 #[derive(Clone)]
 pub struct Offload<B: Backend> {
-    pub(crate) runtime: Arc<Runtime<B>>,
+    pub(crate) runtime: Runtime<B>,
 }
 
 impl<B: Backend> Offload<B> {
     /// Opens `device` with the fastest transport that `B` can use.
     pub fn new(device: &B::Device, config: OffloadConfig) -> Result<Self, Error> {
-        Ok(Self { runtime: Arc::new(Runtime::open(device, &config)?) })
+        Ok(Self { runtime: Runtime::open(device, &config)? })
     }
 
     /// Loads or applies a model with options of its own.
@@ -87,25 +88,28 @@ impl<B: Backend> Offload<B> {
     /// than the new budget, this also [releases](Self::release) them. A budget that is too small
     /// changes nothing.
     pub fn set_weight_budget(&self, budget: impl Into<Option<MemorySize>>) -> Result<(), Error> {
-        self.runtime.set_budget(budget.into())
+        self.runtime.core.set_budget(budget.into())
     }
 
     /// Gives the device memory of all but the kept weights back to the driver. The models stay
     /// usable, and bring their weights in again as they need them. After the device has run
     /// out of memory in an op, this is also what lets its results be read again.
     pub fn release(&self) {
-        self.runtime.release();
+        self.runtime.core.evict_all();
+        failures::clear(&self.runtime.device);
     }
 
     /// Where the weights are, what has moved, and where the time went.
     pub fn report(&self) -> Report {
-        self.runtime.report()
+        let mut report = self.runtime.core.report();
+        report.kernels = kernels::launches::<B>(&self.runtime.device);
+        report
     }
 
     /// Writes the latest copies, compute and stalls as a Chrome trace, which Perfetto opens.
     /// Needs [`OffloadConfig::with_trace`].
     pub fn write_trace(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let trace = self.runtime.trace().ok_or(Error::NoTrace)?;
+        let trace = self.runtime.core.trace().ok_or(Error::NoTrace)?;
         let path = path.as_ref();
         std::fs::write(path, trace.to_json().to_string()).map_err(|error| Error::file(path, error))
     }
@@ -113,6 +117,6 @@ impl<B: Backend> Offload<B> {
 
 impl<B: Backend> fmt::Debug for Offload<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Offload").field("device", self.runtime.device()).finish_non_exhaustive()
+        f.debug_struct("Offload").field("device", &self.runtime.device).finish_non_exhaustive()
     }
 }

@@ -4,25 +4,25 @@ use burn_backend::Backend;
 use burn_backend::ops::AttentionModuleOptions;
 use burn_backend::tensor::BoolTensor;
 
-use super::{Aliasing, Loan, OffloadTensor, Operand, with_kernel};
+use super::{Aliasing, OffloadTensor, Operand, Operands, with_kernel};
 use crate::kernels::Call;
 
-/// `operands` has the queries, keys and values.
+/// `inputs` has the queries, keys and values.
 pub(super) fn attention<B: Backend>(
-    operands: [OffloadTensor<B>; 3],
+    inputs: [OffloadTensor<B>; 3],
     mask: Option<BoolTensor<B>>,
     bias: Option<OffloadTensor<B>>,
     options: AttentionModuleOptions,
 ) -> OffloadTensor<B> {
-    let (device, borrowed) = (operands[0].device(), operands.each_ref());
+    let (device, borrowed) = (inputs[0].device(), inputs.each_ref());
     if let Some(call) =
         Call::attention::<B, _>(&device, borrowed, mask.as_ref(), bias.as_ref(), &options)
     {
-        return with_kernel(call, operands.into_iter().chain(bias), mask);
+        return with_kernel(call, inputs.into_iter().chain(bias), mask);
     }
-    let loan = Loan::of(operands.iter().chain(&bias).map(Operand::Float), Aliasing::Never);
-    OffloadTensor::from_inner(loan.run(|loan| {
-        let [query, key, value] = operands.map(|it| loan.take(it));
-        B::attention(query, key, value, mask, bias.map(|it| loan.take(it)), options)
+    let operands = Operands::of(inputs.iter().chain(&bias).map(Operand::Float), Aliasing::Never);
+    OffloadTensor::from_inner(operands.run(|operands| {
+        let [query, key, value] = inputs.map(|it| operands.take(it));
+        B::attention(query, key, value, mask, bias.map(|it| operands.take(it)), options)
     }))
 }

@@ -9,10 +9,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use burn_backend::{Backend, Shape, TensorData};
+use burn_offload_core::storage::WeightStore;
+use burn_offload_core::tensor::Axes;
 
 use super::{Lazy, OffloadQuantizedTensor, OffloadTensor};
 use crate::Error;
-use crate::runtime::{Axes, Keeper, Weight};
+use crate::backend::Weight;
+use crate::convert::ToCore;
 
 /// Is told how many more elements have been loaded.
 pub(crate) type OnProgress = Box<dyn FnMut(u64)>;
@@ -22,7 +25,7 @@ thread_local! {
 }
 
 pub(crate) struct Capture {
-    keeper: Keeper,
+    store: WeightStore,
     on_progress: OnProgress,
     error: Option<Error>,
     /// A panic of the callback, held back until the loader has returned.
@@ -40,12 +43,12 @@ impl Drop for Outer {
 
 impl Capture {
     pub fn run<T>(
-        keeper: Keeper,
+        store: WeightStore,
         on_progress: OnProgress,
         load: impl FnOnce() -> T,
     ) -> Result<T, Error> {
         let _outer =
-            Outer(CAPTURE.replace(Some(Self { keeper, on_progress, error: None, panic: None })));
+            Outer(CAPTURE.replace(Some(Self { store, on_progress, error: None, panic: None })));
         let loaded = load();
         let capture = CAPTURE.take().expect("the scope lasts until here");
         if let Some(panic) = capture.panic {
@@ -55,15 +58,18 @@ impl Capture {
     }
 
     /// Absent once the load has failed.
-    fn keep<B: Backend>(&mut self, data: &TensorData, device: &B::Device) -> Option<Lazy<B>> {
+    fn store<B: Backend>(&mut self, data: &TensorData, device: &B::Device) -> Option<Lazy<B>> {
         let elements = data.num_elements() as u64;
         if self.panic.is_none() {
             self.panic = catch_unwind(AssertUnwindSafe(|| (self.on_progress)(elements))).err();
         }
         let name = format!("a tensor of shape {}", data.shape);
-        let kept = self.error.take().map_or_else(|| self.keeper.keep(&name, data), Err);
-        let kept = kept.map_err(|error| self.error = Some(error)).ok()?;
-        Some(Lazy::new(Arc::new(Weight::new(kept, device)), Axes::default()))
+        let stored = self.error.take().map_or_else(
+            || self.store.store(&name, data.shape.to_core(), data.dtype.to_core(), &data.bytes),
+            Err,
+        );
+        let stored = stored.map_err(|error| self.error = Some(error)).ok()?;
+        Some(Lazy::new(Arc::new(Weight::new(stored, device)), Axes::default()))
     }
 }
 
@@ -73,7 +79,7 @@ pub(super) fn from_data<B: Backend>(data: TensorData, device: &B::Device) -> Off
     let Some(capture) = scope.0.as_mut().filter(|_| data.num_elements() > 0) else {
         return OffloadTensor::from_inner(B::float_from_data(data, device));
     };
-    capture.keep(&data, device).map(OffloadTensor::lazy).unwrap_or_else(|| {
+    capture.store(&data, device).map(OffloadTensor::lazy).unwrap_or_else(|| {
         // A failed load only needs something of the right shape to finish.
         let one = Shape::from(vec![1; data.shape.num_dims()]);
         let zero = B::float_zeros(one, device, data.dtype.into());
@@ -86,9 +92,14 @@ pub(super) fn q_from_data<B: Backend>(
     device: &B::Device,
 ) -> OffloadQuantizedTensor<B> {
     let mut scope = Outer(CAPTURE.take());
-    let Some(capture) = scope.0.as_mut().filter(|capture| capture.keeper.takes(&data)) else {
+    let Some(capture) = scope.0.as_mut().filter(|capture| takes(&capture.store, &data)) else {
         return OffloadQuantizedTensor::from_inner(B::q_from_data(data, device));
     };
-    let kept = capture.keep(&data, device).map(OffloadQuantizedTensor::lazy);
-    kept.unwrap_or_else(|| OffloadQuantizedTensor::from_inner(B::q_from_data(data, device)))
+    let stored = capture.store(&data, device).map(OffloadQuantizedTensor::lazy);
+    stored.unwrap_or_else(|| OffloadQuantizedTensor::from_inner(B::q_from_data(data, device)))
+}
+
+/// Whether the store understands this quantized tensor's layout.
+pub(crate) fn takes(store: &WeightStore, data: &TensorData) -> bool {
+    store.takes(data.shape.to_core(), data.dtype.to_core(), data.bytes.len())
 }

@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, DType, ExecutionError, Shape, TensorData, TensorPrimitive};
+use burn_offload_core::tensor::Axes;
 
-use super::{OffloadBackend, OffloadQuantizedTensor, OffloadTensor, Origin, quantized};
-use crate::runtime::{Axes, View, Weight};
+use super::{OffloadBackend, OffloadQuantizedTensor, OffloadTensor, Origin, quantized, view};
+use crate::backend::{View, Weight};
+use crate::convert::into_data;
 
 #[derive(Clone)]
 pub(crate) struct Lazy<B: Backend> {
@@ -48,7 +50,7 @@ impl<B: Backend> Lazy<B> {
     }
 
     pub fn dtype(&self) -> DType {
-        self.weight.host().layout().dtype
+        *self.weight.dtype()
     }
 
     pub fn path(&self) -> &str {
@@ -88,9 +90,16 @@ impl<B: Backend> Lazy<B> {
 
     /// The values, without touching the device. A quantized weight must have no views.
     pub fn to_data(&self) -> Result<TensorData, ExecutionError> {
+        let (host, Self { axes, views, shape, .. }) = (self.weight.host(), self);
         let read = match self.is_quantized() {
-            true => self.weight.host().to_data(),
-            false => self.weight.host().read(&self.axes, &self.views, self.shape.clone()),
+            true => host.to_data().map(into_data),
+            false => host.elements().map(|(bytes, layout)| {
+                TensorData::from_bytes_vec(
+                    view::evaluate(&bytes, &layout, axes, views),
+                    shape.clone(),
+                    self.dtype(),
+                )
+            }),
         };
         read.map_err(|error| ExecutionError::WithContext { reason: error.to_string() })
     }

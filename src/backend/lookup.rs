@@ -2,9 +2,10 @@
 
 use burn_backend::tensor::{FloatTensor, IntTensor};
 use burn_backend::{Backend, TensorMetadata, read_sync};
+use burn_offload_core::tensor::Axes;
 
 use super::{Aliasing, OffloadTensor, with_floats};
-use crate::runtime::Axes;
+use crate::convert::into_data;
 
 /// Runs `op`, which picks the rows of `table` that `indices` name.
 pub(super) fn rows<B: Backend>(
@@ -26,15 +27,16 @@ fn fetch<B: Backend>(
 ) -> Option<(FloatTensor<B>, IntTensor<B>)> {
     let table = table.as_lazy()?;
     let is_as_stored = table.axes == Axes::default() && table.views.is_empty();
-    let home = table.weight.home().filter(|_| is_as_stored && table.shape.num_dims() == 2)?;
+    let registered =
+        table.weight.registration().filter(|_| is_as_stored && table.shape.num_dims() == 2)?;
     let count = indices.shape().num_elements();
     let bytes = (count * table.weight.host().layout().row_bytes()) as u64;
     let can_renumber = (count as u64) < 1 << (8 * indices.dtype().size() - 1);
-    if count == 0 || !can_renumber || !home.prefers_lookup(bytes) {
+    if count == 0 || !can_renumber || !registered.prefers_lookup(bytes) {
         return None;
     }
 
-    let path = &home.path;
+    let path = registered.path();
     let wanted = read_sync(B::int_into_data(indices.clone()))
         .unwrap_or_else(|error| panic!("could not read the indices into `{path}`: {error}"));
     let row = |index: i64| {
@@ -45,7 +47,10 @@ fn fetch<B: Backend>(
     };
     let rows = table.weight.host().rows(&wanted.iter().map(row).collect::<Vec<_>>());
     let rows = rows.unwrap_or_else(|error| panic!("could not look rows up in `{path}`: {error}"));
-    home.count_lookup(bytes);
+    registered.count_lookup(bytes);
     let renumbered = B::int_arange(0..count as i64, &table.device, indices.dtype().into());
-    Some((B::float_from_data(rows, &table.device), B::int_reshape(renumbered, indices.shape())))
+    Some((
+        B::float_from_data(into_data(rows), &table.device),
+        B::int_reshape(renumbered, indices.shape()),
+    ))
 }

@@ -3,32 +3,37 @@
 mod attention;
 mod capture;
 mod lazy;
-mod loan;
+mod lease;
 mod lookup;
 mod norm;
+mod operands;
 #[deny(clippy::missing_trait_methods)]
 mod ops;
 mod product;
 mod quantized;
 mod tensor;
+mod view;
+mod weight;
 
 use std::marker::PhantomData;
 
 use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, BackendTypes, DType, DTypeUsageSet, ExecutionError, TensorData};
 
-pub(crate) use capture::{Capture, OnProgress};
+pub(crate) use capture::{Capture, OnProgress, takes};
 pub(crate) use lazy::Lazy;
-pub use loan::Aliasing;
+pub use operands::Aliasing;
 pub use quantized::OffloadQuantizedTensor;
 pub(crate) use quantized::{QuantizedRepr, QuantizedResident};
 pub use tensor::OffloadTensor;
 pub(crate) use tensor::{Repr, Resident};
+pub(crate) use view::View;
+pub(crate) use weight::Weight;
 
+use crate::device::failures;
 use crate::kernels::{self, Kernels};
-use crate::runtime::OpKind;
-use crate::transport::failures;
-use loan::{Loan, Operand, with_floats, with_kernel};
+use burn_offload_core::runtime::OpKind;
+use operands::{Operand, Operands, with_floats, with_kernel};
 use tensor::Origin;
 
 /// Decorates the backend `B` so that its models can be offloaded.
@@ -79,8 +84,9 @@ impl<B: Backend> OffloadBackend<B> {
         aliasing: Aliasing,
         op: impl FnOnce([FloatTensor<B>; N]) -> T,
     ) -> T {
-        let mut loan = Loan::for_op(tensors.iter().map(Operand::Float), aliasing, OpKind::Custom);
-        op(tensors.map(|tensor| loan.take(tensor)))
+        let mut operands =
+            Operands::for_op(tensors.iter().map(Operand::Float), aliasing, OpKind::Custom);
+        op(tensors.map(|tensor| operands.take(tensor)))
     }
 }
 
@@ -126,7 +132,7 @@ impl<B: Backend> Backend for OffloadBackend<B> {
     }
 
     fn sync(device: &Self::Device) -> Result<(), ExecutionError> {
-        failures::vouch(device, B::sync(device))
+        failures::check_after(device, B::sync(device))
     }
 
     fn staging<'a, Iter>(data: Iter, device: &Self::Device)

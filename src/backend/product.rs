@@ -5,10 +5,10 @@ use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, TensorMetadata, TensorPrimitive};
 
 use super::{
-    Aliasing, Loan, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, Operand, Origin,
+    Aliasing, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, Operand, Operands, Origin,
     with_floats, with_kernel,
 };
-use crate::kernels::Call;
+use crate::kernels::{self, Call};
 
 type Primitive<B> = TensorPrimitive<OffloadBackend<B>>;
 
@@ -21,16 +21,17 @@ pub(super) fn matmul<B: Backend>(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -
     if let Some(call) = Call::linear::<B, _>(&lhs.device(), [&lhs, &rhs], None) {
         return with_kernel(call, [lhs, rhs], None);
     }
-    let loan = Loan::of([&lhs, &rhs].into_iter().map(Operand::Float), Aliasing::Never);
-    let stays_alone = may_be_wrong_if_fused(&lhs, &rhs) || is_faster_alone(&loan, &lhs, &rhs);
-    let product = loan.run(|loan| B::float_matmul(loan.take(lhs), loan.take(rhs)));
+    let operands = Operands::of([&lhs, &rhs].into_iter().map(Operand::Float), Aliasing::Never);
+    let stays_alone = may_be_wrong_if_fused(&lhs, &rhs) || is_faster_alone(&lhs, &rhs);
+    let product = operands.run(|operands| B::float_matmul(operands.take(lhs), operands.take(rhs)));
     OffloadTensor::from_inner(if stays_alone { end_chain::<B>(product) } else { product })
 }
 
 pub(super) fn q_matmul<B: Backend>(lhs: Primitive<B>, rhs: Primitive<B>) -> Primitive<B> {
     let stays_alone = has_vector(&lhs, &rhs);
-    let loan = Loan::of([&lhs, &rhs].into_iter().map(Operand::of), Aliasing::Never);
-    match loan.run(|loan| B::q_matmul(loan.take_either(lhs), loan.take_either(rhs))) {
+    let operands = Operands::of([&lhs, &rhs].into_iter().map(Operand::of), Aliasing::Never);
+    match operands.run(|operands| B::q_matmul(operands.take_either(lhs), operands.take_either(rhs)))
+    {
         TensorPrimitive::Float(mut product) => {
             if stays_alone && is_fused::<B>(&B::float_device(&product)) {
                 product = end_chain::<B>(product);
@@ -55,11 +56,12 @@ pub(super) fn linear<B: Backend>(
     if let Some(call) = Call::linear::<B, _>(&x.device(), [&x, &weight], bias.as_ref()) {
         return with_kernel(call, [x, weight].into_iter().chain(bias), None);
     }
-    let loan =
-        Loan::of([&x, &weight].into_iter().chain(&bias).map(Operand::Float), Aliasing::Never);
-    let stays_alone = may_be_wrong_if_fused(&x, &weight) || is_faster_alone(&loan, &x, &weight);
-    OffloadTensor::from_inner(loan.run(|loan| {
-        let (x, weight, bias) = (loan.take(x), loan.take(weight), bias.map(|it| loan.take(it)));
+    let operands =
+        Operands::of([&x, &weight].into_iter().chain(&bias).map(Operand::Float), Aliasing::Never);
+    let stays_alone = may_be_wrong_if_fused(&x, &weight) || is_faster_alone(&x, &weight);
+    OffloadTensor::from_inner(operands.run(|operands| {
+        let (x, weight, bias) =
+            (operands.take(x), operands.take(weight), bias.map(|it| operands.take(it)));
         if !stays_alone {
             return B::linear(x, weight, bias);
         }
@@ -134,14 +136,14 @@ fn end_chain<B: Backend>(product: FloatTensor<B>) -> FloatTensor<B> {
 }
 
 /// On some devices a large product gets a much faster kernel if nothing is joined with it.
-fn is_faster_alone<B: Backend>(
-    loan: &Loan<B>,
-    lhs: &OffloadTensor<B>,
-    rhs: &OffloadTensor<B>,
-) -> bool {
-    if !loan.has_faster_unfused_products() {
-        return false;
-    }
+fn is_faster_alone<B: Backend>(lhs: &OffloadTensor<B>, rhs: &OffloadTensor<B>) -> bool {
+    let is_offloaded = lhs.as_lazy().or(rhs.as_lazy()).is_some();
+    is_offloaded
+        && is_large(lhs, rhs)
+        && kernels::are_burns_products_faster_unfused::<B>(&rhs.device())
+}
+
+fn is_large(lhs: &impl TensorMetadata, rhs: &impl TensorMetadata) -> bool {
     let (lhs, rhs) = (lhs.shape(), rhs.shape());
     let (Some(&depth), Some(&width)) = (lhs.last(), rhs.last()) else { return false };
     depth >= LEAST_DEPTH && lhs.num_elements() as u64 * width as u64 >= LEAST_WORK

@@ -8,8 +8,9 @@ use burn_backend::tensor::QuantizedTensor;
 use burn_backend::{Backend, DType, QTensorPrimitive, Shape, TensorMetadata, TensorPrimitive};
 use burn_std::quantization::{QuantAcc, QuantPropagation};
 
-use super::{Aliasing, Lazy, Loan, OffloadBackend, Operand};
-use crate::runtime::{ModelClaim, View};
+use super::{Aliasing, Lazy, OffloadBackend, Operand, Operands};
+use crate::backend::View;
+use crate::runtime::ModelHandle;
 
 /// The quantized primitive of [`OffloadBackend`](crate::OffloadBackend): a tensor of `B`, or a
 /// handle to a weight that rests on the host.
@@ -28,7 +29,7 @@ pub(crate) struct QuantizedResident<B: Backend> {
     /// Not after a permutation, which CubeCL reads back in a layout that it cannot load.
     pub can_move: bool,
     /// Set on a weight that a model keeps on the device.
-    pub claim: Option<Arc<ModelClaim<B>>>,
+    pub model_handle: Option<Arc<ModelHandle<B>>>,
 }
 
 impl<B: Backend> QuantizedResident<B> {
@@ -39,7 +40,11 @@ impl<B: Backend> QuantizedResident<B> {
 
 impl<B: Backend> OffloadQuantizedTensor<B> {
     pub(crate) fn from_inner(inner: QuantizedTensor<B>) -> Self {
-        Self(QuantizedRepr::Resident(QuantizedResident { inner, can_move: true, claim: None }))
+        Self(QuantizedRepr::Resident(QuantizedResident {
+            inner,
+            can_move: true,
+            model_handle: None,
+        }))
     }
 
     pub(crate) fn lazy(lazy: Lazy<B>) -> Self {
@@ -55,7 +60,8 @@ impl<B: Backend> OffloadQuantizedTensor<B> {
 
     /// A tensor that stays right for as long as it is kept.
     pub(crate) fn into_inner(self) -> QuantizedTensor<B> {
-        Loan::of([Operand::Quantized(&self)].into_iter(), Aliasing::Possible).take_quantized(self)
+        Operands::of([Operand::Quantized(&self)].into_iter(), Aliasing::Possible)
+            .take_quantized(self)
     }
 
     /// For a reshape or a permutation, which a handle only notes.
@@ -65,7 +71,11 @@ impl<B: Backend> OffloadQuantizedTensor<B> {
             QuantizedRepr::Resident(QuantizedResident { inner, can_move, .. }) => {
                 let can_move = can_move && matches!(view, View::Reshape(_));
                 let inner = apply::<B>(inner, view);
-                Self(QuantizedRepr::Resident(QuantizedResident { inner, can_move, claim: None }))
+                Self(QuantizedRepr::Resident(QuantizedResident {
+                    inner,
+                    can_move,
+                    model_handle: None,
+                }))
             }
         }
     }
@@ -127,7 +137,7 @@ impl<B: Backend> QTensorPrimitive for OffloadQuantizedTensor<B> {
     fn scheme(&self) -> &QuantScheme {
         match &self.0 {
             QuantizedRepr::Resident(QuantizedResident { inner, .. }) => inner.scheme(),
-            QuantizedRepr::Lazy(lazy) => match &lazy.weight.host().layout().dtype {
+            QuantizedRepr::Lazy(lazy) => match lazy.weight.dtype() {
                 DType::QFloat(scheme) => scheme,
                 _ => unreachable!("a quantized handle has a quantized weight"),
             },

@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, DType, Shape, TensorMetadata};
+use burn_offload_core::tensor::Axes;
 
 use super::Lazy;
-use crate::runtime::{Axes, ModelClaim, View};
+use crate::backend::View;
+use crate::runtime::ModelHandle;
 
 /// The float primitive of [`OffloadBackend`](crate::OffloadBackend): a tensor of `B`, or a handle
 /// to a weight that rests on the host.
@@ -27,7 +29,7 @@ pub(crate) struct Resident<B: Backend> {
     /// weight that is offloaded later must get the same ones back to get the same kernels.
     pub axes: Axes,
     /// Set on a weight that a model keeps on the device.
-    pub claim: Option<Arc<ModelClaim<B>>>,
+    pub model_handle: Option<Arc<ModelHandle<B>>>,
     pub origin: Origin,
 }
 
@@ -46,7 +48,7 @@ impl<B: Backend> OffloadTensor<B> {
     /// [`OffloadBackend::with_inner`](crate::OffloadBackend::with_inner).
     pub fn from_inner(inner: FloatTensor<B>) -> Self {
         let (axes, origin) = (Axes::default(), Origin::Other);
-        Self(Repr::Resident(Resident { inner, axes, claim: None, origin }))
+        Self(Repr::Resident(Resident { inner, axes, model_handle: None, origin }))
     }
 
     pub(crate) fn lazy(lazy: Lazy<B>) -> Self {
@@ -99,7 +101,7 @@ impl<B: Backend> OffloadTensor<B> {
                     origin = Origin::PermutedWeight;
                 }
                 let (inner, axes) = (op(inner, view), axes.unwrap_or_default());
-                Self(Repr::Resident(Resident { inner, axes, claim: None, origin }))
+                Self(Repr::Resident(Resident { inner, axes, model_handle: None, origin }))
             }
         }
     }

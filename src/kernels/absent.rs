@@ -14,6 +14,10 @@ pub(crate) fn launches<B: Backend>(_: &B::Device) -> BTreeMap<String, u64> {
     BTreeMap::new()
 }
 
+pub(crate) fn are_burns_products_faster_unfused<B: Backend>(_: &B::Device) -> bool {
+    false
+}
+
 pub(crate) enum Call {}
 
 impl Call {

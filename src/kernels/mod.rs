@@ -1,4 +1,5 @@
-//! CUDA kernels of our own for attention, products and layer norms in bf16 and f16.
+//! All code that runs on a device: the expansion of packed weights, and CUDA kernels for attention,
+//! products and layer norms in bf16 and f16.
 //!
 //! The decorator asks for a [`Call`] with an op's operands, and runs Burn's op if it gets none.
 
@@ -6,13 +7,15 @@
 mod absent;
 #[cfg(feature = "cuda")]
 mod cuda;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub(crate) mod expansion;
 
 use serde::{Deserialize, Serialize};
 
 #[cfg(not(feature = "cuda"))]
-pub(crate) use absent::{Call, choose, launches};
+pub(crate) use absent::{Call, are_burns_products_faster_unfused, choose, launches};
 #[cfg(feature = "cuda")]
-pub(crate) use cuda::{Call, choose, launches};
+pub(crate) use cuda::{Call, are_burns_products_faster_unfused, choose, launches};
 
 /// Whose kernels a CUDA device runs for attention, products and layer norms in bf16 and f16. Pass
 /// it to [`OffloadBackend::set_kernels`](crate::OffloadBackend::set_kernels).

@@ -5,12 +5,15 @@ use std::path::Path;
 
 use burn::module::{Module, ModuleVisitor, Param};
 use burn_backend::{Backend, DType, TensorData};
+use burn_offload_core::error::NewError;
+use burn_offload_core::storage;
+use burn_offload_core::storage::{Element, Exported};
 use burn_tensor::{BasicOps, Bool, Int, Tensor};
 
 use super::saving;
 use super::walk::Position;
 use crate::backend::Lazy;
-use crate::storage::{self, Element, Exported};
+use crate::convert::ToCore;
 use crate::{Error, OffloadBackend};
 
 pub(crate) fn export<B: Backend>(
@@ -42,7 +45,7 @@ impl Lister {
         tensor: Tensor<B, D, K>,
         bytes_of: fn(TensorData) -> Vec<u8>,
     ) {
-        let (element, shape) = (Element::Burn(tensor.dtype()), tensor.shape());
+        let (element, shape) = (Element::Plain(tensor.dtype().to_core()), tensor.shape().to_core());
         let bytes = move || tensor.try_into_data().map(bytes_of).map_err(io::Error::other);
         self.tensors.push(Exported::new(self.position.path(), element, shape, bytes));
     }

@@ -1,11 +1,12 @@
 //! The formats in which a model's weights can be stored.
 
-use burn_backend::Shape;
 use burn_backend::quantization::{QuantLevel, QuantParam, QuantScheme, QuantValue};
+use burn_offload_core::error::NewError;
+use burn_offload_core::storage::codec::{Code, Grid, Target};
+use burn_offload_core::tensor::Shape;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::storage::codec::{Code, Grid, Target};
 
 /// How a model's weights are held on the host, on the link and on the device.
 ///
@@ -51,7 +52,7 @@ impl StorageFormat {
             }
             _ => return Ok(()),
         };
-        Err(Error::UnsupportedScheme { cause })
+        Err(Error::unsupported_scheme(cause))
     }
 
     /// For a weight that is stored with `shape`.

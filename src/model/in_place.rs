@@ -3,17 +3,23 @@
 use std::sync::Arc;
 
 use burn::module::{Module, ModuleMapper, Param};
-use burn_backend::{Backend, DType, Shape};
+use burn_backend::{Backend, DType, Shape, TensorData};
+use burn_offload_core::error::NewError;
+use burn_offload_core::grouping::Patterns;
+use burn_offload_core::storage::names::unsupported_scheme;
+use burn_offload_core::storage::{
+    Audit, Catalog, DECLARATION, Element, Keyed, Scales, StoredTensor, Taken,
+};
+use burn_offload_core::tensor as core;
+use burn_offload_core::tensor::{Axes, Layout};
 use burn_tensor::{Bool, Int, Tensor};
 
-use super::options::Patterns;
 use super::prefix;
 use super::source::Filled;
 use super::walk::{Position, is_permuted};
-use crate::backend::Lazy;
-use crate::runtime::{Axes, Layout, Runtime, Weight};
-use crate::storage::names::unsupported_scheme;
-use crate::storage::{Audit, DECLARATION, Element, Keyed, Scales, StoredTensor, Taken};
+use crate::backend::{Lazy, Weight};
+use crate::convert::{ToBurn, ToCore};
+use crate::runtime::Runtime;
 use crate::{Checkpoint, Error, OffloadBackend};
 
 pub(super) fn attach<B: Backend, M: Module<OffloadBackend<B>>>(
@@ -22,6 +28,7 @@ pub(super) fn attach<B: Backend, M: Module<OffloadBackend<B>>>(
     model: M,
     allow_unused: &[String],
 ) -> Result<(M, Filled), Error> {
+    let checkpoint = Catalog::of(checkpoint);
     let names = checkpoint.tensors.values().map(|tensor| &*tensor.name);
     let keys = checkpoint.tensors.keys().chain(checkpoint.absent.keys()).map(String::as_str);
     let allowed = Patterns::new(allow_unused, names.chain(keys).chain([DECLARATION]))?;
@@ -38,7 +45,7 @@ pub(super) fn attach<B: Backend, M: Module<OffloadBackend<B>>>(
     let scheme = unsupported_scheme(unused());
     if !(problems.is_empty() && audit.problems.is_empty()) {
         let problems = scheme.into_iter().chain(problems).chain(audit.problems).collect();
-        return Err(Error::UnfitWeights { path: checkpoint.path().to_owned(), problems });
+        return Err(Error::unfit_weights(checkpoint.path.clone(), problems));
     }
     let mut wanted = missing.iter().flat_map(|it| &it.keys);
     let absent = wanted.find_map(|key| checkpoint.absent.get(key));
@@ -61,7 +68,7 @@ struct Missing {
 
 struct Attacher<'a, B: Backend> {
     runtime: &'a Runtime<B>,
-    checkpoint: &'a Checkpoint,
+    checkpoint: &'a Catalog,
     scales: &'a Scales<'a>,
     position: Position,
     taken: Vec<Taken<'a>>,
@@ -88,7 +95,7 @@ impl<'a, B: Backend> Attacher<'a, B> {
 
         // Burn has no tensors without dimensions.
         let shape =
-            if tensor.shape.is_empty() { vec![1; rank].into() } else { tensor.shape.clone() };
+            if tensor.shape.is_empty() { vec![1; rank].into() } else { tensor.shape.to_burn() };
         let problem = match &tensor.element {
             Err(dtype) => format!("has the unsupported type {dtype}"),
             Ok(_) if shape.len() != rank => {
@@ -110,21 +117,21 @@ impl<'a, B: Backend> Attacher<'a, B> {
     }
 
     /// The values of a tensor that stays on the device.
-    fn values(
-        &mut self,
-        expected: &Shape,
-        suits: fn(&DType) -> bool,
-    ) -> Option<burn_backend::TensorData> {
+    fn values(&mut self, expected: &Shape, suits: fn(&DType) -> bool) -> Option<TensorData> {
         let ((_, tensor), element, shape) = self.find(expected.len(), false)?;
         let dtype = match element {
-            Element::Burn(dtype) if suits(&dtype) => dtype,
+            Element::Plain(dtype) if suits(&dtype.to_burn()) => dtype.to_burn(),
             _ => {
                 self.problems.push(format!("`{}` {}", tensor.name, element.cannot_be_held()));
                 return None;
             }
         };
         self.fits(tensor, &shape, expected).then_some(())?;
-        tensor.to_data(shape, dtype).map_err(|error| self.problems.push(error.to_string())).ok()
+        let bytes = tensor.bytes().map_err(|error| self.problems.push(error.to_string())).ok()?;
+        Some(match dtype.is_bool() {
+            true => TensorData::new(bytes.into_iter().map(|byte| byte != 0).collect(), shape),
+            false => TensorData::from_bytes_vec(bytes, shape, dtype),
+        })
     }
 
     fn handle<const D: usize>(
@@ -137,11 +144,13 @@ impl<'a, B: Backend> Attacher<'a, B> {
         if shape.num_elements() == 0 {
             return Ok(Tensor::empty(shape, device));
         }
-        let (padding, host) = (self.runtime.padding(), self.runtime.host());
+        let (padding, host) = (self.runtime.padding(), self.runtime.core.host());
         let stored = match element {
-            Element::Burn(DType::QFloat(scheme)) => tensor.as_quantized(scheme, padding, host)?,
+            Element::Plain(core::DType::QFloat(scheme)) => {
+                tensor.as_quantized(scheme, padding, host)?
+            }
             _ => {
-                let layout = Layout::new(shape, self.runtime.float_dtype(), padding);
+                let layout = Layout::new(shape.to_core(), self.runtime.float_dtype(), padding);
                 let scale = self.scales.applied_to((key, tensor));
                 tensor.as_weight(layout, scale, &self.checkpoint.quantization.blocks, host)?
             }

@@ -1,16 +1,22 @@
 //! Lists a model's parameters without running an initialiser.
 
 use std::collections::HashMap;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use burn::module::{Module, ModuleVisitor, Param, ParamId, Parameter};
 use burn_backend::quantization::QuantLevel;
 use burn_backend::{Backend, DType, Shape, TensorMetadata, TensorPrimitive, get_device_settings};
+use burn_offload_core::error::NewError;
+use burn_offload_core::grouping::WeightInfo;
+use burn_offload_core::storage::Form;
+use burn_offload_core::tensor as core;
+use burn_offload_core::tensor::{Axes, Padding};
 use burn_tensor::{Bool, Int, Tensor};
 
 use super::walk::Position;
-use crate::backend::{Lazy, QuantizedRepr, Repr};
-use crate::runtime::{Axes, Form, Padding, Weight};
+use crate::backend::{Lazy, QuantizedRepr, Repr, Weight};
+use crate::convert::ToCore;
 use crate::{Error, OffloadBackend, OffloadQuantizedTensor, OffloadTensor};
 
 /// What a parameter holds at present.
@@ -24,32 +30,20 @@ pub(super) enum Holds<B: Backend> {
 }
 
 pub(super) struct Entry<B: Backend> {
-    pub path: String,
+    pub info: WeightInfo,
     pub id: ParamId,
     pub holds: Holds<B>,
     pub device: B::Device,
-    /// As it is stored.
-    pub shape: Shape,
-    /// Its size as an ordinary tensor, without padding and with it.
-    pub data_bytes: u64,
-    pub device_bytes: u64,
-    /// Absent if it cannot leave the device, as only floats with some elements can.
-    pub form: Option<Form>,
-    pub is_table: bool,
     /// Whether its output channels lie along the last stored axis, and not the first.
     pub has_outputs_last: bool,
     pub module_types: Vec<Option<String>>,
-    /// Its element of the outermost list of modules.
-    pub block: Option<String>,
-    /// The first entry with the same weight, which is this one unless it is tied.
-    pub original: usize,
 }
 
-impl<B: Backend> Entry<B> {
-    /// Copying a small vector would cost more in latency than in bytes.
-    pub fn is_small(&self) -> bool {
-        const LARGEST: u64 = 1 << 20;
-        self.shape.iter().filter(|&&len| len > 1).count() <= 1 && self.data_bytes <= LARGEST
+impl<B: Backend> Deref for Entry<B> {
+    type Target = WeightInfo;
+
+    fn deref(&self) -> &WeightInfo {
+        &self.info
     }
 }
 
@@ -59,9 +53,13 @@ pub(super) struct Inventory<B: Backend>(pub Vec<Entry<B>>);
 impl<B: Backend> Inventory<B> {
     pub fn of(model: &impl Module<OffloadBackend<B>>, padding: Padding) -> Self {
         let (position, entries, originals) = Default::default();
-        let mut survey = Survey { padding, position, entries, originals };
-        model.visit(&mut survey);
-        Self(survey.entries)
+        let mut visitor = Visitor { padding, position, entries, originals };
+        model.visit(&mut visitor);
+        Self(visitor.entries)
+    }
+
+    pub fn infos(&self) -> Vec<&WeightInfo> {
+        self.0.iter().map(|entry| &entry.info).collect()
     }
 
     pub fn paths(&self) -> impl Iterator<Item = &str> + Clone {
@@ -80,14 +78,12 @@ impl<B: Backend> Inventory<B> {
     }
 
     pub fn check_is_fresh_on(&self, device: &B::Device) -> Result<(), Error> {
-        for Entry { path, holds, device: found, .. } in &self.0 {
-            let path = path.clone();
+        for Entry { info, holds, device: found, .. } in &self.0 {
             if matches!(holds, Holds::OffloadedWeight) {
-                return Err(Error::AlreadyOffloaded { path });
+                return Err(Error::already_offloaded(info.path.clone()));
             }
             if found != device {
-                let (found, expected) = (format!("{found:?}"), format!("{device:?}"));
-                return Err(Error::WrongDevice { path, found, expected });
+                return Err(Error::wrong_device(info.path.clone(), found, device));
             }
         }
         Ok(())
@@ -104,18 +100,18 @@ enum Identity {
 
 /// What an entry says of its tensor.
 struct Found {
-    shape: Shape,
+    shape: core::Shape,
     bytes: (u64, u64),
     form: Option<Form>,
 }
 
 impl Found {
     fn ordinary(shape: Shape, dtype: DType, padding: Padding) -> Self {
-        let form = Form::of(shape.clone(), dtype, padding);
+        let form = Form::of(shape.to_core(), dtype.to_core(), padding);
         let bytes =
             form.as_ref().map_or_else(|| odd_quantized_bytes(&shape, dtype), Form::ordinary_bytes);
         let is_float = dtype.is_float() || matches!(dtype, DType::QFloat(_));
-        Self { shape, bytes, form: form.filter(|_| is_float && bytes.0 > 0) }
+        Self { shape: shape.to_core(), bytes, form: form.filter(|_| is_float && bytes.0 > 0) }
     }
 
     fn on_host(form: &Form) -> Self {
@@ -127,14 +123,14 @@ impl Found {
     }
 }
 
-struct Survey<B: Backend> {
+struct Visitor<B: Backend> {
     padding: Padding,
     position: Position,
     entries: Vec<Entry<B>>,
     originals: HashMap<Identity, usize>,
 }
 
-impl<B: Backend> Survey<B> {
+impl<B: Backend> Visitor<B> {
     /// `axes` is absent where it is not known.
     fn add<T>(&mut self, param: &Param<T>, holds: Holds<B>, tensor: Found, axes: Option<&Axes>)
     where
@@ -148,25 +144,22 @@ impl<B: Backend> Survey<B> {
             Holds::HostWeight(weight) => Identity::Host(Arc::as_ptr(weight).addr()),
             _ => Identity::Declared(param.id, data_bytes),
         };
-        self.entries.push(Entry {
+        let info = WeightInfo {
             path: self.position.path(),
-            id: param.id,
-            holds,
-            device: param.lazy_device(),
             shape,
             data_bytes,
             device_bytes,
             form,
             is_table: self.position.is_in("Struct:Embedding"),
-            has_outputs_last,
-            module_types: self.position.types(),
             block: self.position.block(),
             original: *self.originals.entry(identity).or_insert(self.entries.len()),
-        });
+        };
+        let (id, device, module_types) = (param.id, param.lazy_device(), self.position.types());
+        self.entries.push(Entry { info, id, holds, device, has_outputs_last, module_types });
     }
 }
 
-impl<B: Backend> ModuleVisitor<OffloadBackend<B>> for Survey<B> {
+impl<B: Backend> ModuleVisitor<OffloadBackend<B>> for Visitor<B> {
     fn enter_module(&mut self, name: &str, container: &str) {
         self.position.enter(name, container);
     }
@@ -183,7 +176,7 @@ impl<B: Backend> ModuleVisitor<OffloadBackend<B>> for Survey<B> {
         }
         let tensor = param.val().into_primitive();
         if let Some(Lazy { weight, axes, .. }) = Lazy::within(&tensor) {
-            let holds = match weight.home() {
+            let holds = match weight.registration() {
                 Some(_) => Holds::OffloadedWeight,
                 None => Holds::HostWeight(weight.clone()),
             };
@@ -192,11 +185,11 @@ impl<B: Backend> ModuleVisitor<OffloadBackend<B>> for Survey<B> {
         let (mut holds, mut axes, mut can_move) = (Holds::DeviceTensor, Axes::default(), true);
         match &tensor {
             TensorPrimitive::Float(OffloadTensor(Repr::Resident(resident))) => {
-                holds = resident.claim.as_ref().map_or(holds, |_| Holds::OffloadedWeight);
+                holds = resident.model_handle.as_ref().map_or(holds, |_| Holds::OffloadedWeight);
                 axes = resident.axes.clone();
             }
             TensorPrimitive::QFloat(OffloadQuantizedTensor(QuantizedRepr::Resident(resident))) => {
-                holds = resident.claim.as_ref().map_or(holds, |_| Holds::OffloadedWeight);
+                holds = resident.model_handle.as_ref().map_or(holds, |_| Holds::OffloadedWeight);
                 can_move = resident.can_move;
             }
             _ => unreachable!("handles have been dealt with"),
@@ -236,7 +229,7 @@ fn odd_quantized_bytes(shape: &Shape, dtype: DType) -> (u64, u64) {
         QuantLevel::Tensor => 1,
         QuantLevel::Block(block) => elements.div_ceil(block.num_elements()),
     };
-    let scale_bytes = Form::scale_dtype(scheme).size();
+    let scale_bytes = scheme.to_core().scale_dtype().size();
     let bytes = ((elements * scheme.size_bits_value()).div_ceil(8) + scales * scale_bytes) as u64;
     (bytes, bytes)
 }

@@ -7,18 +7,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use burn::module::Module;
 use burn_backend::Backend;
+use burn_offload_core::dry_run;
+use burn_offload_core::error::{NewError, unused_warning};
+use burn_offload_core::grouping::{Arrangement, Choices, Patterns};
+use burn_offload_core::runtime::{GroupContents, ModelContents};
 
-use super::arrangement::{Arrangement, Choices};
 use super::inventory::{Holds, Inventory};
-use super::options::Patterns;
 use super::packing::Targets;
-use super::residence::{keep_the_rest, move_to_host};
 use super::source::Filled;
 use super::ties::Ties;
-use super::{dry_run, missing, saving};
-use crate::backend::{Capture, OnProgress};
-use crate::error::unused_warning;
-use crate::runtime::{GroupContents, ModelContents, Runtime};
+use super::transfer::{keep_the_rest, move_to_host};
+use super::{missing, saving};
+use crate::backend::{Capture, OnProgress, Weight};
+use crate::runtime::Runtime;
 use crate::{DryRun, Error, ModelOptions, OffloadBackend, Refused, StorageFormat, WeightSource};
 
 /// How far a load has come, counted in the elements of the model's float weights.
@@ -36,13 +37,13 @@ type Callback = Arc<dyn Fn(LoadProgress) + Send + Sync>;
 /// An [`Offload`](crate::Offload) together with the options for a model.
 #[derive(Clone)]
 pub struct Loader<B: Backend> {
-    pub(super) runtime: Arc<Runtime<B>>,
+    pub(super) runtime: Runtime<B>,
     pub(super) options: ModelOptions,
     on_progress: Callback,
 }
 
 impl<B: Backend> Loader<B> {
-    pub(crate) fn new(runtime: Arc<Runtime<B>>, options: ModelOptions) -> Self {
+    pub(crate) fn new(runtime: Runtime<B>, options: ModelOptions) -> Self {
         Self { runtime, options, on_progress: Arc::new(|_| ()) }
     }
 
@@ -83,8 +84,10 @@ impl<B: Backend> Loader<B> {
     /// are initialised one at a time, so the model need never be whole on the device. A model
     /// that is refused has its weights unrounded.
     pub fn apply<M: Module<OffloadBackend<B>>>(&self, model: M) -> Result<M, Refused<M>> {
-        match self.check_budget(&model).map(|inventory| self.meter(&inventory)) {
-            Ok(meter) => self.adopt(model, &meter, self.options.storage.rounds(), Vec::new()),
+        match self.check_budget(&model).map(|inventory| self.progress(&inventory)) {
+            Ok(progress) => {
+                self.offload(model, &progress, self.options.storage.rounds(), Vec::new())
+            }
             Err(error) => Err(Refused::new(error, model)),
         }
     }
@@ -92,20 +95,20 @@ impl<B: Backend> Loader<B> {
     /// Tells the model's sizes and where its weights would go, without loading or initialising
     /// any. A weight that is not loaded yet is taken to have the device's default float type.
     pub fn dry_run<M: Module<OffloadBackend<B>>>(&self, model: &M) -> Result<DryRun, Error> {
-        let (inventory, choices) = self.survey(model)?;
-        Ok(dry_run::describe(&self.runtime, self.name::<M>(), &inventory, choices))
+        let (inventory, choices) = self.inspect(model)?;
+        Ok(dry_run::describe(&self.runtime.core, self.name::<M>(), &inventory.infos(), choices))
     }
 
     /// Finds every mistake that can be found before any weight moves.
-    fn survey<M>(&self, model: &M) -> Result<(Inventory<B>, Choices), Error>
+    fn inspect<M>(&self, model: &M) -> Result<(Inventory<B>, Choices), Error>
     where
         M: Module<OffloadBackend<B>>,
     {
         let mut inventory = Inventory::of(model, self.runtime.padding());
-        inventory.check_is_fresh_on(self.runtime.device())?;
+        inventory.check_is_fresh_on(&self.runtime.device)?;
         Patterns::new(&self.options.allow_missing, inventory.paths())?;
-        Targets::choose(&inventory, &self.options)?.foresee(&mut inventory);
-        let choices = Choices::new(&inventory, &self.options)?;
+        Targets::choose(&inventory, &self.options)?.predict_forms(&mut inventory);
+        let choices = self.choices(&inventory)?;
         Ok((inventory, choices))
     }
 
@@ -114,8 +117,8 @@ impl<B: Backend> Loader<B> {
         model: M,
         load: impl FnOnce(M) -> Result<(M, Filled), Error>,
     ) -> Result<M, Error> {
-        let (model, meter, unused) = self.fill(model, load)?;
-        Ok(saving::guard(&self.runtime, self.adopt(model, &meter, false, unused)?))
+        let (model, progress, unused) = self.fill(model, load)?;
+        Ok(saving::guard(&self.runtime, self.offload(model, &progress, false, unused)?))
     }
 
     /// Also returns the names of the tensors that were left over. It is a function of its own as
@@ -124,50 +127,57 @@ impl<B: Backend> Loader<B> {
         &self,
         model: M,
         load: impl FnOnce(M) -> Result<(M, Filled), Error>,
-    ) -> Result<(M, Meter, Vec<String>), Error> {
+    ) -> Result<(M, Progress, Vec<String>), Error> {
         // The budget is checked afterwards, as only the checkpoint knows the weights' types.
-        let (inventory, _) = self.survey(&model)?;
+        let (inventory, _) = self.inspect(&model)?;
         let allowed = Patterns::new(&self.options.allow_missing, inventory.paths())?;
-        let meter = self.meter(&inventory);
+        let progress = self.progress(&inventory);
         drop(inventory);
         let ties = Ties::of(&model);
 
-        let (model, filled) =
-            Capture::run(self.runtime.keeper(meter.total), meter.counter(), || load(model))??;
+        let (model, filled) = Capture::run(
+            self.runtime.core.weight_store(progress.total),
+            progress.counter(),
+            || load(model),
+        )??;
         let (model, doubts) = ties.restore(model, &allowed)?;
         let inventory = Inventory::of(&model, self.runtime.padding());
-        inventory.check_is_fresh_on(self.runtime.device())?;
+        inventory.check_is_fresh_on(&self.runtime.device)?;
         missing::check(&inventory, &filled, &doubts, &allowed)?;
         drop(inventory);
         if !filled.unused.is_empty() {
             tracing::warn!("{}", unused_warning(&self.name::<M>(), &filled.unused));
         }
-        Ok((model, meter, filled.unused))
+        Ok((model, progress, filled.unused))
     }
 
     /// With `keeps_originals`, a refusal gives back the weights as they were before packing.
-    fn adopt<M: Module<OffloadBackend<B>>>(
+    fn offload<M: Module<OffloadBackend<B>>>(
         &self,
         model: M,
-        meter: &Meter,
+        progress: &Progress,
         keeps_originals: bool,
         unused: Vec<String>,
     ) -> Result<M, Refused<M>> {
-        let model = move_to_host(&self.runtime, model, &mut meter.counter())?;
+        let model = move_to_host(&self.runtime, model, &mut progress.counter())?;
         // Done before the kept weights return, which would each hold a large piece in place.
-        self.runtime.free_pool();
+        self.runtime.core.free_pool();
         let original = keeps_originals.then(|| model.clone());
-        let adopted = self.pack(model, meter).and_then(|model| self.register(model, unused));
-        let model = adopted.map_err(|refused| match original {
+        let offloaded = self.pack(model, progress).and_then(|model| self.register(model, unused));
+        let model = offloaded.map_err(|refused| match original {
             Some(original) => Refused::new(refused.into(), original),
             None => refused,
         })?;
-        (meter.callback)(LoadProgress { done: meter.total, total: meter.total });
+        (progress.callback)(LoadProgress { done: progress.total, total: progress.total });
         tracing::info!(model = self.name::<M>(), "offloaded");
         Ok(model)
     }
 
-    fn pack<M: Module<OffloadBackend<B>>>(&self, model: M, meter: &Meter) -> Result<M, Refused<M>> {
+    fn pack<M: Module<OffloadBackend<B>>>(
+        &self,
+        model: M,
+        progress: &Progress,
+    ) -> Result<M, Refused<M>> {
         if self.options.storage == StorageFormat::Native {
             return Ok(model);
         }
@@ -177,7 +187,9 @@ impl<B: Backend> Loader<B> {
         let choose =
             |()| Targets::choose(&Inventory::of(&model, self.runtime.padding()), &self.options);
         match checked.and_then(choose) {
-            Ok(targets) => targets.pack(&self.runtime, model, meter.total, &mut meter.counter()),
+            Ok(targets) => {
+                targets.pack(&self.runtime, model, progress.total, &mut progress.counter())
+            }
             Err(error) => Err(Refused::new(error, model)),
         }
     }
@@ -189,41 +201,52 @@ impl<B: Backend> Loader<B> {
     ) -> Result<M, Refused<M>> {
         let inventory = Inventory::of(&model, self.runtime.padding());
         let has_matrices = inventory.0.iter().any(|it| it.form.is_some() && it.shape.len() > 1);
-        let registered = Choices::new(&inventory, &self.options).and_then(|choices| {
-            let others = self.runtime.commitments();
+        let registered = self.choices(&inventory).and_then(|choices| {
+            let (core, others) = (&self.runtime.core, self.runtime.core.requirements());
             let arrangement = choices.pick(&others);
             arrangement.joining(&others).check()?;
-            self.runtime.make_room(arrangement.kept_bytes)?;
-            self.runtime.register(self.contents::<M>(&inventory, arrangement, unused))
+            core.make_room(arrangement.kept_bytes)?;
+            let (handle, registrations) =
+                core.register(self.contents::<M>(&inventory, &arrangement, unused))?;
+            let members = arrangement.groups.iter().flat_map(|group| &group.members);
+            members
+                .zip(registrations)
+                .for_each(|(&index, it)| host_weight(&inventory, index).register(it));
+            Ok(handle)
         });
         drop(inventory);
         match registered {
-            Ok(claim) => keep_the_rest(model, &claim, has_matrices),
+            Ok(model_handle) => keep_the_rest(model, &model_handle, has_matrices),
             Err(error) => Err(Refused::new(error, model)),
         }
     }
 
     fn check_budget<M: Module<OffloadBackend<B>>>(&self, model: &M) -> Result<Inventory<B>, Error> {
-        let ((inventory, choices), others) = (self.survey(model)?, self.runtime.commitments());
+        let ((inventory, choices), others) =
+            (self.inspect(model)?, self.runtime.core.requirements());
         choices.pick(&others).joining(&others).check()?;
         Ok(inventory)
+    }
+
+    fn choices(&self, inventory: &Inventory<B>) -> Result<Choices, Error> {
+        let ModelOptions { grouping, keep_resident, .. } = &self.options;
+        Choices::new(&inventory.infos(), grouping, keep_resident, self.runtime.float_dtype())
     }
 
     fn contents<M>(
         &self,
         inventory: &Inventory<B>,
-        arrangement: Arrangement,
+        arrangement: &Arrangement,
         unused_tensors: Vec<String>,
-    ) -> ModelContents<B> {
+    ) -> ModelContents {
         let entries = &inventory.0;
-        let weight = |&index: &usize| match &entries[index].holds {
-            Holds::HostWeight(weight) => (entries[index].path.clone(), weight.clone()),
-            _ => unreachable!("every offloadable weight has been moved to the host"),
+        let weight = |&index: &usize| {
+            (entries[index].path.clone(), host_weight(inventory, index).host().clone())
         };
-        let groups = arrangement.groups.into_iter().map(|group| GroupContents {
+        let groups = arrangement.groups.iter().map(|group| GroupContents {
             weights: group.members.iter().map(weight).collect(),
             scratch_bytes: group.scratch_bytes(),
-            name: group.name,
+            name: group.name.clone(),
             is_table: group.is_table,
         });
         ModelContents {
@@ -231,6 +254,7 @@ impl<B: Backend> Loader<B> {
             groups: groups.collect(),
             kept_data_bytes: arrangement.kept.iter().map(|&index| entries[index].data_bytes).sum(),
             kept_bytes: arrangement.kept_bytes,
+            float: self.runtime.float_dtype(),
             has_native_storage: self.options.storage == StorageFormat::Native,
             unused_tensors,
         }
@@ -242,9 +266,16 @@ impl<B: Backend> Loader<B> {
         self.options.name.clone().unwrap_or_else(of_type)
     }
 
-    fn meter(&self, inventory: &Inventory<B>) -> Meter {
+    fn progress(&self, inventory: &Inventory<B>) -> Progress {
         let (callback, total) = (self.on_progress.clone(), inventory.float_elements());
-        Meter { callback, total, done: Arc::default() }
+        Progress { callback, total, done: Arc::default() }
+    }
+}
+
+fn host_weight<B: Backend>(inventory: &Inventory<B>, index: usize) -> &Weight<B> {
+    match &inventory.0[index].holds {
+        Holds::HostWeight(weight) => weight,
+        _ => unreachable!("every offloadable weight has been moved to the host"),
     }
 }
 
@@ -255,13 +286,13 @@ impl<B: Backend> fmt::Debug for Loader<B> {
 }
 
 #[derive(Clone)]
-struct Meter {
+struct Progress {
     callback: Callback,
     done: Arc<AtomicU64>,
     total: u64,
 }
 
-impl Meter {
+impl Progress {
     fn counter(&self) -> OnProgress {
         let Self { callback, done, total } = self.clone();
         Box::new(move |elements| {

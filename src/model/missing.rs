@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use burn_backend::Backend;
+use burn_offload_core::error::NewError;
+use burn_offload_core::grouping::Patterns;
 
 use super::inventory::{Entry, Holds, Inventory};
-use super::options::Patterns;
 use super::source::Filled;
 use crate::Error;
 
@@ -29,5 +30,5 @@ pub(super) fn check<B: Backend>(
     let paths: Vec<_> = missing.filter(|path| !allowed.cover(path)).cloned().collect();
     let Some(first) = paths.first() else { return Ok(()) };
     let remedy = filled.remedy.as_ref().or(doubts.get(first)).map_or(USUAL_REMEDY, |it| it);
-    Err(Error::MissingWeights { remedy: remedy.to_owned(), paths })
+    Err(Error::missing_weights(paths, remedy.to_owned()))
 }

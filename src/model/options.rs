@@ -1,35 +1,8 @@
 //! The options of one model.
 
-use regex::Regex;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, StorageFormat};
-
-/// Which weights travel to the device together.
-///
-/// Small tensors such as biases stay on the device where the budget allows, and an `Embedding`
-/// table always travels alone. Weights outside any block are grouped by leaf module.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case", deny_unknown_fields)]
-#[non_exhaustive]
-pub enum Grouping {
-    /// Each tensor travels alone, in the order in which it is seen to be used. This fits the
-    /// smallest budget and gives the planner the most freedom.
-    #[default]
-    Auto,
-    /// The weights of each module that holds them directly, such as a `Linear`.
-    Leaf,
-    /// So many consecutive blocks. The blocks are the elements of each outermost `Vec` or array
-    /// of modules, however deep it lies.
-    Blocks(usize),
-    /// So many consecutive blocks, where a block is an outermost module whose path matches.
-    Matching {
-        /// A regular expression, such as `layers\.\d+`.
-        pattern: String,
-        /// Blocks to a group.
-        per_group: usize,
-    },
-}
+use crate::{Grouping, StorageFormat};
 
 /// How one model is offloaded. Pass them to [`Offload::with_options`](crate::Offload::with_options).
 ///
@@ -141,51 +114,4 @@ impl ModelOptions {
     pub fn with_default_exemptions(self, default_exemptions: bool) -> Self {
         Self { default_exemptions, ..self }
     }
-}
-
-/// Patterns that are known to match something.
-pub(super) struct Patterns(Vec<Regex>);
-
-impl Patterns {
-    pub fn new<'a>(
-        patterns: &[String],
-        paths: impl Iterator<Item = &'a str> + Clone,
-    ) -> Result<Self, Error> {
-        let check = |pattern: &String| {
-            let pattern = pattern.clone();
-            let regex = match Regex::new(&pattern) {
-                Ok(regex) => regex,
-                Err(cause) => {
-                    return Err(Error::InvalidPattern { pattern, cause: cause.to_string() });
-                }
-            };
-            if paths.clone().flat_map(ancestry).any(|path| regex.is_match(path)) {
-                return Ok(regex);
-            }
-            Err(Error::UnmatchedPattern {
-                pattern,
-                paths: paths.clone().map(str::to_owned).collect(),
-            })
-        };
-        patterns.iter().map(check).collect::<Result<_, _>>().map(Self)
-    }
-
-    /// The outermost module on the way to `path` that matches, or `path` itself if it does.
-    pub fn outermost<'a>(&self, path: &'a str) -> Option<&'a str> {
-        ancestry(path).find(|path| self.0.iter().any(|regex| regex.is_match(path)))
-    }
-
-    pub fn cover(&self, path: &str) -> bool {
-        self.outermost(path).is_some()
-    }
-}
-
-/// For `a.b.c`: `a`, `a.b` and `a.b.c`.
-pub(super) fn ancestry(path: &str) -> impl Iterator<Item = &str> {
-    path.match_indices('.').map(|(dot, _)| &path[..dot]).chain([path])
-}
-
-/// The module that holds `path` directly.
-pub(super) fn parent(path: &str) -> &str {
-    path.rsplit_once('.').map_or("", |(parent, _)| parent)
 }

@@ -5,14 +5,15 @@ use std::sync::{Arc, LazyLock};
 
 use burn::module::Module;
 use burn_backend::Backend;
+use burn_offload_core::error::NewError;
+use burn_offload_core::grouping::{Patterns, WeightInfo};
+use burn_offload_core::storage::codec::Target;
 use regex::Regex;
 
 use super::inventory::{Entry, Inventory};
-use super::options::Patterns;
 use super::walk::try_map_weights;
-use crate::backend::Lazy;
-use crate::runtime::{Runtime, Weight};
-use crate::storage::codec::Target;
+use crate::backend::{Lazy, Weight};
+use crate::runtime::Runtime;
 use crate::{Error, ModelOptions, OffloadBackend, Refused};
 
 /// What models call the layers through which values enter and leave. The vaguer names count only
@@ -57,10 +58,11 @@ impl Targets {
     }
 
     /// Gives the entries the forms that packing is expected to give them.
-    pub fn foresee<B: Backend>(&self, inventory: &mut Inventory<B>) {
-        for Entry { path, form, .. } in &mut inventory.0 {
+    pub fn predict_forms<B: Backend>(&self, inventory: &mut Inventory<B>) {
+        for Entry { info: WeightInfo { path, form, .. }, .. } in &mut inventory.0 {
             let pair = self.0.get(path).zip(form.as_ref());
-            if let Some(packed) = pair.and_then(|(target, form)| target.foresee(&form.layout)) {
+            if let Some(packed) = pair.and_then(|(target, form)| target.expected_form(&form.layout))
+            {
                 *form = Some(packed);
             }
         }
@@ -75,18 +77,18 @@ impl Targets {
         elements: u64,
         on_progress: &mut dyn FnMut(u64),
     ) -> Result<M, Refused<M>> {
-        let mut keeper = runtime.keeper(elements);
+        let mut store = runtime.core.weight_store(elements);
         // A weak reference frees the original's bytes, and keeps its address from being reused.
         let mut replaced = HashMap::new();
         try_map_weights(model, |path, tensor| {
             let Some(lazy) = Lazy::within(tensor) else { return Ok(tensor.clone()) };
             let (address, original) = (Arc::as_ptr(&lazy.weight), lazy.weight.host());
             if let Some(&target) = self.0.get(path) {
-                if let Some(packed) = keeper.pack(&format!("`{path}`"), original, target)? {
+                if let Some(packed) = store.pack(&format!("`{path}`"), original, target)? {
                     if packed.saturated > 0 {
                         tracing::warn!(path, values = packed.saturated, "saturated by the cast");
                     }
-                    let packed = Arc::new(Weight::new(packed, runtime.device()));
+                    let packed = Arc::new(Weight::new(packed, &runtime.device));
                     replaced.insert(address, (packed, Arc::downgrade(&lazy.weight)));
                 }
                 if original.is_in_checkpoint() {
@@ -111,5 +113,5 @@ fn check_types<B: Backend>(wanted: &[String], inventory: &Inventory<B>) -> Resul
         return Ok(());
     };
     let types = Vec::from_iter(types.cloned().collect::<BTreeSet<_>>());
-    Err(Error::UnmatchedType { name: name.clone(), types })
+    Err(Error::unmatched_type(name.clone(), types))
 }

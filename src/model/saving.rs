@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use burn::module::{Module, ModuleMapper, Param};
 use burn_backend::Backend;
+use burn_offload_core::storage::SaveGuard;
 use burn_tensor::Tensor;
 
 use super::walk::map_weights;
 use crate::OffloadBackend;
 use crate::backend::Lazy;
 use crate::runtime::Runtime;
-use crate::storage::SaveGuard;
 
 thread_local! {
     static IS_UNGUARDED: Cell<bool> = const { Cell::new(false) };
@@ -25,7 +25,7 @@ pub(super) fn guard<B: Backend, M: Module<OffloadBackend<B>>>(runtime: &Runtime<
         weights.extend(Lazy::within(&tensor).map(|lazy| lazy.weight.host().clone()));
         tensor
     });
-    match SaveGuard::of(&weights, runtime.host()) {
+    match SaveGuard::of(&weights, runtime.core.host()) {
         Some(guard) => model.map(&mut Guarding(Arc::new(guard))),
         None => model,
     }

@@ -166,7 +166,7 @@ fn clones_run_on_while_the_budget_changes<B: Backend>(rig: &Rig<B>) {
 fn models_and_handles_may_be_dropped_in_any_order<B: Backend>(rig: &Rig<B>) {
     for drops_the_handle_first in [true, false] {
         let offload = (rig.open)(budget(TIGHT));
-        let runtime = Arc::downgrade(&offload.runtime);
+        let runtime = Arc::downgrade(&offload.runtime.core);
         let Twins { model, reference } = Twins::new(&offload);
         let offload = (!drops_the_handle_first).then_some(offload);
         let outputs: Vec<_> =

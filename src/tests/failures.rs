@@ -6,9 +6,9 @@ use std::time::Duration;
 use burn_flex::Flex;
 
 use super::models::Zoo;
+use super::simulated::{Duty, Simulated};
 use super::support::{assert_same_steps, zoo};
 use super::{Behaviour, Offloaded, budget, simulated};
-use crate::transport::simulated::{Duty, Simulated};
 use crate::{Aliasing, Error, MemorySize, Offload};
 
 fn loaded(
@@ -143,7 +143,7 @@ fn after_a_failure_on_the_backends_thread_nothing_is_read_until_a_release() {
     let offload = crate::Offload::<Flex>::new(&device, budget(60_000)).unwrap();
     let model = offload.load(Zoo::new(&device), &mut weights.store()).unwrap();
     let output = model.forward(0);
-    crate::transport::failures::record(burn_backend::Device::to_id(&device), "it is full".into());
+    crate::device::failures::record(burn_backend::Device::to_id(&device), "it is full".into());
 
     let transaction = burn::tensor::Transaction::default().register(output.clone());
     for error in [

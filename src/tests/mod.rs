@@ -15,6 +15,7 @@ mod models;
 mod ops;
 mod races;
 mod rig;
+mod simulated;
 mod soak;
 #[path = "../../tests/api/support.rs"]
 mod support;
@@ -29,15 +30,15 @@ use burn::prelude::*;
 use burn_flex::Flex;
 
 use crate::runtime::Runtime;
-use crate::transport::simulated::{Behaviour, Simulated};
 use crate::{Checkpoint, MemorySize, Offload, OffloadBackend, OffloadConfig, StorageFormat};
+use simulated::{Behaviour, Simulated};
 
 type Offloaded = OffloadBackend<Flex>;
 
 fn simulated(config: &OffloadConfig, behaviour: Behaviour) -> (Offload<Flex>, Simulated) {
     let device = Simulated::new(behaviour);
     let runtime = Runtime::over(Arc::new(device.clone()), &Default::default(), config).unwrap();
-    (Offload { runtime: Arc::new(runtime) }, device)
+    (Offload { runtime }, device)
 }
 
 fn budget(bytes: u64) -> OffloadConfig {

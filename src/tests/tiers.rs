@@ -9,9 +9,9 @@ use burn_flex::Flex;
 use tempfile::TempDir;
 
 use super::models::Zoo;
+use super::simulated::Simulated;
 use super::support::{assert_same_steps, zoo};
 use super::{Behaviour, Offloaded, budget, simulated};
-use crate::transport::simulated::Simulated;
 use crate::{MemorySize, Offload};
 
 struct Run {

@@ -5,7 +5,7 @@ use burn_backend::{
 };
 
 use crate::OffloadBackend;
-use crate::transport::failures;
+use crate::device::failures;
 
 impl<B: Backend> BoolTensorOps<Self> for OffloadBackend<B> {
     forward! { Never:
@@ -51,7 +51,7 @@ impl<B: Backend> BoolTensorOps<Self> for OffloadBackend<B> {
         tensor: BoolTensor<B>,
     ) -> impl Future<Output = Result<TensorData, ExecutionError>> + Send {
         let (device, read) = (B::bool_device(&tensor), B::bool_into_data(tensor));
-        async move { failures::vouch(&device, read.await) }
+        async move { failures::check_after(&device, read.await) }
     }
 
     fn bool_device(tensor: &BoolTensor<B>) -> B::Device {

@@ -5,9 +5,8 @@ use burn_backend::{
     Slice, TensorData, TensorMetadata,
 };
 
-use crate::backend::{Lazy, Repr, capture, lookup, product, with_floats};
-use crate::runtime::View;
-use crate::transport::failures;
+use crate::backend::{Lazy, Repr, View, capture, lookup, product, with_floats};
+use crate::device::failures;
 use crate::{Aliasing, OffloadBackend, OffloadTensor};
 
 impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
@@ -152,7 +151,7 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
         };
         async move {
             match read {
-                Ok(from_device) => failures::vouch(&device, from_device.await),
+                Ok(from_device) => failures::check_after(&device, from_device.await),
                 Err(on_host) => on_host.to_data(),
             }
         }

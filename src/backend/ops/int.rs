@@ -8,7 +8,7 @@ use burn_backend::{
 };
 
 use crate::OffloadBackend;
-use crate::transport::failures;
+use crate::device::failures;
 
 impl<B: Backend> IntTensorOps<Self> for OffloadBackend<B> {
     forward! { Never:
@@ -122,7 +122,7 @@ impl<B: Backend> IntTensorOps<Self> for OffloadBackend<B> {
         tensor: IntTensor<B>,
     ) -> impl Future<Output = Result<TensorData, ExecutionError>> + Send {
         let (device, read) = (B::int_device(&tensor), B::int_into_data(tensor));
-        async move { failures::vouch(&device, read.await) }
+        async move { failures::check_after(&device, read.await) }
     }
 
     fn int_device(tensor: &IntTensor<B>) -> B::Device {

@@ -6,7 +6,7 @@ use burn_backend::ops::{
 };
 use burn_backend::tensor::{BoolTensor, IntTensor};
 
-use crate::backend::{Loan, Operand, attention, lookup, norm, product};
+use crate::backend::{Operand, Operands, attention, lookup, norm, product};
 use crate::{Aliasing, OffloadBackend, OffloadTensor};
 
 impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
@@ -174,7 +174,7 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         output_grad: OffloadTensor<B>,
         options: DeformConvOptions<2>,
     ) -> DeformConv2dBackward<Self> {
-        let loan = Loan::of(
+        let operands = Operands::of(
             [&x, &offset, &weight]
                 .into_iter()
                 .chain(&mask)
@@ -183,14 +183,14 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
                 .map(Operand::Float),
             Aliasing::Possible,
         );
-        let inner = loan.run(|loan| {
+        let inner = operands.run(|operands| {
             B::deform_conv2d_backward(
-                loan.take(x),
-                loan.take(offset),
-                loan.take(weight),
-                mask.map(|it| loan.take(it)),
-                bias.map(|it| loan.take(it)),
-                loan.take(output_grad),
+                operands.take(x),
+                operands.take(offset),
+                operands.take(weight),
+                mask.map(|it| operands.take(it)),
+                bias.map(|it| operands.take(it)),
+                operands.take(output_grad),
                 options,
             )
         });
@@ -211,10 +211,10 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         dilation: usize,
         ceil_mode: bool,
     ) -> MaxPool1dWithIndices<Self> {
-        let loan = Loan::of([&x].into_iter().map(Operand::Float), Aliasing::Possible);
-        let inner = loan.run(|loan| {
+        let operands = Operands::of([&x].into_iter().map(Operand::Float), Aliasing::Possible);
+        let inner = operands.run(|operands| {
             B::max_pool1d_with_indices(
-                loan.take(x),
+                operands.take(x),
                 kernel_size,
                 stride,
                 padding,
@@ -235,16 +235,17 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         output_grad: OffloadTensor<B>,
         indices: IntTensor<B>,
     ) -> MaxPool1dBackward<Self> {
-        let loan = Loan::of([&x, &output_grad].into_iter().map(Operand::Float), Aliasing::Possible);
-        let inner = loan.run(|loan| {
+        let operands =
+            Operands::of([&x, &output_grad].into_iter().map(Operand::Float), Aliasing::Possible);
+        let inner = operands.run(|operands| {
             B::max_pool1d_with_indices_backward(
-                loan.take(x),
+                operands.take(x),
                 kernel_size,
                 stride,
                 padding,
                 dilation,
                 ceil_mode,
-                loan.take(output_grad),
+                operands.take(output_grad),
                 indices,
             )
         });
@@ -259,10 +260,10 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         dilation: [usize; 2],
         ceil_mode: bool,
     ) -> MaxPool2dWithIndices<Self> {
-        let loan = Loan::of([&x].into_iter().map(Operand::Float), Aliasing::Possible);
-        let inner = loan.run(|loan| {
+        let operands = Operands::of([&x].into_iter().map(Operand::Float), Aliasing::Possible);
+        let inner = operands.run(|operands| {
             B::max_pool2d_with_indices(
-                loan.take(x),
+                operands.take(x),
                 kernel_size,
                 stride,
                 padding,
@@ -283,16 +284,17 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         output_grad: OffloadTensor<B>,
         indices: IntTensor<B>,
     ) -> MaxPool2dBackward<Self> {
-        let loan = Loan::of([&x, &output_grad].into_iter().map(Operand::Float), Aliasing::Possible);
-        let inner = loan.run(|loan| {
+        let operands =
+            Operands::of([&x, &output_grad].into_iter().map(Operand::Float), Aliasing::Possible);
+        let inner = operands.run(|operands| {
             B::max_pool2d_with_indices_backward(
-                loan.take(x),
+                operands.take(x),
                 kernel_size,
                 stride,
                 padding,
                 dilation,
                 ceil_mode,
-                loan.take(output_grad),
+                operands.take(output_grad),
                 indices,
             )
         });

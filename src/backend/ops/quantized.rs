@@ -6,10 +6,9 @@ use burn_backend::{
 };
 
 use crate::backend::{
-    Lazy, Loan, Operand, QuantizedRepr, QuantizedResident, capture, product, with_floats,
+    Lazy, Operand, Operands, QuantizedRepr, QuantizedResident, View, capture, product, with_floats,
 };
-use crate::runtime::View;
-use crate::transport::failures;
+use crate::device::failures;
 use crate::{Aliasing, OffloadBackend, OffloadQuantizedTensor, OffloadTensor};
 
 impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
@@ -107,8 +106,8 @@ impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
 
     fn dequantize(tensor: OffloadQuantizedTensor<B>, dtype: FloatDType) -> OffloadTensor<B> {
         let origin = tensor.as_lazy().map(Lazy::origin);
-        let loan = Loan::of([Operand::Quantized(&tensor)].into_iter(), Aliasing::Never);
-        let floats = loan.run(|loan| B::dequantize(loan.take_quantized(tensor), dtype));
+        let operands = Operands::of([Operand::Quantized(&tensor)].into_iter(), Aliasing::Never);
+        let floats = operands.run(|operands| B::dequantize(operands.take_quantized(tensor), dtype));
         let floats = OffloadTensor::from_inner(floats);
         origin.into_iter().fold(floats, OffloadTensor::with_origin)
     }
@@ -127,7 +126,7 @@ impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
         };
         async move {
             match read {
-                Ok(from_device) => failures::vouch(&device, from_device.await),
+                Ok(from_device) => failures::check_after(&device, from_device.await),
                 Err(on_host) => on_host.to_data(),
             }
         }

@@ -9,10 +9,10 @@
 macro_rules! forward {
     ($aliasing:ident: $($name:ident($($argument:ident: $kind:tt),*) -> $output:tt;)*) => {$(
         fn $name($($argument: kind!($kind)),*) -> kind!($output) {
-            let operands = std::iter::empty()$(.chain(operands_in!($argument: $kind)))*;
-            let loan = $crate::backend::Loan::<B>::of(operands, $crate::Aliasing::$aliasing);
-            // Some ops have no float operand, and so no use for the loan.
-            wrap!(loan.run(|_loan| B::$name($(unwrap!(_loan, $argument: $kind)),*)) => $output)
+            let floats = std::iter::empty()$(.chain(operands_in!($argument: $kind)))*;
+            let operands = $crate::backend::Operands::<B>::of(floats, $crate::Aliasing::$aliasing);
+            // Some ops have no float operand, and so take none.
+            wrap!(operands.run(|_operands| B::$name($(unwrap!(_operands, $argument: $kind)),*)) => $output)
         }
     )*};
 }
@@ -45,12 +45,12 @@ macro_rules! operands_in {
 
 #[rustfmt::skip]
 macro_rules! unwrap {
-    ($loan:ident, $value:ident: Float) => { $loan.take($value) };
-    ($loan:ident, $value:ident: Floats) => { $value.into_iter().map(|it| $loan.take(it)).collect() };
-    ($loan:ident, $value:ident: MaybeFloat) => { $value.map(|it| $loan.take(it)) };
-    ($loan:ident, $value:ident: Quant) => { $loan.take_quantized($value) };
-    ($loan:ident, $value:ident: Quants) => { $value.into_iter().map(|it| $loan.take_quantized(it)).collect() };
-    ($loan:ident, $value:ident: $other:tt) => { $value };
+    ($operands:ident, $value:ident: Float) => { $operands.take($value) };
+    ($operands:ident, $value:ident: Floats) => { $value.into_iter().map(|it| $operands.take(it)).collect() };
+    ($operands:ident, $value:ident: MaybeFloat) => { $value.map(|it| $operands.take(it)) };
+    ($operands:ident, $value:ident: Quant) => { $operands.take_quantized($value) };
+    ($operands:ident, $value:ident: Quants) => { $value.into_iter().map(|it| $operands.take_quantized(it)).collect() };
+    ($operands:ident, $value:ident: $other:tt) => { $value };
 }
 
 #[rustfmt::skip]

@@ -3,7 +3,7 @@ use burn_backend::{Backend, ExecutionError};
 
 use crate::OffloadBackend;
 use crate::backend::Repr;
-use crate::transport::failures;
+use crate::device::failures;
 
 impl<B: Backend> TransactionOps<Self> for OffloadBackend<B> {
     fn tr_execute(
@@ -29,7 +29,7 @@ impl<B: Backend> TransactionOps<Self> for OffloadBackend<B> {
             transaction.read_bools,
         ));
         async move {
-            let vouch = |read, device| failures::vouch(device, read);
+            let vouch = |read, device| failures::check_after(device, read);
             let mut data = devices.iter().fold(read.await, vouch)?;
             for (position, lazy) in on_host {
                 data.read_floats.insert(position, lazy.to_data()?);

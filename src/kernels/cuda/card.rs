@@ -9,7 +9,7 @@ use cudarc::driver::{CudaContext, DriverError};
 use parking_lot::Mutex;
 
 use crate::Kernels;
-use crate::transport::cube::Front;
+use crate::device::cube::BackendKind;
 
 /// Major numbers of compute capabilities.
 const AMPERE: i32 = 8;
@@ -25,6 +25,13 @@ struct DeviceState {
     /// Filled at the first op. The inner value is absent if the card is too old for these kernels.
     card: Option<Option<Card>>,
     launches: BTreeMap<&'static str, u64>,
+}
+
+impl DeviceState {
+    fn card(&mut self, device: &CudaDevice) -> Option<Card> {
+        let warn = |error: &_| tracing::warn!(%error, "could not identify the card, so it runs Burn's kernels");
+        *self.card.get_or_insert_with(|| Card::query(device).inspect_err(warn).ok().flatten())
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -56,32 +63,35 @@ impl Card {
 }
 
 pub(crate) fn choose<B: Backend>(device: &B::Device, choice: Kernels) {
-    if let Some(device) = Front::<CudaRuntime>::device_of::<B>(device) {
+    if let Some(device) = BackendKind::<CudaRuntime>::device_of::<B>(device) {
         DEVICES.lock().entry(device.index).or_default().choice = choice;
     }
 }
 
 pub(crate) fn launches<B: Backend>(device: &B::Device) -> BTreeMap<String, u64> {
-    let (devices, device) = (DEVICES.lock(), Front::<CudaRuntime>::device_of::<B>(device));
+    let (devices, device) = (DEVICES.lock(), BackendKind::<CudaRuntime>::device_of::<B>(device));
     let launches =
         device.and_then(|it| devices.get(&it.index)).into_iter().flat_map(|it| &it.launches);
     launches.map(|(name, &count)| ((*name).to_owned(), count)).collect()
 }
 
+/// On Hopper, Burn's fastest products load through the tensor memory accelerator, and those cannot
+/// be fused. Other cards have not been measured, and are left to Burn.
+pub(crate) fn are_burns_products_faster_unfused<B: Backend>(device: &B::Device) -> bool {
+    let device = BackendKind::<CudaRuntime>::device_of::<B>(device)
+        .filter(|_| BackendKind::<CudaRuntime>::is_fused::<B>());
+    let card = device.and_then(|it| DEVICES.lock().entry(it.index).or_default().card(it));
+    card.is_some_and(|card| card.has_wgmma)
+}
+
 /// Absent if ops are to be left to Burn.
 pub(super) fn for_op(device: &CudaDevice, is_fused: bool) -> Option<Card> {
     let mut devices = DEVICES.lock();
-    let DeviceState { choice, card, .. } = devices.entry(device.index).or_default();
-    let mut card = || {
-        *card.get_or_insert_with(|| {
-            let warn = |error: &_| tracing::warn!(%error, "could not identify the card, so it runs Burn's kernels");
-            Card::query(device).inspect_err(warn).ok().flatten()
-        })
-    };
-    match choice {
-        Kernels::Auto if is_fused => card(),
-        Kernels::Own => card(),
-        Kernels::Ampere => card().map(Card::as_rtx),
+    let state = devices.entry(device.index).or_default();
+    match state.choice {
+        Kernels::Auto if is_fused => state.card(device),
+        Kernels::Own => state.card(device),
+        Kernels::Ampere => state.card(device).map(Card::as_rtx),
         Kernels::Auto | Kernels::Burn => None,
     }
 }

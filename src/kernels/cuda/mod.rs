@@ -20,9 +20,9 @@ use burn_backend::{Backend, DType, Shape, TensorMetadata};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::cuda::CudaRuntime;
 
-pub(crate) use card::{choose, launches};
+pub(crate) use card::{are_burns_products_faster_unfused, choose, launches};
 
-use crate::transport::cube::{self, Front};
+use crate::device::cube::{self, BackendKind};
 use attention::Attention;
 use card::Card;
 use layer_norm::LayerNorm;
@@ -86,8 +86,9 @@ impl Call {
         otherwise: &'static str,
         covering: impl FnOnce(Card) -> Option<K>,
     ) -> Option<Self> {
-        let device = Front::<CudaRuntime>::device_of::<B>(device)?;
-        let kernel = card::for_op(device, Front::<CudaRuntime>::is_fused::<B>()).and_then(covering);
+        let device = BackendKind::<CudaRuntime>::device_of::<B>(device)?;
+        let kernel =
+            card::for_op(device, BackendKind::<CudaRuntime>::is_fused::<B>()).and_then(covering);
         card::count(device, kernel.as_ref().map_or(otherwise, K::name));
         Some(Self(Box::new(kernel?)))
     }

@@ -3,7 +3,8 @@
 
 use std::sync::LazyLock;
 
-use burn_backend::{DType, Shape};
+use burn_backend::Shape;
+use burn_offload_core::tensor::{DType, Layout, Padding};
 use burn_std::{Metadata, Strides};
 use cubecl::prelude::{
     OobFill, TensorMapFormat, TensorMapInterleave, TensorMapPrefetch, TensorMapSwizzle, TiledArgs,
@@ -12,8 +13,8 @@ use cubecl::server::{TensorMapBinding, TensorMapMeta};
 
 use super::Tensor;
 use super::launch::{COMMON, Launch, Program};
-use crate::storage::{Layout, Padding};
-use crate::transport::cube::allocate;
+use crate::convert::ToCore;
+use crate::device::cube::allocate;
 
 const ELEMENT_BYTES: usize = 2;
 /// The elements in 16 bytes.
@@ -23,7 +24,7 @@ const PANEL: usize = 64;
 
 /// Those that CubeCL gives a new tensor.
 pub(super) fn usual_strides(shape: Shape) -> Vec<usize> {
-    Layout::new(shape, DType::BF16, Padding::CUDA).strides()
+    Layout::new(shape.to_core(), DType::BF16, Padding::CUDA).strides()
 }
 
 /// With the device and type of `like`.

@@ -90,7 +90,7 @@ fn an_expansion_that_finds_the_card_full_is_an_error<B: Backend<Device = CudaDev
     let expected = TensorData::from([[1.0f32]]);
     assert_eq!(corner().unwrap(), expected);
 
-    offload.runtime.free_pool();
+    offload.runtime.core.free_pool();
     let report = offload.report();
     let free = report.device_total_bytes.unwrap() - report.device_used_bytes.unwrap();
     let stream = cudarc::driver::CudaContext::new(0).unwrap().new_stream().unwrap();

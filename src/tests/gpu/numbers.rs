@@ -1,7 +1,5 @@
 //! Models and ops against their resident twins.
 
-use std::sync::Arc;
-
 use burn::backend::Autodiff;
 use burn::backend::autodiff::checkpoint::strategy::NoCheckpointing;
 use burn::module::AutodiffModule;
@@ -16,7 +14,7 @@ use crate::runtime::Runtime;
 use crate::tests::models::{KvCache, LlamaConfig, Zoo};
 use crate::tests::support::{Weights, is_same};
 use crate::tests::{budget, foreign, ops, training, wave};
-use crate::{Grouping, MemorySize, ModelOptions, Offload, TransportKind, transport};
+use crate::{Grouping, MemorySize, ModelOptions, Offload, TransportKind, device};
 
 fused_and_unfused!(
     every_op_gives_the_plain_result_and_keeps_it,
@@ -71,8 +69,8 @@ fn weights_on_disk_give_the_resident_numbers<B: Backend<Device = CudaDevice>>() 
     let config = budget(80_000).with_host_budget(MemorySize::bytes(40_000));
     let config = config.with_spill_folder(folder.path());
     for is_in_place in [true, false] {
-        let runtime = Runtime::over(transport::open::<B>(&DEVICE).unwrap(), &DEVICE, &config);
-        let offload = Offload { runtime: Arc::new(runtime.unwrap()) };
+        let runtime = Runtime::over(device::open::<B>(&DEVICE).unwrap(), &DEVICE, &config);
+        let offload = Offload { runtime: runtime.unwrap() };
         let model = match is_in_place {
             true => offload.load(Zoo::new(&DEVICE), weights.checkpoint_in(folder.path())),
             false => offload.load(Zoo::new(&DEVICE), &mut weights.store()),

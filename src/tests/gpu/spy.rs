@@ -5,13 +5,15 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::Instant;
 
-use burn_backend::{Backend, StreamId};
+use burn_backend::{Backend, TensorPrimitive};
+use burn_offload_core::device::{
+    Block, Capabilities, Device, DeviceMemory, Fault, Signal, Stream, signalled,
+};
+use burn_offload_core::storage::Pages;
 use parking_lot::Mutex;
 
 use crate::runtime::Runtime;
-use crate::storage::{Padding, Pages};
-use crate::transport::{self, Block, DeviceMemory, Fault, Signal, Transport, signalled};
-use crate::{Offload, OffloadConfig, TransportKind};
+use crate::{Offload, OffloadConfig, device};
 
 pub(super) enum Fences {
     /// The count is of those not yet waited for, each of which holds one of the driver's events.
@@ -22,19 +24,19 @@ pub(super) enum Fences {
 }
 
 pub(super) fn offload<B: Backend>(fences: Fences, config: &OffloadConfig) -> Offload<B> {
-    let device = Default::default();
-    let spy = Spy { real: transport::open::<B>(&device).unwrap(), fences, kept: Mutex::default() };
-    Offload { runtime: Arc::new(Runtime::over(Arc::new(spy), &device, config).unwrap()) }
+    let card = Default::default();
+    let spy = Spy { real: device::open::<B>(&card).unwrap(), fences, kept: Mutex::default() };
+    Offload { runtime: Runtime::over(Arc::new(spy), &card, config).unwrap() }
 }
 
 struct Spy<B: Backend> {
-    real: Arc<dyn Transport<B>>,
+    real: Arc<dyn Device<TensorPrimitive<B>>>,
     fences: Fences,
-    kept: Mutex<Vec<Arc<dyn Block<B>>>>,
+    kept: Mutex<Vec<Arc<dyn Block<TensorPrimitive<B>>>>>,
 }
 
-impl<B: Backend> Transport<B> for Spy<B> {
-    fn fence(&self, stream: StreamId) -> Result<Signal<Instant>, Fault> {
+impl<B: Backend> Device<TensorPrimitive<B>> for Spy<B> {
+    fn fence(&self, stream: Stream) -> Result<Signal<Instant>, Fault> {
         let signal = self.real.fence(stream)?;
         let Fences::Counted(open) = &self.fences else {
             // Waiting elsewhere still sends the ops off, and leaks no event.
@@ -46,30 +48,14 @@ impl<B: Backend> Transport<B> for Spy<B> {
         Ok(Box::new(move || signal().inspect(|_| _ = open.fetch_sub(1, Relaxed))))
     }
 
-    fn allocate(&self, bytes: u64) -> Result<Arc<dyn Block<B>>, Fault> {
+    fn allocate(&self, bytes: u64) -> Result<Arc<dyn Block<TensorPrimitive<B>>>, Fault> {
         let block = self.real.allocate(bytes)?;
         self.kept.lock().extend(matches!(self.fences, Fences::Ignored).then(|| block.clone()));
         Ok(block)
     }
 
-    fn kind(&self) -> TransportKind {
-        self.real.kind()
-    }
-
-    fn padding(&self) -> Padding {
-        self.real.padding()
-    }
-
-    fn copies_in_place(&self) -> bool {
-        self.real.copies_in_place()
-    }
-
-    fn may_compute_on_host(&self) -> bool {
-        self.real.may_compute_on_host()
-    }
-
-    fn lookup_cost(&self, bytes: u64) -> u64 {
-        self.real.lookup_cost(bytes)
+    fn capabilities(&self) -> Capabilities {
+        self.real.capabilities()
     }
 
     fn memory(&self) -> Option<DeviceMemory> {
@@ -78,6 +64,10 @@ impl<B: Backend> Transport<B> for Spy<B> {
 
     fn pin(&self, pages: &Pages) {
         self.real.pin(pages);
+    }
+
+    fn free_pool(&self, stream: Option<Stream>) -> Result<(), Fault> {
+        self.real.free_pool(stream)
     }
 
     fn reclaim(&self) {

@@ -3,23 +3,24 @@
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_backend::ops::FloatTensorOps;
+use burn_offload_core::tensor::Layout;
 use cubecl::cuda::CudaDevice;
 
 use super::{DEVICE, MIB, Unfused};
-use crate::storage::Layout;
+use crate::convert::ToCore;
 use crate::tests::budget;
-use crate::{Error, MemorySize, Offload, transport};
+use crate::{Error, MemorySize, Offload, device};
 
 #[test]
 #[ignore = "needs a CUDA card"]
 fn weights_have_the_strides_that_an_upload_gives() {
-    let padding = transport::open::<Unfused>(&DEVICE).unwrap().padding();
+    let padding = device::open::<Unfused>(&DEVICE).unwrap().capabilities().padding;
     for shape in
         [&[5][..], &[3, 1], &[3, 3], &[7, 24], &[7, 44], &[3, 576], &[4, 5, 3], &[2, 3, 1, 1]]
     {
         for dtype in [DType::F32, DType::BF16] {
             let data = TensorData::zeros::<f32, _>(shape.to_vec()).convert_dtype(dtype);
-            let layout = Layout::new(data.shape.clone(), dtype, padding);
+            let layout = Layout::new(data.shape.to_core(), dtype.to_core(), padding);
             let uploaded = Unfused::float_from_data(data, &DEVICE);
             assert_eq!(uploaded.meta.strides().to_vec(), layout.strides(), "{shape:?} {dtype:?}");
         }

@@ -1,0 +1,139 @@
+//! A copy stream and pinned memory, straight from the CUDA driver. CubeCL copies every upload through pageable
+//! memory, which is why weights bypass it.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
+
+use super::{Chunk, DeviceMemory, Fault, Signal};
+use crate::storage::{Pages, Pinning};
+
+impl From<DriverError> for Fault {
+    fn from(error: DriverError) -> Self {
+        Self(format!("the CUDA driver reports {error}"))
+    }
+}
+
+/// Memory on the copy stream's device.
+///
+/// # Safety
+///
+/// `span` must return the address and length of an allocation that lasts as long as `self`.
+pub unsafe trait DeviceSpan: Send + Sync + 'static {
+    fn span(&self) -> (u64, u64);
+}
+
+/// A copy stream in the primary context, which is the one that CubeCL uses.
+pub struct CopyStream {
+    context: Arc<CudaContext>,
+    stream: Arc<CudaStream>,
+}
+
+impl CopyStream {
+    pub fn open(ordinal: usize) -> Result<Self, Fault> {
+        // SAFETY: this only tries to load the driver's library, as every call below would.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(Fault("no CUDA driver is installed".to_owned()));
+        }
+        let context = CudaContext::new(ordinal)?;
+        // SAFETY: likewise, for the compiler that CubeCL needs for every kernel.
+        if !unsafe { cudarc::nvrtc::sys::is_culib_present() } {
+            return Err(Fault("NVRTC is missing; install the CUDA toolkit".to_owned()));
+        }
+        Ok(Self { stream: context.new_stream()?, context })
+    }
+
+    pub fn make_current(&self) -> Result<(), Fault> {
+        Ok(self.context.bind_to_thread()?)
+    }
+
+    pub fn wait_for_every_stream(&self) -> Result<(), Fault> {
+        Ok(self.context.synchronize()?)
+    }
+
+    pub fn memory(&self) -> Result<DeviceMemory, Fault> {
+        self.make_current()?;
+        let (free, total) = result::mem_get_info()?;
+        Ok(DeviceMemory { free: free as u64, total: total as u64 })
+    }
+
+    pub fn pin(&self, pages: &Pages) {
+        let register = |bytes: &[u8]| {
+            self.make_current()?;
+            let start = bytes.as_ptr().cast_mut();
+            // SAFETY: `Pages` keeps the range mapped until the guard has been dropped, which
+            // unregisters it. Registering locks the pages and does not write to them.
+            unsafe { sys::cuMemHostRegister_v2(start.cast(), bytes.len(), 0) }.result()?;
+            Ok::<_, Fault>(Pinned {
+                context: self.context.clone(),
+                start: start.expose_provenance(),
+            })
+        };
+        pages.pin_with(|bytes| match register(bytes) {
+            Ok(guard) => Pinning::Pinned { _guard: Box::new(guard) },
+            Err(fault) => {
+                tracing::warn!(%fault, "could not pin host memory, so copies from it are slower");
+                Pinning::Refused
+            }
+        });
+    }
+
+    /// Starts the copy. Nothing may use that part of `target` until the signal.
+    pub fn copy(&self, target: Arc<impl DeviceSpan>, chunk: Chunk) -> Result<Signal, Fault> {
+        self.make_current()?;
+        let (address, length) = target.span();
+        let mut flight = InFlight { stream: Some(self.stream.clone()), _target: target, chunk };
+        let Chunk { offset, bytes } = &flight.chunk;
+        assert!(offset + bytes.len() as u64 <= length, "a weight must lie within its block");
+        // SAFETY: the destination is inside `target`, as just checked. `flight` owns both ends and
+        // does not let go of them before the copy ends. Shared bytes never change.
+        unsafe { result::memcpy_htod_async(address + offset, bytes, self.stream.cu_stream()) }?;
+        let copied = self.stream.record_event(None)?;
+        Ok(Box::new(move || {
+            copied.synchronize()?;
+            flight.finish();
+            Ok(())
+        }))
+    }
+}
+
+/// Both ends of a copy that may still be running.
+struct InFlight<T> {
+    /// Absent once it is known to have ended.
+    stream: Option<Arc<CudaStream>>,
+    _target: Arc<T>,
+    chunk: Chunk,
+}
+
+impl<T> InFlight<T> {
+    fn finish(&mut self) {
+        self.stream = None;
+    }
+}
+
+impl<T> Drop for InFlight<T> {
+    fn drop(&mut self) {
+        if let Some(stream) = &self.stream {
+            // An error means that the context is dead, and then no copy is running either.
+            let _ = stream.synchronize();
+        }
+    }
+}
+
+struct Pinned {
+    context: Arc<CudaContext>,
+    start: usize,
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        let start = std::ptr::with_exposed_provenance_mut(self.start);
+        let unpinned = self.context.bind_to_thread().and_then(|()| {
+            // SAFETY: `CopyStream::pin` registered this address, and the mapping is still alive.
+            unsafe { sys::cuMemHostUnregister(start) }.result()
+        });
+        if let Err(error) = unpinned {
+            tracing::warn!(%error, "could not unpin host memory");
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! What the runtime needs from a device: memory, copies and fences.
+
+#[cfg(feature = "cuda")]
+pub mod cuda;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+pub use crate::engine::Stream;
+use crate::storage::{Form, Pages};
+use crate::tensor::{Axes, Padding};
+
+/// The way in which weights reach the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum TransportKind {
+    /// Pinned host memory and a copy stream, which overlaps copies with compute.
+    Cuda,
+    /// The backend's own `from_data`, called when an op needs the weight.
+    Portable,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    pub transport: TransportKind,
+    pub padding: Padding,
+    /// Whether blocks are real memory that copies overwrite. If so, a result that aliases a
+    /// weight is in danger, and the time that a copy takes tells the link's speed.
+    pub copies_in_place: bool,
+    /// Whether the backend's ops, or the expansion of packed weights, may run on the CPU.
+    pub may_compute_on_host: bool,
+    /// Looking rows of a table up on the host takes as long as streaming this many bytes, and
+    /// `lookup_slowdown` times the rows' own bytes.
+    pub lookup_latency_bytes: u64,
+    pub lookup_slowdown: u64,
+}
+
+/// A backend's tensor, which the core only holds and hands on.
+pub trait Tensor: Clone + Send + Sync + 'static {}
+
+impl<T: Clone + Send + Sync + 'static> Tensor for T {}
+
+/// A device whose ops take tensors of the type `T`.
+pub trait Device<T>: Send + Sync {
+    fn capabilities(&self) -> Capabilities;
+
+    /// Absent if the device does not tell, or has failed.
+    fn memory(&self) -> Option<DeviceMemory>;
+
+    /// Tries once. The pages remember how it went.
+    fn pin(&self, pages: &Pages);
+
+    fn allocate(&self, bytes: u64) -> Result<Arc<dyn Block<T>>, Fault>;
+
+    /// Hands the memory of dropped blocks back to the driver.
+    fn reclaim(&self);
+
+    /// Hands back the memory that the backend keeps for a stream's future tensors. The stream is
+    /// the calling thread's unless one is given. It fails if an earlier op of that stream has.
+    fn free_pool(&self, stream: Option<Stream>) -> Result<(), Fault>;
+
+    /// An op has panicked, so the backend may never drop the weights that it was given.
+    fn note_panic(&self) {}
+
+    /// Sends off the stream's queued ops, and signals when they have run. The signal gives the
+    /// moment at which the last of them was handed to the device.
+    fn fence(&self, stream: Stream) -> Result<Signal<Instant>, Fault>;
+}
+
+/// One device allocation.
+pub trait Block<T>: Send + Sync {
+    /// Starts copying, after all earlier copies. The signal keeps both ends alive until then.
+    /// Only a device that copies in place is given less than a whole weight.
+    fn write(self: Arc<Self>, chunk: Chunk) -> Result<Signal, Fault>;
+
+    /// A tensor over a weight whose copy has finished. No op will write to it in place.
+    ///
+    /// A packed weight is expanded into new memory instead, by an op on the caller's stream.
+    /// `path` names the weight if that fails later.
+    fn tensor(&self, offset: u64, form: &Form, axes: &Axes, path: &Arc<str>) -> T;
+}
+
+/// The driver's figures for the whole device, over all processes.
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceMemory {
+    pub free: u64,
+    pub total: u64,
+}
+
+/// A weight or a piece of one, and where in a block it goes.
+pub struct Chunk {
+    pub offset: u64,
+    pub bytes: bytes::Bytes,
+}
+
+/// Blocks until something on the device has finished.
+pub type Signal<T = ()> = Box<dyn FnOnce() -> Result<T, Fault> + Send>;
+
+pub fn signalled<T: Send + 'static>(value: T) -> Signal<T> {
+    Box::new(|| Ok(value))
+}
+
+/// Why the device, its driver or a worker failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Fault(pub String);
+
+impl Fault {
+    /// Runs code that reports failure by panicking.
+    pub fn catch<T>(run: impl FnOnce() -> Result<T, Self>) -> Result<T, Self> {
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(run)).unwrap_or_else(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied());
+            Err(Self(text.unwrap_or("a panic without a message").to_owned()))
+        })
+    }
+}
+
+impl From<std::io::Error> for Fault {
+    fn from(error: std::io::Error) -> Self {
+        Self(error.to_string())
+    }
+}

@@ -1,0 +1,277 @@
+//! Sorts a model's weights into those that are kept on the device and groups that can leave it.
+
+use std::collections::HashMap;
+use std::slice;
+
+use super::{Grouping, Patterns, WeightInfo, originals, parent};
+use crate::Error;
+use crate::runtime::Requirements;
+use crate::tensor::DType;
+
+/// Small weights are kept if they take at most this part of the budget.
+const SMALL_SHARE_DIVISOR: u64 = 4;
+
+pub struct Group {
+    pub name: String,
+    /// Indices into the list of weights.
+    pub members: Vec<usize>,
+    pub bytes: u64,
+    pub is_table: bool,
+    /// What its largest weight expands to, and what all its vectors do.
+    expansions: (u64, u64),
+}
+
+impl Group {
+    /// An op takes one matrix, and perhaps vectors with it. Of a table it takes only rows.
+    pub fn scratch_bytes(&self) -> u64 {
+        if self.is_table { 0 } else { self.expansions.0 + self.expansions.1 }
+    }
+}
+
+#[derive(Default)]
+pub struct Arrangement {
+    /// Indices into the list of weights. Tied entries appear only as their original.
+    pub kept: Vec<usize>,
+    pub kept_bytes: u64,
+    pub groups: Vec<Group>,
+}
+
+impl Arrangement {
+    /// What the budget must cover once this model has joined `others`.
+    pub fn joining(&self, others: &Requirements) -> Requirements {
+        let needed_whole = self.groups.iter().filter(|group| !group.is_table);
+        // Of equals the first is named, as the one a reader would look for.
+        let largest = needed_whole.rev().max_by_key(|group| group.bytes);
+        let largest = largest.map(|group| (group.bytes, group.name.clone()));
+        others.and(self.kept_bytes, self.scratch_bytes(), largest.unwrap_or_default())
+    }
+
+    fn scratch_bytes(&self) -> u64 {
+        self.groups.iter().map(Group::scratch_bytes).max().unwrap_or(0)
+    }
+}
+
+/// The two ways to arrange a model: with its small weights kept, and with them streaming.
+pub struct Choices {
+    keeping: Arrangement,
+    streaming: Arrangement,
+}
+
+impl Choices {
+    /// `keep_resident` has patterns for weights that never leave the device. `float` is the type
+    /// that quantized weights are expanded to.
+    pub fn new(
+        entries: &[&WeightInfo],
+        grouping: &Grouping,
+        keep_resident: &[String],
+        float: DType,
+    ) -> Result<Self, Error> {
+        let keep = Patterns::new(keep_resident, entries.iter().map(|it| &*it.path))?;
+        let mut roles: Vec<_> = entries.iter().copied().map(Role::of).collect();
+        for entry in entries {
+            let role = &mut roles[entry.original];
+            if keep.cover(&entry.path) {
+                *role = Role::Kept;
+            } else if *role == Role::Table && !entry.is_table {
+                // It is tied to something that will want all of it.
+                *role = Role::Large;
+            }
+        }
+        let sorter = Sorter { entries, grouping, float, roles, blocks: blocks(entries, grouping)? };
+        Ok(Self { keeping: sorter.sort(true), streaming: sorter.sort(false) })
+    }
+
+    pub fn smallest_budget(&self, others: &Requirements) -> u64 {
+        let needs = |arrangement: &Arrangement| arrangement.joining(others).smallest_budget();
+        needs(&self.keeping).min(needs(&self.streaming))
+    }
+
+    /// Keeps the small weights unless the budget is too tight. If neither way fits, picks the one
+    /// that comes closest.
+    pub fn pick(self, others: &Requirements) -> Arrangement {
+        let Some(budget) = others.budget else { return self.keeping };
+        let room = budget.saturating_sub(
+            others.kept_bytes + others.scratch_bytes.max(self.keeping.scratch_bytes()),
+        );
+        let small_bytes = self.keeping.kept_bytes - self.streaming.kept_bytes;
+        let group_bytes: u64 = self.keeping.groups.iter().map(|group| group.bytes).sum();
+        let is_cheap = small_bytes <= room / SMALL_SHARE_DIVISOR
+            || self.keeping.kept_bytes + group_bytes <= room;
+        let keeping_needs = self.keeping.joining(others).smallest_budget();
+        let streaming_needs = self.streaming.joining(others).smallest_budget();
+        let keeps = match (keeping_needs <= budget, streaming_needs <= budget) {
+            (true, true) => is_cheap,
+            _ => keeping_needs <= streaming_needs,
+        };
+        if keeps { self.keeping } else { self.streaming }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Kept,
+    Small,
+    Large,
+    Table,
+}
+
+impl Role {
+    fn of(entry: &WeightInfo) -> Self {
+        let Some(form) = &entry.form else { return Self::Kept };
+        if entry.is_small() {
+            Self::Small
+        // Burn dequantizes all of a table for a lookup.
+        } else if entry.is_table && !form.is_quantized() {
+            Self::Table
+        } else {
+            Self::Large
+        }
+    }
+}
+
+/// What the members of a group have in common.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Key<'a> {
+    Alone(&'a str),
+    Module(&'a str),
+    /// The first of its blocks.
+    Blocks(&'a str),
+}
+
+struct Sorter<'a> {
+    entries: &'a [&'a WeightInfo],
+    grouping: &'a Grouping,
+    float: DType,
+    roles: Vec<Role>,
+    /// For each entry, the first block of the run of blocks that it is in.
+    blocks: Vec<Option<&'a str>>,
+}
+
+impl Sorter<'_> {
+    fn sort(&self, keeps_small: bool) -> Arrangement {
+        // A bias must be copied with its matrix, since one op needs both.
+        let mut first_large = HashMap::new();
+        for (_, entry) in originals(self.entries).filter(|it| self.roles[it.0] == Role::Large) {
+            first_large.entry(parent(&entry.path)).or_insert(&*entry.path);
+        }
+
+        let mut arrangement = Arrangement::default();
+        let mut group_of = HashMap::new();
+        for (index, entry) in originals(self.entries) {
+            let (role, path, module) = (self.roles[index], &*entry.path, parent(&entry.path));
+            let is_kept = role == Role::Kept || (role == Role::Small && keeps_small);
+            let Some(form) = entry.form.as_ref().filter(|_| !is_kept) else {
+                arrangement.kept.push(index);
+                arrangement.kept_bytes += entry.device_bytes;
+                continue;
+            };
+            let key = match (role, self.blocks[index], self.grouping) {
+                (Role::Table, ..) | (Role::Large, _, Grouping::Auto) => Key::Alone(path),
+                (_, _, Grouping::Auto) => {
+                    first_large.get(module).map_or(Key::Module(module), |&path| Key::Alone(path))
+                }
+                (_, Some(block), _) => Key::Blocks(block),
+                (_, None, _) => Key::Module(module),
+            };
+            let groups = &mut arrangement.groups;
+            let group = *group_of.entry(key).or_insert_with(|| {
+                let (Key::Alone(name) | Key::Module(name) | Key::Blocks(name)) = key;
+                let name = if name.is_empty() { path } else { name }.to_owned();
+                groups.push(Group {
+                    name,
+                    members: Vec::new(),
+                    bytes: 0,
+                    is_table: role == Role::Table,
+                    expansions: (0, 0),
+                });
+                groups.len() - 1
+            });
+            let Group { members, bytes, expansions: (largest, vectors), .. } = &mut groups[group];
+            members.push(index);
+            *bytes += form.device_bytes();
+            let scratch = form.scratch_bytes(self.float);
+            match role {
+                Role::Small => *vectors += scratch,
+                _ => *largest = scratch.max(*largest),
+            }
+        }
+        arrangement
+    }
+}
+
+fn blocks<'a>(
+    entries: &'a [&'a WeightInfo],
+    grouping: &Grouping,
+) -> Result<Vec<Option<&'a str>>, Error> {
+    let entries = entries.iter();
+    let (mut blocks, per_group): (Vec<_>, _) = match grouping {
+        Grouping::Auto | Grouping::Leaf => return Ok(vec![None; entries.len()]),
+        Grouping::Blocks(count) => (entries.map(|entry| entry.block.as_deref()).collect(), *count),
+        Grouping::Matching { pattern, per_group } => {
+            let pattern =
+                Patterns::new(slice::from_ref(pattern), entries.clone().map(|it| &*it.path))?;
+            (entries.map(|entry| pattern.outermost(&entry.path)).collect(), *per_group)
+        }
+    };
+    if per_group == 0 {
+        return Err(Error::InvalidGrouping { cause: "a group needs at least one block" });
+    }
+    if blocks.iter().all(Option::is_none) {
+        let cause =
+            "the model has no `Vec` or array of modules; name its blocks with `Grouping::Matching`";
+        return Err(Error::InvalidGrouping { cause });
+    }
+
+    // A run ends when it is full, or where one list of blocks gives way to another.
+    let (mut first, mut latest, mut length) = ("", "", 0);
+    for block in blocks.iter_mut().flatten() {
+        if *block != latest {
+            if length % per_group == 0 || parent(block) != parent(first) {
+                (first, length) = (*block, 0);
+            }
+            (latest, length) = (*block, length + 1);
+        }
+        *block = first;
+    }
+    Ok(blocks)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::storage::Form;
+    use crate::tensor::{Layout, Padding, Shape};
+
+    #[test]
+    fn a_bias_stays_on_the_device_unless_the_budget_is_tight_and_then_joins_its_matrix() {
+        let info = |original, path: &str, shape: Shape| {
+            let form = Form::plain(Layout::new(shape.clone(), DType::F32, Padding::None));
+            let ((data_bytes, device_bytes), path) = (form.ordinary_bytes(), path.to_owned());
+            WeightInfo {
+                path,
+                shape,
+                data_bytes,
+                device_bytes,
+                form: Some(form),
+                is_table: false,
+                block: None,
+                original,
+            }
+        };
+        let weights = [
+            info(0, "a.weight", [4, 4].into()),
+            info(1, "a.bias", [4].into()),
+            info(2, "b.weight", [4, 4].into()),
+            info(3, "b.bias", [4].into()),
+        ];
+        let arranged = |budget| {
+            let choices =
+                Choices::new(&weights.each_ref(), &Grouping::Auto, &[], DType::F32).unwrap();
+            let Arrangement { kept, groups, .. } =
+                choices.pick(&Requirements { budget, ..Default::default() });
+            (kept, Vec::from_iter(groups.into_iter().map(|it| it.members)))
+        };
+        assert_eq!(arranged(None), (vec![1, 3], vec![vec![0], vec![2]]));
+        assert_eq!(arranged(Some(80)), (vec![], vec![vec![0, 1], vec![2, 3]]));
+    }
+}

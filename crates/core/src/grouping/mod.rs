@@ -1,0 +1,69 @@
+//! From a list of a model's weights to the groups that they are copied in.
+
+mod arrangement;
+mod patterns;
+
+use serde::{Deserialize, Serialize};
+
+pub use arrangement::{Arrangement, Choices, Group};
+pub use patterns::{Patterns, ancestry, parent};
+
+use crate::storage::Form;
+use crate::tensor::Shape;
+
+/// Which weights travel to the device together.
+///
+/// Small tensors such as biases stay on the device where the budget allows, and an `Embedding`
+/// table always travels alone. Weights outside any block are grouped by leaf module.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+#[non_exhaustive]
+pub enum Grouping {
+    /// Each tensor travels alone, in the order in which it is seen to be used. This fits the
+    /// smallest budget and gives the planner the most freedom.
+    #[default]
+    Auto,
+    /// The weights of each module that holds them directly, such as a `Linear`.
+    Leaf,
+    /// So many consecutive blocks. The blocks are the elements of each outermost `Vec` or array
+    /// of modules, however deep it lies.
+    Blocks(usize),
+    /// So many consecutive blocks, where a block is an outermost module whose path matches.
+    Matching {
+        /// A regular expression, such as `layers\.\d+`.
+        pattern: String,
+        /// Blocks to a group.
+        per_group: usize,
+    },
+}
+
+/// What grouping needs to know of a parameter.
+pub struct WeightInfo {
+    pub path: String,
+    /// As it is stored.
+    pub shape: Shape,
+    /// Its size as an ordinary tensor, without padding and with it.
+    pub data_bytes: u64,
+    pub device_bytes: u64,
+    /// Absent if it cannot leave the device, as only floats with some elements can.
+    pub form: Option<Form>,
+    /// Whether ops look rows up in it.
+    pub is_table: bool,
+    /// Its element of the outermost list of modules.
+    pub block: Option<String>,
+    /// The index of the first parameter with the same weight, which is its own unless it is tied.
+    pub original: usize,
+}
+
+impl WeightInfo {
+    /// Copying a small vector would cost more in latency than in bytes.
+    pub fn is_small(&self) -> bool {
+        const LARGEST: u64 = 1 << 20;
+        self.shape.iter().filter(|&&len| len > 1).count() <= 1 && self.data_bytes <= LARGEST
+    }
+}
+
+/// The weights that are not tied to an earlier one, with their indices.
+pub fn originals<'a>(weights: &[&'a WeightInfo]) -> impl Iterator<Item = (usize, &'a WeightInfo)> {
+    weights.iter().copied().enumerate().filter(|(index, weight)| weight.original == *index)
+}

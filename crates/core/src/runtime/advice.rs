@@ -1,0 +1,57 @@
+//! Says what limits a run, and what would lift that.
+
+use super::registry::Tiers;
+use crate::engine::{Prediction, Streaming};
+use crate::storage::Host;
+use crate::{MemorySize, Report};
+
+/// A step within this factor of its compute is not held up by the link.
+const COMPUTE_BOUND: f64 = 1.05;
+
+/// `group_bytes` is what all groups would take on the device.
+pub(super) fn describe_limit(
+    report: &Report,
+    prediction: Option<&Prediction>,
+    streaming: Streaming,
+    tiers: &Tiers,
+    group_bytes: u64,
+) -> String {
+    let set_aside = report.kept_bytes + report.scratch_bytes;
+    let all_weights = MemorySize::at_least(set_aside + group_bytes);
+    if report.models.iter().all(|model| model.offloaded_bytes == 0) {
+        return "Compute limits the run: every weight stays on the device.".to_owned();
+    }
+    if streaming == Streaming::OnDemand {
+        return "Prefetch is off, so every op waits for its weights.".to_owned();
+    }
+    if streaming == Streaming::Serial {
+        return format!(
+            "Uploads do not overlap compute on this backend. A budget of {all_weights} would end them."
+        );
+    }
+    let Some(prediction) = prediction else {
+        return "No step has repeated yet, so the limit is not known.".to_owned();
+    };
+    let compute = prediction.compute().as_secs_f64();
+    if prediction.step().as_secs_f64() <= COMPUTE_BOUND * compute {
+        return "Compute limits the run: a larger budget would gain little.".to_owned();
+    }
+    let advice = match 2 * tiers.packable > tiers.streamed {
+        true => {
+            " Lossless packing (`StorageFormat::Lossless`) would move fewer bytes for the same numbers."
+        }
+        false => "",
+    };
+    if tiers.reads_every_step {
+        let enough = MemorySize::at_least(tiers.streamed + Host::LARGEST_WORKSPACE);
+        return format!(
+            "Reading from disk limits the run. A host budget of {enough} would end that.{advice}"
+        );
+    }
+    let for_groups = prediction.budget_for(COMPUTE_BOUND, report.budget_bytes - set_aside);
+    format!(
+        "The link limits the run. A budget of {} would bring a step to about {:.1} ms.{advice}",
+        MemorySize::at_least(set_aside + for_groups),
+        compute * 1e3
+    )
+}

@@ -1,0 +1,226 @@
+//! Passes the engine's actions to the device, and the workers' events to the engine.
+
+mod readers;
+mod staging;
+mod workers;
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(super) use staging::Staging;
+pub(super) use workers::Workers;
+
+use super::registry::Registry;
+use super::stats::Stats;
+use crate::device::{Block, Capabilities, Device, Fault, Tensor};
+use crate::engine::{Action, BlockId, Engine, SearchJob};
+use crate::storage::Host;
+use crate::tensor::Axes;
+use readers::Readers;
+use workers::{CopyJob, Event};
+
+pub(super) struct Executor<T: Tensor> {
+    device: Arc<dyn Device<T>>,
+    capabilities: Capabilities,
+    host: Arc<Host>,
+    blocks: HashMap<BlockId, HeldBlock<T>>,
+    /// The size of `blocks`.
+    block_bytes: u64,
+    /// Dropped before the readers, since a copy may still wait for one.
+    workers: Arc<Workers<T>>,
+    readers: Readers,
+}
+
+struct HeldBlock<T> {
+    block: Arc<dyn Block<T>>,
+    bytes: u64,
+    /// The tensors made so far over a block that one group owns, by offset and axes. Reusing
+    /// them spares Fusion an op that introduces the weight, so it runs as if never offloaded.
+    tensors: Vec<(u64, Axes, T)>,
+}
+
+/// Where a leased weight's tensor comes from.
+pub(super) enum Source<T> {
+    Cached(T),
+    Block(Arc<dyn Block<T>>),
+}
+
+/// Blocks that the engine has freed and the driver has not yet got back, with their sizes.
+type Freed<T> = Vec<(Arc<dyn Block<T>>, u64)>;
+
+impl<T: Tensor> Executor<T> {
+    pub fn start(
+        device: Arc<dyn Device<T>>,
+        workers: Arc<Workers<T>>,
+        host: Arc<Host>,
+    ) -> io::Result<Self> {
+        let (readers, capabilities) = (Readers::start(&device, &host)?, device.capabilities());
+        Ok(Self {
+            device,
+            capabilities,
+            host,
+            blocks: HashMap::new(),
+            block_bytes: 0,
+            workers,
+            readers,
+        })
+    }
+
+    pub fn device(&self) -> &dyn Device<T> {
+        &*self.device
+    }
+
+    pub fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    pub fn host(&self) -> &Host {
+        &self.host
+    }
+
+    pub fn staging(&self) -> &Staging {
+        self.readers.staging()
+    }
+
+    pub fn block_bytes(&self) -> u64 {
+        self.block_bytes
+    }
+
+    pub fn now(&self) -> Duration {
+        self.workers.now()
+    }
+
+    pub fn search(&self, job: SearchJob) {
+        self.workers.search(job);
+    }
+
+    pub fn source(&self, block: BlockId, offset: u64, axes: &Axes) -> Source<T> {
+        let held = &self.blocks[&block];
+        match held.tensors.iter().find(|it| it.0 == offset && it.1 == *axes) {
+            Some((.., tensor)) => Source::Cached(tensor.clone()),
+            None => Source::Block(held.block.clone()),
+        }
+    }
+
+    pub fn cache_tensor(&mut self, block: BlockId, offset: u64, axes: &Axes, tensor: &T) {
+        if let Some(held) = self.blocks.get_mut(&block) {
+            held.tensors.push((offset, axes.clone(), tensor.clone()));
+        }
+    }
+
+    /// Carries out the engine's actions. `other_bytes` are the weights outside its blocks.
+    ///
+    /// Fails if a block could not be allocated. Every action is accounted for even so, but nothing
+    /// may be leased until the engine has evicted everything.
+    pub fn execute(
+        &mut self,
+        engine: &mut Engine,
+        registry: &mut Registry,
+        stats: &mut Stats,
+        other_bytes: u64,
+    ) -> Result<(), Fault> {
+        let (mut outcome, mut freed) = (Ok(()), Vec::new());
+        for action in engine.take_actions(self.now()) {
+            match action {
+                Action::Allocate { block, bytes } => {
+                    outcome = outcome.and(self.allocate(block, bytes, &mut freed, stats));
+                    stats.note_weight_bytes(other_bytes + self.block_bytes);
+                }
+                Action::Fence { stream, fence } => {
+                    let made = Fault::catch(|| self.device.fence(stream));
+                    self.workers.watch(fence, made.unwrap_or_else(|fault| Box::new(|| Err(fault))));
+                }
+                Action::Fill { copy, group, location, after } => {
+                    registry.plan_caches(engine, self.host.quota.capacity());
+                    let (on_host, streams) =
+                        (registry.host_group(group), !engine.is_resident(group));
+                    let chunks = self.readers.request(on_host, streams);
+                    let is_in_place = self.capabilities.copies_in_place;
+                    if chunks.is_first && is_in_place {
+                        engine.expect_pinning(copy);
+                    }
+                    self.workers.copy(CopyJob {
+                        copy,
+                        after,
+                        name: on_host.name().clone(),
+                        times_the_link: streams
+                            && (is_in_place || chunks.is_from_file)
+                            && !chunks.is_first,
+                        chunks,
+                        block: self.blocks.get(&location.block).map(|held| held.block.clone()),
+                        offset: location.offset,
+                    });
+                }
+                Action::Free { block, after, last_copy } => {
+                    // A failure is reported by the next lease. The wait is over either way.
+                    let _ = self.workers.wait(after, last_copy);
+                    if let Some(HeldBlock { block, bytes, .. }) = self.blocks.remove(&block) {
+                        self.block_bytes -= bytes;
+                        freed.push((block, bytes));
+                    }
+                }
+            }
+        }
+        self.reclaim(&mut freed, stats);
+        outcome
+    }
+
+    /// Tells the engine what the workers have seen since the last call.
+    pub fn poll(&self, engine: &mut Engine, registry: &Registry, stats: &mut Stats) {
+        for event in self.workers.take_events() {
+            match event {
+                Event::FencePassed { fence, launched, at } => {
+                    if let Some(span) = engine.fence_passed(fence, launched, at)
+                        && let Some(&first) = span.groups.first()
+                    {
+                        stats.computed(
+                            span.stream,
+                            || registry.host_group(first).name().clone(),
+                            span.start..at,
+                        );
+                    }
+                }
+                Event::SearchFinished(result) => engine.search_finished(result),
+                Event::CopyFinished(copy) => {
+                    let took = copy.times_the_link.then(|| copy.end - copy.start);
+                    engine.copy_finished(copy.copy, copy.bytes, took);
+                    stats.copied(copy.name, copy.bytes, copy.start..copy.end);
+                }
+            }
+        }
+    }
+
+    /// The driver takes milliseconds to free and to allocate, so a block just freed is reused.
+    fn allocate(
+        &mut self,
+        id: BlockId,
+        bytes: u64,
+        freed: &mut Freed<T>,
+        stats: &mut Stats,
+    ) -> Result<(), Fault> {
+        let block = match freed.iter().position(|&(_, size)| size == bytes) {
+            Some(index) => freed.swap_remove(index).0,
+            None => {
+                self.reclaim(freed, stats);
+                let start = self.now();
+                let allocated = Fault::catch(|| self.device.allocate(bytes));
+                stats.upkeep("allocate", start..self.now());
+                allocated?
+            }
+        };
+        self.blocks.insert(id, HeldBlock { block, bytes, tensors: Vec::new() });
+        self.block_bytes += bytes;
+        Ok(())
+    }
+
+    fn reclaim(&self, freed: &mut Freed<T>, stats: &mut Stats) {
+        if !freed.is_empty() {
+            freed.clear();
+            let start = self.now();
+            self.device.reclaim();
+            stats.upkeep("free", start..self.now());
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! What a front end holds for a registered model. Dropping the last handle to a model or a group
+//! frees its memory.
+
+use std::sync::Arc;
+
+use super::state::RegisteredGroup;
+use super::{ModelContents, Runtime};
+use crate::device::Tensor;
+use crate::engine::{GroupId, ModelId};
+use crate::storage::Form;
+
+/// Held by a model's weights. It keeps the runtime alive.
+pub struct ModelHandle<T: Tensor> {
+    runtime: Arc<Runtime<T>>,
+    id: ModelId,
+}
+
+impl<T: Tensor> Drop for ModelHandle<T> {
+    fn drop(&mut self) {
+        self.runtime.change_on_drop(|state| state.remove_model(self.id));
+    }
+}
+
+/// Held by a group's weights, and by leases on it.
+pub(super) struct GroupHandle<T: Tensor> {
+    model: Arc<ModelHandle<T>>,
+    id: GroupId,
+}
+
+impl<T: Tensor> GroupHandle<T> {
+    pub fn id(&self) -> GroupId {
+        self.id
+    }
+
+    pub fn runtime(&self) -> &Runtime<T> {
+        &self.model.runtime
+    }
+}
+
+impl<T: Tensor> Drop for GroupHandle<T> {
+    fn drop(&mut self) {
+        self.runtime().change_on_drop(|state| state.remove_group(self.id));
+    }
+}
+
+/// A weight's place in a runtime.
+pub struct Registration<T: Tensor> {
+    group: Arc<GroupHandle<T>>,
+    /// From the start of the group.
+    offset: u64,
+    form: Form,
+    scratch_bytes: u64,
+    path: Arc<str>,
+}
+
+/// A model's handle, and a registration for each weight of its groups, in their order.
+pub type Registered<T> = (Arc<ModelHandle<T>>, Vec<Registration<T>>);
+
+pub(super) fn of_model<T: Tensor>(
+    runtime: &Arc<Runtime<T>>,
+    id: ModelId,
+    groups: Vec<RegisteredGroup>,
+    contents: &ModelContents,
+) -> Registered<T> {
+    let (model, mut weights) = (Arc::new(ModelHandle { runtime: runtime.clone(), id }), Vec::new());
+    for ((id, on_host), listed) in groups.into_iter().zip(&contents.groups) {
+        let group = Arc::new(GroupHandle { model: model.clone(), id });
+        weights.extend(listed.weights.iter().zip(on_host.members()).map(
+            |((path, weight), member)| Registration {
+                group: group.clone(),
+                offset: member.offset(),
+                form: weight.form().clone(),
+                scratch_bytes: weight.form().scratch_bytes(contents.float),
+                path: path.as_str().into(),
+            },
+        ));
+    }
+    (model, weights)
+}
+
+impl<T: Tensor> Registration<T> {
+    pub fn path(&self) -> &Arc<str> {
+        &self.path
+    }
+
+    pub fn shares_runtime_with(&self, other: &Self) -> bool {
+        std::ptr::eq(self.runtime(), other.runtime())
+    }
+
+    /// Whether the weight's device memory is reused under any tensor that still points to it.
+    pub fn is_overwritten_in_place(&self) -> bool {
+        self.runtime().capabilities.copies_in_place
+    }
+
+    /// Whether fetching `bytes` of rows on the host beats copying the weight's group in.
+    pub fn prefers_lookup(&self, bytes: u64) -> bool {
+        // On the device, a packed table would be expanded whole for each lookup.
+        self.form.codec().is_some()
+            || self.runtime().state.lock().prefers_lookup(self.group.id, bytes)
+    }
+
+    pub fn count_lookup(&self, bytes: u64) {
+        self.runtime().state.lock().stats().looked_up(bytes);
+    }
+
+    /// Counts a short-lived copy of the weight outside the budget.
+    pub fn count_temporary_copy(&self) {
+        self.runtime().state.lock().stats().made_temporary_copy();
+    }
+
+    pub(super) fn runtime(&self) -> &Runtime<T> {
+        self.group.runtime()
+    }
+
+    pub(super) fn group(&self) -> &Arc<GroupHandle<T>> {
+        &self.group
+    }
+
+    pub(super) fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    pub(super) fn form(&self) -> &Form {
+        &self.form
+    }
+
+    pub(super) fn scratch_bytes(&self) -> u64 {
+        self.scratch_bytes
+    }
+}

@@ -1,0 +1,311 @@
+//! The parts that share the state's lock, and the changes that concern several of them.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::budget::Budget;
+use super::executor::{Executor, Source};
+use super::registry::{HostGroup, ModelContents, Registry, Requirements};
+use super::reporting::{Parts, Snapshot};
+use super::scratch::Scratch;
+use super::stats::Stats;
+use super::trace::Trace;
+use crate::device::{DeviceMemory, Fault, Tensor};
+use crate::engine::{BlockId, Engine, Grant, GroupId, ModelId, Stream, Streaming};
+use crate::tensor::Axes;
+use crate::{Error, MemorySize, OffloadConfig};
+
+/// How often an op lowers the budget and tries again when the device is full.
+const ALLOCATION_ATTEMPTS: usize = 3;
+
+pub(super) type RegisteredGroup = (GroupId, Arc<HostGroup>);
+
+pub(super) struct State<T: Tensor> {
+    engine: Engine,
+    budget: Budget,
+    registry: Registry,
+    scratch: Scratch,
+    stats: Stats,
+    executor: Executor<T>,
+    /// A failure that came to light outside any op. The next op reports it.
+    deferred: Option<Fault>,
+}
+
+impl<T: Tensor> State<T> {
+    pub fn new(executor: Executor<T>, config: &OffloadConfig) -> Result<Self, Error> {
+        let streaming = match (config.prefetch, executor.capabilities().copies_in_place) {
+            (true, true) => Streaming::Overlapped,
+            (true, false) => Streaming::Serial,
+            (false, _) => Streaming::OnDemand,
+        };
+        Ok(Self {
+            engine: Engine::new(0, streaming),
+            budget: Budget::new(config, executor.device().memory())?,
+            registry: Registry::default(),
+            scratch: Scratch::default(),
+            stats: Stats::new(config.trace),
+            executor,
+            deferred: None,
+        })
+    }
+
+    pub fn has_leases(&self) -> bool {
+        self.engine.has_leases()
+    }
+
+    pub fn block_bytes(&self) -> u64 {
+        self.executor.block_bytes()
+    }
+
+    pub fn scratch(&self) -> &Scratch {
+        &self.scratch
+    }
+
+    pub fn stats(&mut self) -> &mut Stats {
+        &mut self.stats
+    }
+
+    pub fn requirements(&self) -> Requirements {
+        self.registry.requirements(self.budget.fixed())
+    }
+
+    /// What the weights would get once their work is known, where that can be told.
+    pub fn attainable_budget(&self) -> (Option<u64>, Streaming) {
+        let held = self.registry.kept_bytes() + self.block_bytes();
+        (self.budget.attainable(self.executor.device().memory(), held), self.engine.streaming())
+    }
+
+    pub fn register(
+        &mut self,
+        model: &ModelContents,
+    ) -> Result<(ModelId, Vec<RegisteredGroup>), Error> {
+        let registered = self.registry.add(model, self.budget.fixed(), &mut self.engine)?;
+        if self.registry.host_bytes() > self.executor.host().quota.capacity() {
+            self.engine.expect_slow_reads();
+        }
+        self.requirements_changed();
+        self.execute_or_defer();
+        self.note_peak();
+        Ok(registered)
+    }
+
+    pub fn remove_model(&mut self, model: ModelId) {
+        self.registry.remove_model(model);
+        self.requirements_changed();
+        self.execute_or_defer();
+    }
+
+    pub fn remove_group(&mut self, group: GroupId) {
+        self.engine.remove_group(group);
+        self.execute_or_defer();
+        self.registry.remove_group(group);
+    }
+
+    /// Returns whether the blocks on the device exceed the new budget.
+    pub fn set_budget(&mut self, size: Option<MemorySize>) -> Result<bool, Error> {
+        let budget = self.budget.with_size(size, self.executor.device().memory())?;
+        self.registry.requirements(budget.fixed()).check()?;
+        self.budget = budget;
+        self.requirements_changed();
+        Ok(self.block_bytes() > self.engine.budget())
+    }
+
+    pub fn evict_all(&mut self) {
+        self.engine.evict_all();
+    }
+
+    pub fn stream_ended(&mut self, stream: Stream) {
+        self.engine.stream_ended(stream);
+        self.execute_or_defer();
+    }
+
+    /// Whether fetching `bytes` of a table's rows on the host beats copying its group in.
+    pub fn prefers_lookup(&mut self, group: GroupId, bytes: u64) -> bool {
+        let (capabilities, group_bytes) =
+            (self.executor.capabilities(), self.registry.group_bytes(group));
+        let cost = capabilities.lookup_latency_bytes + capabilities.lookup_slowdown * bytes;
+        !self.engine.is_on_device_or_resident(group)
+            && (cost < group_bytes || group_bytes > self.engine.budget())
+    }
+
+    /// The first stage of a lease, for an op whose other operands have `input_bytes`.
+    pub fn announce(&mut self, stream: Stream, groups: &[GroupId], input_bytes: u64) {
+        self.poll();
+        let start = self.executor.now();
+        self.follow_free_memory(groups, input_bytes);
+        self.engine.announce(stream, groups, self.executor.now());
+        self.stats.upkeep("plan", start..self.executor.now());
+        self.execute_or_defer();
+
+        let start = self.executor.now();
+        self.engine.review(stream, start);
+        self.stats.upkeep("review", start..self.executor.now());
+        self.engine.take_search_job().into_iter().for_each(|job| self.executor.search(job));
+    }
+
+    pub fn should_wait_for_other_stream(&mut self, stream: Stream, groups: &[GroupId]) -> bool {
+        self.engine.should_wait_for_other_stream(stream, groups, self.executor.now())
+    }
+
+    /// Whether an op on `groups` needs more scratch memory than is reserved, and may have it.
+    pub fn should_grow_scratch(&self, groups: &[GroupId], bytes: u64) -> bool {
+        let is_affordable = |budget| {
+            let own: u64 = groups.iter().map(|&group| self.registry.group_bytes(group)).sum();
+            let Requirements { kept_bytes, largest: (largest, _), .. } = self.requirements();
+            kept_bytes + bytes + own.max(largest) <= budget
+        };
+        bytes > self.scratch.reserved() && self.budget.fixed().is_none_or(is_affordable)
+    }
+
+    pub fn reserve_scratch(&mut self, bytes: u64) {
+        self.scratch.reserve(bytes);
+        self.apply_budget();
+        self.execute_or_defer();
+    }
+
+    pub fn take_deferred(&mut self) -> Result<(), Fault> {
+        let Some(fault) = self.deferred.take() else { return Ok(()) };
+        self.execute_or_defer();
+        Err(fault)
+    }
+
+    /// Leases the groups and starts their copies. With `may_wait`, returns nothing when other
+    /// leases are in the way. On failure no lease is left behind.
+    pub fn grant(
+        &mut self,
+        stream: Stream,
+        groups: &[GroupId],
+        scratch_bytes: u64,
+        may_wait: bool,
+    ) -> Result<Option<Grant>, Fault> {
+        let mut attempts = 0;
+        loop {
+            let grant = self.engine.grant(stream, groups, self.executor.now(), may_wait);
+            let Err(fault) = self.execute() else {
+                if grant.is_some() {
+                    self.scratch.take(scratch_bytes);
+                    self.note_peak();
+                }
+                return Ok(grant);
+            };
+            if grant.is_some() {
+                let now = self.executor.now();
+                self.engine.release(stream, groups, now, now);
+            }
+            self.engine.evict_all();
+            self.execute_or_defer();
+            attempts += 1;
+            let memory = self.executor.device().memory();
+            // A driver that cannot even tell its memory has failed for good.
+            if self.executor.capabilities().copies_in_place && memory.is_none() {
+                return Err(fault);
+            }
+            if attempts == ALLOCATION_ATTEMPTS {
+                return Err(Fault(format!("{fault}. Free some device memory")));
+            }
+            let attainable = memory.map_or(0, |it| it.free) + self.block_bytes();
+            let bytes = self.budget.lower_below(self.engine.budget().min(attainable));
+            tracing::warn!(%fault, bytes, "the device is full: lowering the budget");
+            self.apply_budget();
+            self.poll();
+        }
+    }
+
+    pub fn source(&self, block: BlockId, offset: u64, axes: &Axes) -> Source<T> {
+        self.executor.source(block, offset, axes)
+    }
+
+    pub fn cache_tensor(&mut self, block: BlockId, offset: u64, axes: &Axes, tensor: &T) {
+        self.executor.cache_tensor(block, offset, axes, tensor);
+    }
+
+    /// Ends a lease, whose op waited for its weights during `stall`.
+    pub fn release(
+        &mut self,
+        stream: Stream,
+        groups: &[GroupId],
+        scratch_bytes: u64,
+        stall: Range<Duration>,
+    ) {
+        self.engine.release(stream, groups, stall.end, self.executor.now());
+        self.scratch.give_back(scratch_bytes);
+        self.note_stall(stream, groups[0], stall);
+        if std::thread::panicking() {
+            // Fusion skips drops on such a thread, so freeing is left to the next op.
+            self.executor.device().note_panic();
+        } else {
+            self.engine.trim_to_budget();
+            self.execute_or_defer();
+        }
+    }
+
+    pub fn note_stall(&mut self, stream: Stream, group: GroupId, time: Range<Duration>) {
+        self.stats.stalled(stream, || self.registry.host_group(group).name().clone(), time);
+    }
+
+    pub fn trace(&mut self) -> Option<Trace> {
+        self.poll();
+        self.stats.trace().cloned()
+    }
+
+    pub fn snapshot(&mut self, memory: Option<DeviceMemory>) -> Snapshot {
+        self.poll();
+        let prediction = self.engine.prediction();
+        let Self { engine, registry, scratch, stats, executor, .. } = self;
+        Snapshot::of(Parts { engine, registry, scratch, stats, executor }, memory, prediction)
+    }
+
+    /// Tells the engine what the workers have seen since the last call.
+    pub fn poll(&mut self) {
+        self.executor.poll(&mut self.engine, &self.registry, &mut self.stats);
+    }
+
+    /// Carries out the engine's actions, after a change that allocates nothing.
+    pub fn execute_or_defer(&mut self) {
+        if let Err(fault) = self.execute() {
+            self.defer(fault);
+        }
+    }
+
+    /// Has the next op fail.
+    pub fn defer(&mut self, fault: Fault) {
+        self.deferred.get_or_insert(fault);
+    }
+
+    fn execute(&mut self) -> Result<(), Fault> {
+        let other_bytes = self.registry.kept_bytes() + self.scratch.in_use();
+        self.executor.execute(&mut self.engine, &mut self.registry, &mut self.stats, other_bytes)
+    }
+
+    fn note_peak(&mut self) {
+        self.stats.note_weight_bytes(
+            self.registry.kept_bytes() + self.block_bytes() + self.scratch.in_use(),
+        );
+    }
+
+    /// This also forgets the scratch memory that ops have asked for beyond their groups' needs.
+    fn requirements_changed(&mut self) {
+        self.scratch.reserve(self.requirements().scratch_bytes);
+        self.apply_budget();
+    }
+
+    /// Gives the engine what the budget leaves after the kept weights and the scratch memory.
+    fn apply_budget(&mut self) {
+        let set_aside = self.registry.kept_bytes() + self.scratch.reserved();
+        self.engine
+            .set_budget(self.budget.for_groups(set_aside, self.engine.least_streaming_budget()));
+    }
+
+    /// Moves an automatic budget, ahead of an op on `groups`.
+    fn follow_free_memory(&mut self, groups: &[GroupId], input_bytes: u64) {
+        if self.budget.fixed().is_some() {
+            return;
+        }
+        let new_work = self.registry.note_input(groups, input_bytes);
+        let (held, executor) = (self.registry.kept_bytes() + self.block_bytes(), &self.executor);
+        if self.budget.follow(new_work, held, || executor.now(), || executor.device().memory()) {
+            self.apply_budget();
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The host budget.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::extent::Reads;
+use super::quota::Quota;
+use super::system::{HostMemory, default_spill_folder};
+use crate::{Error, MemorySize, OffloadConfig};
+
+/// Files are read in pieces of this size, unless the budget is too small for that many of them.
+const LARGEST_PIECE: u64 = 4 << 20;
+const PIECES_IN_A_BUDGET: u64 = 128;
+
+/// One `Offload`'s share of the host.
+pub struct Host {
+    pub budget: u64,
+    /// For whole weights. It leaves out the staging ring and the readers' buffers.
+    pub quota: Arc<Quota>,
+    pub reads: Arc<Reads>,
+    spill_folder: Option<PathBuf>,
+}
+
+impl Host {
+    pub const SMALLEST_BUDGET: u64 = 8 << 20;
+    pub const STAGING_SLOTS: usize = 32;
+    pub const MOST_READERS: usize = 12;
+    const PIECES_AT_WORK: u64 = (Self::STAGING_SLOTS + Self::MOST_READERS) as u64;
+    pub const LARGEST_WORKSPACE: u64 = Self::PIECES_AT_WORK * LARGEST_PIECE;
+
+    pub fn new(config: &OffloadConfig) -> Result<Arc<Self>, Error> {
+        let HostMemory { limit, total, available } = HostMemory::now();
+        let budget = match config.host_budget {
+            Some(size) => size.resolve(Some(total)).expect("the total is known"),
+            None => (available / 4 * 3).min(total / 2).max(Self::SMALLEST_BUDGET),
+        };
+        if let Some(size) = config.host_budget.filter(|_| budget > limit) {
+            return Err(Error::LargerThanHost { size, host_bytes: limit });
+        }
+        let piece = 1 << (budget / PIECES_IN_A_BUDGET).clamp(64, LARGEST_PIECE).ilog2();
+        Ok(Arc::new(Self {
+            budget,
+            quota: Quota::new(budget.saturating_sub(Self::PIECES_AT_WORK * piece)),
+            reads: Reads::in_pieces_of(piece as usize),
+            spill_folder: config.spill_folder.clone(),
+        }))
+    }
+
+    /// Only tests go below the smallest budget.
+    pub fn check_budget(&self) -> Result<(), Error> {
+        if self.budget >= Self::SMALLEST_BUDGET {
+            return Ok(());
+        }
+        let smallest_budget = MemorySize::bytes(Self::SMALLEST_BUDGET);
+        Err(Error::HostBudgetTooSmall { budget_bytes: self.budget, smallest_budget })
+    }
+
+    pub(super) fn spill_folder(&self) -> PathBuf {
+        self.spill_folder.clone().unwrap_or_else(default_spill_folder)
+    }
+}

@@ -1,0 +1,30 @@
+//! Where a weight's bytes are stored, and how they are read there.
+
+mod changes;
+mod checkpoint;
+pub mod codec;
+mod convert;
+mod export;
+mod extent;
+mod file;
+mod form;
+mod host;
+mod pages;
+mod quota;
+mod read_mode;
+mod snapshot;
+mod store;
+mod system;
+mod weight;
+
+pub use checkpoint::{
+    Audit, Catalog, Checkpoint, DECLARATION, Element, Keyed, Scales, StoredTensor, Taken, names,
+    refusal,
+};
+pub use export::{Exported, export};
+pub use form::{Form, Part};
+pub use host::Host;
+pub use pages::{Pages, Pinning};
+pub use snapshot::SaveGuard;
+pub use store::WeightStore;
+pub use weight::HostWeight;

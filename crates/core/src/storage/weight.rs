@@ -1,0 +1,192 @@
+//! A stored weight, in host memory or in a file.
+
+use std::borrow::Cow;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rayon::prelude::*;
+
+use super::codec::Source;
+use super::extent::Extent;
+use super::{Form, Pages};
+use crate::tensor::{Buffer, DType, HostTensor, Layout, Padding};
+
+/// Two weights are compared this many bytes at a time.
+const COMPARED_AT_ONCE: usize = 1 << 20;
+/// A core reads this many bytes at a time.
+const READ_AT_ONCE: usize = 2 << 20;
+
+/// Gives a weight's bytes exactly as the device will hold them, so that a plain copy moves it.
+pub struct HostWeight {
+    pub(super) form: Form,
+    pub(super) backing: Backing,
+    /// How many of its values were beyond the range of the type that they were cast to.
+    pub saturated: u64,
+}
+
+pub(super) enum Backing {
+    Memory(Arc<Pages>),
+    /// One extent for each part of the form.
+    File(Vec<Extent>),
+}
+
+impl HostWeight {
+    pub(super) fn new(form: Form, backing: Backing) -> Self {
+        Self { form, backing, saturated: 0 }
+    }
+
+    pub fn form(&self) -> &Form {
+        &self.form
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.form.layout
+    }
+
+    /// Absent if it is in a file.
+    pub fn pages(&self) -> Option<&Arc<Pages>> {
+        match &self.backing {
+            Backing::Memory(pages) => Some(pages),
+            Backing::File(_) => None,
+        }
+    }
+
+    /// Empty if it is in memory.
+    pub(super) fn extents(&self) -> &[Extent] {
+        match &self.backing {
+            Backing::Memory(_) => &[],
+            Backing::File(extents) => extents,
+        }
+    }
+
+    /// Where the values are, if they are in a file.
+    pub(super) fn extent(&self) -> Option<&Extent> {
+        self.extents().first()
+    }
+
+    pub fn is_spilled(&self) -> bool {
+        self.extent().is_some_and(|extent| extent.file.is_spill())
+    }
+
+    pub fn is_in_checkpoint(&self) -> bool {
+        self.extent().is_some_and(|extent| !extent.file.is_spill())
+    }
+
+    /// Whether it is plain, and its values are known to be bf16 in all but perhaps their type.
+    pub fn suits_lossless_packing(&self) -> bool {
+        let source = self.extent().map_or(self.layout().dtype, |extent| extent.dtype);
+        self.form.is_plain()
+            && matches!((source, self.layout().dtype), (DType::BF16, DType::F32) | (_, DType::BF16))
+    }
+
+    /// Fills `into` with the stored bytes from `start` on. Both ends lie between elements.
+    pub fn read_into(&self, start: usize, into: &mut [u8]) -> io::Result<()> {
+        let extents = match &self.backing {
+            Backing::Memory(pages) => {
+                into.copy_from_slice(&pages[start..][..into.len()]);
+                return Ok(());
+            }
+            Backing::File(extents) => extents,
+        };
+        for (part, extent) in self.form.parts.iter().zip(extents) {
+            let (from, to) = (start.max(part.start), part.end().min(start + into.len()));
+            if from < to {
+                extent.read(
+                    &part.layout,
+                    from - part.start,
+                    &mut into[from - start..to - start],
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The stored bytes. From a file, they are in memory of their own, outside the host budget.
+    pub fn bytes(&self) -> io::Result<Bytes> {
+        if let Some(pages) = self.pages() {
+            return Ok(pages.share());
+        }
+        let mut pages = Pages::new(self.form.byte_len(), None)?;
+        self.read_into(0, &mut pages)?;
+        Ok(Arc::new(pages).share())
+    }
+
+    /// The elements of a plain weight. Unless they are in memory with no padding, every core
+    /// reads them into `buffer`, which grows as it must.
+    pub(super) fn values<'a>(&'a self, buffer: &'a mut Option<Pages>) -> io::Result<&'a [u8]> {
+        let layout = self.layout();
+        if let Some(pages) = self.pages().filter(|_| !layout.is_padded()) {
+            return Ok(pages);
+        }
+        buffer.take_if(|pages| pages.len() < layout.padded_bytes());
+        let pages = buffer.take().map_or_else(|| Pages::new(layout.padded_bytes(), None), Ok)?;
+        let bytes = &mut buffer.insert(pages)[..layout.padded_bytes()];
+        let pieces = bytes.par_chunks_mut(READ_AT_ONCE).enumerate();
+        pieces.try_for_each(|(index, into)| self.read_into(index * READ_AT_ONCE, into))?;
+        let padded_rows = if layout.is_padded() { bytes.len() / layout.pitch } else { 0 };
+        for row in 1..padded_rows {
+            let start = row * layout.pitch;
+            bytes.copy_within(start..start + layout.row_bytes(), row * layout.row_bytes());
+        }
+        Ok(&bytes[..layout.data_bytes()])
+    }
+
+    /// The tensor with its axes as stored.
+    pub fn to_data(&self) -> io::Result<HostTensor> {
+        Ok(self.form.to_data(self.bytes()?))
+    }
+
+    /// Its floats, with the layout that they are in. A packed weight is expanded.
+    pub fn elements(&self) -> io::Result<(Buffer, Layout)> {
+        let layout = self.layout();
+        Ok(match self.form.is_plain() {
+            true => (Buffer::Shared(self.bytes()?), layout.clone()),
+            false => (
+                self.to_data()?.bytes,
+                Layout::new(layout.shape.clone(), layout.dtype, Padding::None),
+            ),
+        })
+    }
+
+    /// Some rows of a matrix of floats.
+    pub fn rows(&self, rows: &[usize]) -> io::Result<HostTensor> {
+        let layout = self.layout();
+        let mut elements = vec![0; rows.len() * layout.row_bytes()];
+        for (row, into) in rows.iter().zip(elements.chunks_exact_mut(layout.row_bytes())) {
+            match self.form.codec() {
+                Some(codec) => codec.unpack(self, row * layout.width(), layout.dtype, into)?,
+                None => self.read_into(row * layout.pitch, into)?,
+            }
+        }
+        let shape = [rows.len(), layout.width()].into();
+        Ok(HostTensor { bytes: Buffer::Owned(elements), shape, dtype: layout.dtype })
+    }
+
+    pub fn equals(&self, other: &Self) -> io::Result<bool> {
+        if std::ptr::eq(self, other) || self.form != other.form {
+            return Ok(std::ptr::eq(self, other));
+        }
+        let len = self.form.byte_len();
+        for start in (0..len).step_by(COMPARED_AT_ONCE) {
+            // Padding is zero in memory, and a read from a file leaves it as it is.
+            let range = start..len.min(start + COMPARED_AT_ONCE);
+            if self.fetch(range.clone())? != other.fetch(range)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl Source for HostWeight {
+    fn fetch(&self, range: Range<usize>) -> io::Result<Cow<'_, [u8]>> {
+        if let Some(pages) = self.pages() {
+            return Ok(Cow::Borrowed(&pages[range]));
+        }
+        let mut bytes = vec![0; range.len()];
+        self.read_into(range.start, &mut bytes)?;
+        Ok(Cow::Owned(bytes))
+    }
+}

@@ -1,0 +1,90 @@
+//! An offloaded weight, which all handles to it share.
+
+use std::io;
+use std::sync::{Arc, OnceLock};
+
+use burn_backend::{Backend, DType, TensorPrimitive};
+use burn_offload_core::storage::HostWeight;
+use burn_offload_core::tensor::Axes;
+use parking_lot::Mutex;
+
+use super::lease::without_stealing;
+use crate::convert::ToBurn;
+use crate::device::{arrange, upload};
+use crate::runtime::Registration;
+
+pub(crate) struct Weight<B: Backend> {
+    host: Arc<HostWeight>,
+    /// Burn asks for a quantized tensor's scheme by reference.
+    dtype: DType,
+    device: B::Device,
+    registration: OnceLock<Registration<B>>,
+    /// A tensor that is loaded but joins no model, such as a plain field, becomes an ordinary
+    /// resident one when it is first used.
+    unregistered_copy: Mutex<Option<TensorPrimitive<B>>>,
+}
+
+impl<B: Backend> Weight<B> {
+    pub fn new(host: HostWeight, device: &B::Device) -> Self {
+        let (dtype, host, device) = (host.layout().dtype.to_burn(), Arc::new(host), device.clone());
+        Self {
+            host,
+            dtype,
+            device,
+            registration: OnceLock::new(),
+            unregistered_copy: Mutex::new(None),
+        }
+    }
+
+    pub fn host(&self) -> &Arc<HostWeight> {
+        &self.host
+    }
+
+    pub fn dtype(&self) -> &DType {
+        &self.dtype
+    }
+
+    pub fn device(&self) -> &B::Device {
+        &self.device
+    }
+
+    pub fn registration(&self) -> Option<&Registration<B>> {
+        self.registration.get()
+    }
+
+    /// The first registration wins. Clones of a model share weights, and each can use the other's.
+    pub fn register(&self, registration: Registration<B>) {
+        let _ = self.registration.set(registration);
+        *self.unregistered_copy.lock() = None;
+    }
+
+    pub fn path(&self) -> &str {
+        self.registration().map_or("a loaded tensor", |it| it.path())
+    }
+
+    /// An ordinary tensor with the weight's values, as stored.
+    pub fn upload(&self, device: &B::Device) -> io::Result<TensorPrimitive<B>> {
+        Ok(upload(self.host.to_data()?, device))
+    }
+
+    /// For an op that the runtime cannot serve: the weight is not registered, or has been moved.
+    pub fn upload_for_op(&self, device: &B::Device, axes: &Axes) -> TensorPrimitive<B> {
+        let upload = || {
+            // Unpacking uses rayon, and a stolen op on this weight would wait for its lock.
+            let uploaded = without_stealing(|| self.upload(device));
+            uploaded.unwrap_or_else(|error| {
+                panic!("could not bring `{}` onto the device: {error}", self.path())
+            })
+        };
+        let stored = match self.registration() {
+            None if *device == self.device => {
+                self.unregistered_copy.lock().get_or_insert_with(upload).clone()
+            }
+            registration => {
+                registration.inspect(|it| it.count_temporary_copy());
+                upload()
+            }
+        };
+        arrange::<B>(stored, axes)
+    }
+}

@@ -1,0 +1,83 @@
+//! Runs a function of CubeCL tensors as an op of a fused or an unfused backend.
+
+use std::any::Any;
+use std::fmt;
+
+use burn_backend::tensor::{BoolTensor, FloatTensor};
+use burn_backend::{Backend, DType, Shape};
+use burn_cubecl::CubeRuntime;
+use burn_cubecl::fusion::FusionCubeRuntime;
+use burn_cubecl::tensor::CubeTensor;
+use burn_fusion::stream::{Operation, OperationStreams};
+use burn_fusion::{FusionHandle, FusionTensor};
+use burn_ir::{CustomOpIr, HandleContainer, OperationIr, OperationOutput, TensorId, TensorIr};
+
+use super::BackendKind;
+
+type Fused<R> = FusionCubeRuntime<R>;
+type Launch<R> = Box<dyn Fn(Vec<CubeTensor<R>>) -> CubeTensor<R> + Send + Sync>;
+
+/// `launch` gets the floats and then the mask, and must give new memory with the shape and type
+/// of `output`. `B` must be one of `R`'s two backends.
+pub(crate) fn custom_op<B: Backend, R: CubeRuntime>(
+    name: &'static str,
+    floats: Vec<FloatTensor<B>>,
+    mask: Option<BoolTensor<B>>,
+    output: (Shape, DType),
+    launch: impl Fn(Vec<CubeTensor<R>>) -> CubeTensor<R> + Send + Sync + 'static,
+) -> FloatTensor<B> {
+    if !BackendKind::<R>::is_fused::<B>() {
+        let mut inputs: Vec<CubeTensor<R>> = same(floats);
+        inputs.extend(same::<_, Option<CubeTensor<R>>>(mask));
+        return same(launch(inputs));
+    }
+    let mut inputs: Vec<FusionTensor<Fused<R>>> = same(floats);
+    inputs.extend(same::<_, Option<FusionTensor<Fused<R>>>>(mask));
+    same(queue(name, inputs, output, Box::new(launch)))
+}
+
+fn queue<R: CubeRuntime>(
+    name: &'static str,
+    inputs: Vec<FusionTensor<Fused<R>>>,
+    (shape, dtype): (Shape, DType),
+    launch: Launch<R>,
+) -> FusionTensor<Fused<R>> {
+    let (client, streams) = (inputs[0].client.clone(), OperationStreams::with_inputs(&inputs));
+    let inputs: Vec<_> = inputs.into_iter().map(FusionTensor::into_ir).collect();
+    let output = TensorIr::uninit(client.create_empty_handle(), shape, dtype);
+    let described =
+        OperationIr::Custom(CustomOpIr::new(name, &inputs, std::slice::from_ref(&output)));
+    client.register(streams, described, Queued { name, inputs, output: output.id, launch }).output()
+}
+
+struct Queued<R: CubeRuntime> {
+    name: &'static str,
+    inputs: Vec<TensorIr>,
+    output: TensorId,
+    launch: Launch<R>,
+}
+
+impl<R: CubeRuntime> Operation<Fused<R>> for Queued<R> {
+    fn execute(&self, handles: &mut HandleContainer<FusionHandle<Fused<R>>>) {
+        let tensor = |input: &TensorIr| {
+            let handle = handles.get_handle(&input.id, &input.status);
+            let metadata = burn_std::Metadata::new(input.shape.clone(), handle.strides);
+            CubeTensor::new(handle.client, handle.handle, metadata, handle.device, handle.dtype)
+        };
+        let output = (self.launch)(self.inputs.iter().map(tensor).collect());
+        handles.register_handle(self.output, output.into());
+    }
+}
+
+impl<R: CubeRuntime> fmt::Debug for Queued<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
+/// Gives a value the other name of its type.
+fn same<T: 'static, U: 'static>(value: T) -> U {
+    let mut slot = Some(value);
+    let renamed = (&mut slot as &mut dyn Any).downcast_mut::<Option<U>>().and_then(Option::take);
+    renamed.expect("the backend was recognised by its tensor type")
+}

@@ -1,0 +1,139 @@
+//! The CUDA transport. CubeCL allocates the blocks, so that its kernels can read them, and a
+//! stream of our own fills them. Both fences are waited for on the host.
+
+mod block;
+mod leaks;
+mod toolkit;
+
+use std::any::Any;
+use std::sync::{Arc, mpsc};
+use std::time::Instant;
+
+use burn_backend::{Backend, Device as _, DeviceHandle, StreamId, TensorPrimitive};
+use burn_offload_core::device::cuda::CopyStream;
+use burn_offload_core::device::{
+    Block, Capabilities, Device, DeviceMemory, Fault, Signal, Stream, TransportKind,
+};
+use burn_offload_core::storage::Pages;
+use burn_offload_core::tensor::Padding;
+use cubecl::Runtime;
+use cubecl::client::ComputeClient;
+use cubecl::cuda::{CudaDevice, CudaRuntime};
+use cubecl::future::block_on;
+use cubecl::server::{ComputeServer, ServerError};
+
+use super::cube::BackendKind;
+use super::{free_pool, stream_id};
+use leaks::Leaks;
+
+/// CubeCL has a pool for each stream. Blocks get one that no thread is likely to share, so that
+/// activations never land in it and cleaning it leaves theirs alone.
+const ALLOCATING_STREAM: StreamId = StreamId { value: u64::MAX };
+/// A lookup on the host waits for the indices, in which time about this many bytes could stream,
+/// and then uploads through `from_data`, which is about this many times slower than the link.
+const LOOKUP_WAIT_BYTES: u64 = 4 << 20;
+const LOOKUP_SLOWDOWN: u64 = 64;
+
+fn server_fault(error: ServerError) -> Fault {
+    Fault(format!("CubeCL reports: {error}"))
+}
+
+#[derive(Clone)]
+pub(super) struct Cuda {
+    device: CudaDevice,
+    client: ComputeClient<CudaRuntime>,
+    server: DeviceHandle<<CudaRuntime as Runtime>::Server>,
+    kind: BackendKind<CudaRuntime>,
+    copies: Arc<CopyStream>,
+    leaks: Arc<Leaks>,
+}
+
+impl Cuda {
+    /// Returns nothing if `B` is not one of Burn's CUDA backends.
+    pub fn open<B: Backend>(device: &B::Device) -> Result<Option<Self>, Fault> {
+        let Some(device) = BackendKind::<CudaRuntime>::device_of::<B>(device) else {
+            return Ok(None);
+        };
+        // Opened first, as it reports a missing driver or card where CubeCL would panic.
+        let copies = Arc::new(CopyStream::open(device.index)?);
+        toolkit::check_headers(cubecl::cuda::install::cuda_path().as_deref())?;
+        let client = CudaRuntime::client(device);
+        let (server, kind) = (DeviceHandle::new(device.to_id()), BackendKind::of::<B>(device));
+        let (device, leaks) = (device.clone(), Arc::default());
+        Ok(Some(Self { device, client, server, kind, copies, leaks }))
+    }
+}
+
+impl<B: Backend> Device<TensorPrimitive<B>> for Cuda {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            transport: TransportKind::Cuda,
+            padding: Padding::CUDA,
+            copies_in_place: true,
+            may_compute_on_host: false,
+            lookup_latency_bytes: LOOKUP_WAIT_BYTES,
+            lookup_slowdown: LOOKUP_SLOWDOWN,
+        }
+    }
+
+    fn memory(&self) -> Option<DeviceMemory> {
+        self.copies.memory().ok()
+    }
+
+    fn pin(&self, pages: &Pages) {
+        self.copies.pin(pages);
+    }
+
+    fn allocate(&self, bytes: u64) -> Result<Arc<dyn Block<TensorPrimitive<B>>>, Fault> {
+        Ok(Arc::new(ALLOCATING_STREAM.executes(|| self.allocate_block(bytes))?))
+    }
+
+    fn reclaim(&self) {
+        self.drop_leaked_tensors();
+        // Fusion holds on to a dropped tensor until its queue is drained.
+        self.kind.drained(StreamId::current(), || ());
+        let reclaimed = ALLOCATING_STREAM.executes(|| {
+            self.client.memory_cleanup();
+            self.client.flush()?;
+            block_on(self.client.sync())
+        });
+        if let Err(error) = reclaimed {
+            tracing::warn!(%error, "could not return memory to the driver");
+        }
+    }
+
+    fn note_panic(&self) {
+        self.leaks.note_panic();
+    }
+
+    fn free_pool(&self, stream: Option<Stream>) -> Result<(), Fault> {
+        let device = (&self.device as &dyn Any).downcast_ref();
+        free_pool::<B>(device.expect("it was opened for this backend"), stream)
+    }
+
+    fn fence(&self, stream: Stream) -> Result<Signal<Instant>, Fault> {
+        let stream = stream_id(stream);
+        let (sender, receiver) = mpsc::channel();
+        let server = self.server.clone();
+        // Queued behind the stream's launches. `client.sync` would wait for them to be made.
+        self.kind.drained(stream, move || {
+            server.submit(move |server| {
+                // `sync` would take a failed op's error, which is for its own reader to get.
+                let is_healthy = server.memory_usage(stream).is_ok();
+                let _ = sender.send((is_healthy.then(|| server.sync(stream)), Instant::now()));
+            });
+            server.flush_queue();
+        });
+        let copies = self.copies.clone();
+        Ok(Box::new(move || {
+            copies.make_current()?;
+            let lost = |_| Fault("CubeCL's thread failed while making a fence".to_owned());
+            let (recorded, launched) = receiver.recv().map_err(lost)?;
+            match recorded {
+                Some(recorded) => block_on(recorded).map_err(server_fault)?,
+                None => copies.wait_for_every_stream()?,
+            }
+            Ok(launched)
+        }))
+    }
+}
