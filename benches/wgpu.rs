@@ -1,10 +1,5 @@
 //! What the portable transport costs, on wgpu with Fusion and in f32.
 
-#[path = "../examples/models/stack.rs"]
-pub mod stack;
-#[path = "shared/timing.rs"]
-mod timing;
-
 use anyhow::{Result, ensure};
 use burn::prelude::*;
 use burn::tensor::Distribution;
@@ -12,12 +7,11 @@ use burn_cubecl::CubeBackend;
 use burn_offload::{
     MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig, StorageFormat,
 };
+use burn_offload_models::{Stack, StackConfig};
+use burn_offload_support::timing::{interleaved, per_step};
 use burn_store::{ModuleSnapshot, SafetensorsStore};
 use clap::Parser;
 use cubecl::wgpu::{AutoGraphicsApi, WgpuRuntime, init_setup};
-
-use stack::{Stack, StackConfig};
-use timing::{interleaved, per_step};
 
 type Plain = burn_fusion::Fusion<CubeBackend<WgpuRuntime, f32, i32, u32>>;
 

@@ -1,13 +1,9 @@
 //! Adds, swaps and removes LoRA adapters over a base that is cast to fp8 and streamed.
 
-#[path = "models/mod.rs"]
-pub mod models;
-
 use burn::tensor::{Distribution, Tensor};
 use burn_flex::{Flex, FlexDevice};
 use burn_offload::{Error, ModelOptions, Offload, OffloadBackend, OffloadConfig, StorageFormat};
-
-use models::StackConfig;
+use burn_offload_models::StackConfig;
 
 type B = OffloadBackend<Flex>;
 

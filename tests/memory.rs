@@ -11,6 +11,7 @@ use burn::module::{Initializer, Param};
 use burn::prelude::*;
 use burn_flex::{Flex, FlexDevice};
 use burn_offload::{Checkpoint, MemorySize, Offload, OffloadBackend, OffloadConfig, Report};
+use burn_offload_support::anonymous_memory;
 use burn_store::SafetensorsStore;
 use serde_json::{Map, json};
 
@@ -23,23 +24,17 @@ const CONSTANT: u64 = 16 * MIB;
 
 type Matrices = Vec<Param<Tensor<OffloadBackend<Flex>, 2>>>;
 
-fn anonymous_memory() -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-    line.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
-}
-
 /// The most that memory grew while loading and running, and the report.
 fn growth(
     config: OffloadConfig,
     load: impl FnOnce(&Offload<Flex>, Matrices) -> Matrices + Send,
 ) -> (u64, Report) {
-    let (before, is_done) = (anonymous_memory(), AtomicBool::new(false));
+    let (before, is_done) = (anonymous_memory().unwrap(), AtomicBool::new(false));
     thread::scope(|scope| {
         let sampler = scope.spawn(|| {
             let mut peak = before;
             while !is_done.load(Relaxed) {
-                peak = peak.max(anonymous_memory());
+                peak = peak.max(anonymous_memory().unwrap());
                 thread::sleep(Duration::from_micros(200));
             }
             peak

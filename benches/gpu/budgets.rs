@@ -4,12 +4,12 @@ use std::time::Instant;
 
 use anyhow::Result;
 use burn::prelude::TensorData;
+use burn_offload_support::timing::{interleaved, per_step};
 use serde_json::json;
 
 use crate::measure::{Card, difference, free_pool};
 use crate::stack::{WARM_UP_STEPS, input, offloaded, resident, step};
 use crate::table::{Table, millis};
-use crate::timing::{interleaved, per_step};
 use crate::{Args, Offloaded};
 
 const LOOP_STEPS: usize = 20;

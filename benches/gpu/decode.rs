@@ -9,12 +9,12 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use burn::tensor::activation::softmax;
 use burn_offload::{Kernels, MemorySize};
+use burn_offload_models::{KvCache, Llama, LlamaConfig};
+use burn_offload_support::timing::{interleaved, per_step};
 use serde_json::json;
 
 use crate::measure::{Card, difference, seeded};
-use crate::models::{KvCache, Llama, LlamaConfig};
 use crate::table::{Table, millis};
-use crate::timing::{interleaved, per_step};
 use crate::{Args, Offloaded, Plain};
 
 const THREADS: u32 = 4;

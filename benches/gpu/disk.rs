@@ -7,8 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use burn_offload::{Checkpoint, MemorySize, Offload, OffloadConfig};
+use burn_offload_support::anonymous_memory;
+use burn_offload_support::timing::median;
 use burn_store::{ModuleSnapshot, SafetensorsStore};
 use memmap2::MmapMut;
 use rustix::fs::{Advice, Mode, OFlags, fadvise, open};
@@ -17,7 +19,6 @@ use serde_json::json;
 use crate::measure::free_pool;
 use crate::stack::{BLOCKS, config, input, resident, step};
 use crate::table::{Row, Table, millis};
-use crate::timing::median;
 use crate::{Args, Offloaded, Plain};
 
 const HOST_BUDGET: MemorySize = MemorySize::bytes(512 << 20);
@@ -118,11 +119,4 @@ fn disk_speed(path: &Path) -> Result<f64> {
         threads.into_iter().try_for_each(|thread| thread.join().expect("reading does not panic"))
     })?;
     Ok(len as f64 / start.elapsed().as_secs_f64())
-}
-
-fn anonymous_memory() -> Result<u64> {
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let line =
-        status.lines().find_map(|line| line.strip_prefix("RssAnon:")).context("no RssAnon")?;
-    Ok(line.trim_end_matches("kB").trim().parse::<u64>()? << 10)
 }

@@ -8,14 +8,14 @@ use burn::prelude::*;
 use burn_offload::{
     Checkpoint, MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig, StorageFormat,
 };
+use burn_offload_models::flux::{Flux, FluxConfig, Positions, Prompt, Schedule};
+use burn_offload_support::timing::{interleaved, per_step};
 use burn_store::{ModuleStore, SafetensorsStore};
 use serde_json::json;
 
 use crate::measure::{Card, difference};
-use crate::models::flux::{Flux, FluxConfig, Positions, Prompt, Schedule};
 use crate::schedule::{least_step, measured_uses};
 use crate::table::{Table, millis};
-use crate::timing::{interleaved, per_step};
 use crate::twin::resident_twin;
 use crate::{Args, Plain, Unfused};
 

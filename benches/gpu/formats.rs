@@ -5,13 +5,13 @@ use std::time::Instant;
 use anyhow::Result;
 use burn::tensor::quantization::{QuantLevel, QuantScheme, QuantValue};
 use burn_offload::{Aliasing, MemorySize, ModelOptions, Offload, StorageFormat};
+use burn_offload_models::Stack;
+use burn_offload_support::timing::{interleaved, per_step};
 use serde_json::json;
 
 use crate::measure::{Card, free_pool, seeded, sync};
-use crate::models::Stack;
 use crate::stack::{self, BLOCKS, WARM_UP_STEPS};
 use crate::table::{Row, Table, millis};
-use crate::timing::{interleaved, per_step};
 use crate::{Args, Offloaded, Plain};
 
 const STEPS: usize = 8;

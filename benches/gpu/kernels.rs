@@ -11,12 +11,12 @@ use burn::tensor::Distribution;
 use burn::tensor::module::{attention, linear};
 use burn::tensor::ops::AttentionModuleOptions;
 use burn_offload::{Kernels, OffloadBackend};
+use burn_offload_support::timing::interleaved;
 use burn_store::{ModuleStore, SafetensorsStore};
 use serde_json::json;
 
 use crate::measure::sync;
 use crate::table::{Row, Table, millis};
-use crate::timing::interleaved;
 use crate::{Args, Offloaded, Unfused};
 
 /// Rows, inputs and outputs.

@@ -8,13 +8,9 @@ mod flux;
 mod formats;
 mod kernels;
 mod measure;
-#[path = "../../examples/models/mod.rs"]
-pub mod models;
 mod schedule;
 mod stack;
 mod table;
-#[path = "../shared/timing.rs"]
-mod timing;
 mod twin;
 mod wan;
 

@@ -5,9 +5,8 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 use burn::prelude::Backend;
 use burn_offload::{DryRun, Offload, Placement, WeightPlan};
+use burn_offload_support::timing::median;
 use serde_json::Value;
-
-use crate::timing::median;
 
 #[derive(Clone, Copy)]
 pub struct Use {

@@ -4,12 +4,12 @@ use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn_offload::{MemorySize, Offload, Report};
+use burn_offload_models::{Stack, StackConfig};
+use burn_offload_support::timing::{interleaved, per_step};
 use serde_json::json;
 
 use crate::measure::{Card, difference, seeded, sync};
-use crate::models::{Stack, StackConfig};
 use crate::table::{Row, Table, millis};
-use crate::timing::{interleaved, per_step};
 use crate::{Args, Offloaded, Plain};
 
 pub const BLOCKS: usize = 24;

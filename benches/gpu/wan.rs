@@ -5,12 +5,12 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use burn::prelude::*;
 use burn_offload::{Checkpoint, Offload, OffloadConfig};
+use burn_offload_models::wan::{Positions, Wan, WanConfig};
+use burn_offload_support::timing::interleaved;
 use serde_json::json;
 
 use crate::measure::{Card, difference, sync};
-use crate::models::wan::{Positions, Wan, WanConfig};
 use crate::table::{Table, millis};
-use crate::timing::interleaved;
 use crate::twin::resident_twin;
 use crate::{Args, Offloaded, Plain};
 

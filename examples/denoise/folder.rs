@@ -4,10 +4,10 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 use burn_offload::Checkpoint;
+use burn_offload_models::flux::{FluxConfig, Schedule};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::models::flux::{FluxConfig, Schedule};
 use crate::shared::read_json;
 
 #[derive(Default)]

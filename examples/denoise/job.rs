@@ -7,11 +7,11 @@ use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 use burn::tensor::{DType, IntDType, set_default_dtypes};
 use burn_offload::{Offload, OffloadBackend, OffloadConfig};
+use burn_offload_models::flux::{Flux, Positions, Prompt, unpack_latents};
 use serde_json::json;
 
 use crate::Args;
 use crate::folder::{Decoder, Pipeline};
-use crate::models::flux::{Flux, Positions, Prompt, unpack_latents};
 use crate::shared::{self, Task};
 use crate::tensors::{Inputs, write_latents};
 

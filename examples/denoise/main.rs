@@ -2,8 +2,6 @@
 
 mod folder;
 mod job;
-#[path = "../models/mod.rs"]
-pub mod models;
 #[path = "../shared/mod.rs"]
 mod shared;
 mod tensors;

@@ -6,9 +6,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use burn::module::Param;
 use burn::prelude::*;
 use burn::tensor::{DType, Distribution};
+use burn_offload_models::flux::FluxConfig;
 use burn_store::{ModuleSnapshot, ModuleStore, SafetensorsStore};
-
-use crate::models::flux::FluxConfig;
 
 const RANDOM_TEXT_TOKENS: usize = 512;
 

@@ -1,9 +1,5 @@
 //! Compares images with DINOv2. The model is the `burn_dino` crate's, unchanged.
 
-#[path = "../shared/files.rs"]
-mod files;
-#[path = "../shared/hub/mod.rs"]
-mod hub;
 mod pixels;
 #[path = "../shared/mod.rs"]
 mod shared;
@@ -19,10 +15,10 @@ use burn::tensor::linalg::vector_normalize;
 use burn::tensor::{DType, IntDType, set_default_dtypes};
 use burn_dino::model::dino::DinoVisionTransformerConfig;
 use burn_offload::{MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig};
+use burn_offload_support::Files;
 use clap::Parser;
 use serde_json::json;
 
-use files::Files;
 use shared::{Compute, Task};
 
 /// Embeds images with DINOv2, whose weights stream through a budget, and says how alike they are.

@@ -3,12 +3,12 @@
 use std::fmt::Write;
 
 use anyhow::{Context, Result, bail};
+use burn_offload_support::Files;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, context};
 use regex::Regex;
 use serde_json::{Map, Value};
 
-use crate::files::Files;
 use crate::shared::read_json;
 
 /// Each takes priority over the next, and both over the tokenizer's settings.

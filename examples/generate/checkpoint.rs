@@ -8,12 +8,12 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_offload::Checkpoint;
+use burn_offload_models::{Llama, LlamaConfig};
+use burn_offload_support::Files;
 use burn_store::{ModuleSnapshot, ModuleStore, SafetensorsStore, TensorSnapshot};
 use regex::RegexSet;
 use serde::Deserialize;
 
-use crate::files::Files;
-use crate::models::{Llama, LlamaConfig};
 use crate::shared::read_json;
 
 const SINGLE_FILE: &str = "model.safetensors";

@@ -7,12 +7,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use burn::prelude::*;
 use burn::tensor::{DType, IntDType, set_default_dtypes};
 use burn_offload::{DryRun, MemorySize, Offload, OffloadBackend, OffloadConfig, WeightPlan};
+use burn_offload_models::{KvCache, Llama, LlamaConfig};
+use burn_offload_support::Files;
 use serde_json::{Value, json};
 
 use crate::Args;
 use crate::checkpoint::Weights;
-use crate::files::Files;
-use crate::models::{KvCache, Llama, LlamaConfig};
 use crate::perplexity::perplexity;
 use crate::shared::{self, Task, read_json};
 use crate::text::Vocabulary;

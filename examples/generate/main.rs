@@ -2,13 +2,7 @@
 
 mod chat;
 mod checkpoint;
-#[path = "../shared/files.rs"]
-mod files;
-#[path = "../shared/hub/mod.rs"]
-mod hub;
 mod job;
-#[path = "../models/mod.rs"]
-pub mod models;
 mod perplexity;
 #[path = "../shared/mod.rs"]
 mod shared;

@@ -4,8 +4,7 @@ use anyhow::{Result, ensure};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn::tensor::activation::log_softmax;
-
-use crate::models::{KvCache, Llama};
+use burn_offload_models::{KvCache, Llama};
 
 /// Tokens are scored this many at a time, which bounds the size of the logits.
 const STRETCH: usize = 256;

@@ -1,11 +1,11 @@
 //! From a prompt to tokens, and from tokens to text.
 
 use anyhow::{Context, Result, anyhow};
+use burn_offload_support::Files;
 use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
 
 use crate::chat;
-use crate::files::Files;
 use crate::shared::read_json;
 
 /// Settings for training that a saved tokenizer may still have, and that would change a prompt.

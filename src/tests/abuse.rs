@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::thread;
 
 use burn::prelude::*;
+use burn_offload_models::{Stack, StackConfig, Zoo};
 
-use super::models::{Stack, StackConfig, Zoo};
 use super::rig::{Rig, on_the_cpu};
 use super::support::{Weights, jittered, zoo};
 use super::{budget, wave};

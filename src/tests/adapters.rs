@@ -6,8 +6,8 @@ use burn::module::Param;
 use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn_flex::{Flex, FlexDevice};
+use burn_offload_models::{Stack, StackConfig};
 
-use super::models::{Stack, StackConfig};
 use super::support::{Weights, formats, is_same, round_to_bf16};
 use super::{Behaviour, Offloaded, budget, simulated};
 use crate::{ModelOptions, Offload, StorageFormat};

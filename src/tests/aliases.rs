@@ -3,8 +3,8 @@
 use burn::prelude::*;
 use burn::tensor::{DType, TensorPrimitive};
 use burn_flex::Flex;
+use burn_offload_models::Zoo;
 
-use super::models::Zoo;
 use super::support::{assert_same_steps, is_same, zoo};
 use super::{Behaviour, Offloaded, budget, simulated};
 use crate::{Aliasing, Offload};

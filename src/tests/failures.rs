@@ -4,8 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use burn_flex::Flex;
+use burn_offload_models::Zoo;
 
-use super::models::Zoo;
 use super::simulated::{Duty, Simulated};
 use super::support::{assert_same_steps, zoo};
 use super::{Behaviour, Offloaded, budget, simulated};

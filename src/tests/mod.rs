@@ -9,9 +9,6 @@ mod failures;
 mod foreign;
 #[cfg(feature = "cuda")]
 mod gpu;
-#[path = "../../examples/models/mod.rs"]
-#[expect(dead_code, unused_imports, reason = "the examples use the rest")]
-mod models;
 mod ops;
 mod races;
 mod rig;

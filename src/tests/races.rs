@@ -7,11 +7,11 @@ use std::time::Duration;
 use burn::prelude::Backend;
 use burn::tensor::quantization::QuantValue;
 use burn_flex::Flex;
+use burn_offload_models::Zoo;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, TestRunner};
 
-use super::models::Zoo;
 use super::support::{Weights, formats, is_same, quantize_blocks, scheme, zoo};
 use super::{Behaviour, Offloaded, budget, simulated};
 use crate::{Checkpoint, Error, Grouping, MemorySize, ModelOptions, Offload, StorageFormat};

@@ -4,10 +4,10 @@ use std::sync::mpsc::channel;
 use std::thread;
 
 use burn::prelude::*;
+use burn_offload_models::Zoo;
 use burn_std::rand::{RngExt, SeedableRng, StdRng};
 
 use super::budget;
-use super::models::Zoo;
 use super::rig::{Rig, Tolerance, on_the_simulated_device};
 use super::support::{Weights, formats, zoo};
 use crate::{Grouping, MemorySize, ModelOptions, Offload, OffloadBackend, StorageFormat};

@@ -6,9 +6,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use burn_flex::Flex;
+use burn_offload_models::Zoo;
 use tempfile::TempDir;
 
-use super::models::Zoo;
 use super::simulated::Simulated;
 use super::support::{assert_same_steps, zoo};
 use super::{Behaviour, Offloaded, budget, simulated};

@@ -8,8 +8,8 @@ use burn::module::{AutodiffModule, ModuleVisitor, Param};
 use burn::optim::{GradientsParams, Optimizer, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::backend::AutodiffBackend;
+use burn_offload_models::{Stack, StackConfig};
 
-use super::models::{Stack, StackConfig};
 use super::rig::{Rig, on_the_cpu};
 use super::support::{Weights, formats, jittered, round_to_bf16};
 use super::{budget, wave};

@@ -3,9 +3,9 @@
 use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn_cubecl::CubeBackend;
+use burn_offload_models::StackConfig;
 use cubecl::wgpu::WgpuRuntime;
 
-use super::models::StackConfig;
 use super::rig::{Rig, Tolerance};
 use super::support::{Weights, formats, is_same, round_to_bf16};
 use super::{abuse, budget, foreign, ops};

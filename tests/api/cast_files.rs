@@ -6,9 +6,9 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use burn_flex::Flex;
 use burn_offload::{Checkpoint, Error, ModelOptions, StorageFormat};
+use burn_offload_models::Zoo;
 
 use crate::files::{File, values};
-use crate::models::Zoo;
 use crate::support::{Weights, assert_same_steps, formats, is_same};
 use crate::{CPU, Offloaded, SMALL, offload, twins};
 

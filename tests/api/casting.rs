@@ -11,9 +11,9 @@ use burn::tensor::quantization::{QuantLevel, QuantParam, QuantValue};
 use burn::tensor::{DType, bf16, f16};
 use burn_flex::Flex;
 use burn_offload::{Error, MemorySize, ModelOptions, StorageFormat};
+use burn_offload_models::Zoo;
 
 use crate::files::values;
-use crate::models::Zoo;
 use crate::support::{Weights, assert_same_steps, formats, is_same, scheme, zoo};
 use crate::{CPU, Offloaded, SMALL, offload, twins};
 

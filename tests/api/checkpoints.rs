@@ -6,10 +6,10 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use burn_flex::Flex;
 use burn_offload::{Checkpoint, Error};
+use burn_offload_models::Zoo;
 use burn_store::{BurnpackStore, ModuleSnapshot, PyTorchToBurnAdapter, SafetensorsStore};
 
 use crate::files::{File, index_of, values};
-use crate::models::Zoo;
 use crate::support::{Weights, assert_same_steps, is_same, zoo};
 use crate::{CPU, Offloaded, SMALL, offload};
 

@@ -7,8 +7,8 @@ use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn_flex::Flex;
 use burn_offload::{ModelOptions, Offload, OffloadConfig, TransportKind};
+use burn_offload_models::{KvCache, LlamaConfig, Zoo};
 
-use crate::models::{KvCache, LlamaConfig, Zoo};
 use crate::support::{Weights, assert_same_steps, is_same, zoo};
 use crate::{CPU, Offloaded, SMALL, offload, twins};
 

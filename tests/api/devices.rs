@@ -2,9 +2,9 @@
 
 use burn::prelude::*;
 use burn_offload::{Error, MemorySize, Offload, OffloadBackend, OffloadConfig};
+use burn_offload_models::Zoo;
 
 use crate::SMALL;
-use crate::models::Zoo;
 use crate::numbered::{Card, Numbered};
 use crate::support::{assert_same_steps, zoo};
 

@@ -4,9 +4,9 @@ use burn::prelude::*;
 use burn::tensor::Tolerance;
 use burn_flex::Flex;
 use burn_offload::{Checkpoint, ModelOptions, StorageFormat};
+use burn_offload_models::flux::{Flux, FluxConfig, Positions, Prompt, Schedule, unpack_latents};
 use burn_store::{ModuleStore, SafetensorsStore};
 
-use crate::models::flux::{Flux, FluxConfig, Positions, Prompt, Schedule, unpack_latents};
 use crate::support::{Weights, is_same};
 use crate::{CPU, Offloaded, offload};
 

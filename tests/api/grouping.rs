@@ -2,8 +2,8 @@
 
 use burn::nn::LinearConfig;
 use burn_offload::{DryRun, Error, Grouping, ModelOptions, Placement};
+use burn_offload_models::Zoo;
 
-use crate::models::Zoo;
 use crate::support::assert_same_steps;
 use crate::{CPU, Offloaded, SMALL, offload, twins};
 

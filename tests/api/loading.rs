@@ -9,9 +9,9 @@ use burn::prelude::*;
 use burn::record::{BinBytesRecorder, FullPrecisionSettings, NamedMpkFileRecorder, Recorder};
 use burn_flex::Flex;
 use burn_offload::{Error, ModelOptions};
+use burn_offload_models::Zoo;
 use burn_store::{BurnpackStore, ModuleSnapshot, PathFilter};
 
-use crate::models::Zoo;
 use crate::support::{Weights, assert_same_steps, is_same, zoo};
 use crate::{CPU, Offloaded, SMALL, offload, twins};
 

@@ -14,8 +14,6 @@ mod grouping;
 mod layer;
 mod live_files;
 mod loading;
-#[path = "../../examples/models/mod.rs"]
-pub mod models;
 mod numbered;
 mod products;
 mod quantized;
@@ -33,8 +31,7 @@ use burn_flex::{Flex, FlexDevice};
 use burn_offload::{
     Checkpoint, MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig, StorageFormat,
 };
-
-use models::Zoo;
+use burn_offload_models::Zoo;
 
 type Offloaded = OffloadBackend<Flex>;
 

@@ -7,10 +7,10 @@ use burn::tensor::quantization::{QuantScheme, QuantValue};
 use burn::tensor::{DType, Transaction};
 use burn_flex::Flex;
 use burn_offload::{Checkpoint, Offload};
+use burn_offload_models::Zoo;
 use burn_store::{BurnpackStore, ModuleSnapshot};
 
 use crate::files::values;
-use crate::models::Zoo;
 use crate::support::{assert_same_steps, is_same, quantize_blocks, scheme, zoo};
 use crate::{CPU, Offloaded, offload};
 

@@ -4,8 +4,8 @@ use burn::module::{Param, ParamId};
 use burn::prelude::*;
 use burn_flex::Flex;
 use burn_offload::{Error, MemorySize, ModelOptions, Offload, OffloadConfig, Placement, Report};
+use burn_offload_models::Zoo;
 
-use crate::models::Zoo;
 use crate::support::{assert_same_steps, zoo};
 use crate::{CPU, Offloaded, SMALL, offload, twins};
 

@@ -6,9 +6,9 @@ use burn::module::{ModuleMapper, Param, Quantizer};
 use burn::prelude::*;
 use burn::tensor::quantization::{Calibration, QuantLevel, QuantScheme, QuantValue};
 use burn::tensor::{Distribution, bf16};
+use burn_offload_models::Zoo;
 use burn_store::{ModuleSnapshot, SafetensorsStore};
 
-use super::models::Zoo;
 use super::{Checkpoint, StorageFormat};
 
 /// A model's weights as a safetensors file in memory.

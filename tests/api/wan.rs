@@ -4,9 +4,9 @@ use burn::prelude::*;
 use burn::tensor::Tolerance;
 use burn_flex::Flex;
 use burn_offload::Checkpoint;
+use burn_offload_models::wan::{Positions, Wan, WanConfig};
 use burn_store::{ModuleStore, SafetensorsStore};
 
-use crate::models::wan::{Positions, Wan, WanConfig};
 use crate::support::{Weights, is_same};
 use crate::{CPU, Offloaded, offload};
 

@@ -19,7 +19,10 @@ const REQUESTS: usize = 16;
 
 fn within_the_time_limit(test: impl FnOnce() + Send + 'static) {
     let (done, ended) = mpsc::channel();
-    thread::spawn(move || done.send(test()));
+    thread::spawn(move || {
+        test();
+        done.send(())
+    });
     ended.recv_timeout(Duration::from_secs(300)).expect("it has hung or panicked");
 }
 

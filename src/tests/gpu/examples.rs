@@ -5,13 +5,13 @@ use burn::prelude::*;
 use burn::tensor::{Element, bf16};
 use burn_cubecl::CubeBackend;
 use burn_flex::{Flex, FlexDevice};
+use burn_offload_models::flux::{self, FluxConfig, Prompt};
+use burn_offload_models::wan::{self, WanConfig};
+use burn_offload_models::{KvCache, LlamaConfig};
 use cubecl::cuda::{CudaDevice, CudaRuntime};
 
 use super::{DEVICE, MIB};
 use crate::tests::budget;
-use crate::tests::models::flux::{self, FluxConfig, Prompt};
-use crate::tests::models::wan::{self, WanConfig};
-use crate::tests::models::{KvCache, LlamaConfig};
 use crate::tests::support::{Weights, round_to_bf16};
 use crate::{Kernels, Offload, OffloadBackend};
 
@@ -63,7 +63,7 @@ impl Example for WanConfig {
 }
 
 impl Example for LlamaConfig {
-    type Model<B: Backend> = crate::tests::models::Llama<B>;
+    type Model<B: Backend> = burn_offload_models::Llama<B>;
 
     fn init<B: Backend>(&self, device: &B::Device) -> Self::Model<B> {
         LlamaConfig::init(self, device)

@@ -4,11 +4,11 @@ use burn::module::Quantizer;
 use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn::tensor::quantization::{Calibration, QuantScheme, QuantValue};
+use burn_offload_models::{Stack, StackConfig, Zoo};
 use cubecl::cuda::CudaDevice;
 
 use super::{DEVICE, MIB, assert_agrees, is_fused};
 use crate::tests::budget;
-use crate::tests::models::{Stack, StackConfig, Zoo};
 use crate::tests::support::{Weights, formats, scheme, zoo};
 use crate::{ModelOptions, Offload, StorageFormat};
 

@@ -7,13 +7,13 @@ use std::thread;
 
 use burn::prelude::*;
 use burn::tensor::Distribution;
+use burn_offload_models::{Stack, StackConfig};
 use cubecl::cuda::CudaDevice;
 use sysinfo::{ProcessesToUpdate, System};
 
 use super::spy::{self, Fences};
 use super::{DEVICE, MIB, rig};
 use crate::tests::abuse::stumble;
-use crate::tests::models::{Stack, StackConfig};
 use crate::tests::rig::Rig;
 use crate::tests::soak::soak;
 use crate::tests::{budget, wave};

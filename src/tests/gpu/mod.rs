@@ -4,9 +4,9 @@ use std::any::TypeId;
 
 use burn::prelude::*;
 use burn_cubecl::CubeBackend;
+use burn_offload_models::Zoo;
 use cubecl::cuda::{CudaDevice, CudaRuntime};
 
-use super::models::Zoo;
 use super::rig::{Rig, Tolerance};
 use super::support::{Weights, zoo};
 

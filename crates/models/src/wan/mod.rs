@@ -12,9 +12,9 @@ use burn::tensor::activation::silu;
 
 pub use config::WanConfig;
 
-use super::attention::Rotary;
-use super::layers::{Embedder, gelu, linear, modulate, sinusoids};
-use super::product::{product, project};
+use crate::attention::Rotary;
+use crate::layers::{Embedder, gelu, linear, modulate, sinusoids};
+use crate::product::{product, project};
 use block::{Block, modulation, modulation_table};
 
 #[derive(Module, Debug)]

@@ -9,12 +9,12 @@ const ROTARY_BASE: f64 = 10_000.0;
 
 /// The usual scale, but named: Burn then skips minutes of tuning on the plain backend, for flash
 /// kernels that compute in f16 whatever they are given.
-pub(super) fn options(head_size: usize) -> AttentionModuleOptions {
+pub(crate) fn options(head_size: usize) -> AttentionModuleOptions {
     AttentionModuleOptions { scale: Some((head_size as f64).sqrt().recip()), ..Default::default() }
 }
 
 /// Takes queries, keys and values as `[tokens, heads, head]`, and gives `[tokens, heads × head]`.
-pub(super) fn attend<B: Backend>(operands: [Tensor<B, 3>; 3]) -> Tensor<B, 2> {
+pub(crate) fn attend<B: Backend>(operands: [Tensor<B, 3>; 3]) -> Tensor<B, 2> {
     let [tokens, heads, head] = operands[0].dims();
     let [queries, keys, values] = operands.map(|it| it.unsqueeze::<4>().swap_dims(1, 2));
     let mixed = attention(queries, keys, values, None, None, options(head));
@@ -33,7 +33,7 @@ pub struct Rotary<B: Backend> {
 
 impl<B: Backend> Rotary<B> {
     /// Each token has a frame, a row and a column, which turn `parts` of a head's values each.
-    pub(super) fn over(
+    pub(crate) fn over(
         places: impl Iterator<Item = [usize; 3]>,
         parts: [usize; 3],
         device: &B::Device,
@@ -60,7 +60,7 @@ impl<B: Backend> Rotary<B> {
     }
 
     /// Takes and gives `[tokens, heads, head]`.
-    pub(super) fn rotate(&self, x: Tensor<B, 3>) -> Tensor<B, 3> {
+    pub(crate) fn rotate(&self, x: Tensor<B, 3>) -> Tensor<B, 3> {
         let (dtype, partners) = (x.dtype(), x.clone().select(2, self.partners.clone()));
         let turned = partners.cast(DType::F32) * self.sines.clone();
         (x.cast(DType::F32) * self.cosines.clone() + turned).cast(dtype)

@@ -14,8 +14,8 @@ pub use attention::Positions;
 pub use config::FluxConfig;
 pub use sampler::{Schedule, unpack_latents};
 
-use super::layers::{Embedder, linear, modulate, sinusoids};
-use super::product::project;
+use crate::layers::{Embedder, linear, modulate, sinusoids};
+use crate::product::project;
 use blocks::{DoubleBlock, Modulation, SingleBlock};
 
 const EPSILON: f64 = 1e-6;

@@ -3,10 +3,10 @@
 use burn::nn::{Linear, RmsNorm, RmsNormConfig};
 use burn::prelude::*;
 
-use super::super::attention::{Rotary, attend};
-use super::super::layers::linear;
-use super::super::product::project;
 use super::{EPSILON, FluxConfig};
+use crate::attention::{Rotary, attend};
+use crate::layers::linear;
+use crate::product::project;
 
 /// Where each token of the text and the image stands.
 #[derive(Clone, Debug)]

@@ -5,7 +5,7 @@ use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::activation::gelu;
 
-use super::{Stack, StackConfig};
+use crate::{Stack, StackConfig};
 
 #[derive(Module, Debug)]
 pub struct Adapter<B: Backend> {

@@ -3,8 +3,8 @@
 use burn::prelude::*;
 use burn::tensor::module::attention;
 
-use super::LlamaConfig;
-use super::attention::options;
+use crate::LlamaConfig;
+use crate::attention::options;
 
 /// The cache grows by doubling and its unused end is masked. A GPU backend tunes its kernels
 /// anew for each shape, so shapes must seldom change.
@@ -39,7 +39,7 @@ impl<B: Backend> KvCache<B> {
         }
     }
 
-    pub(super) fn advance(&mut self, tokens: usize) -> Span<B> {
+    pub(crate) fn advance(&mut self, tokens: usize) -> Span<B> {
         let start = self.length;
         self.length += tokens;
         if self.length > self.capacity() {
@@ -58,7 +58,7 @@ impl<B: Backend> KvCache<B> {
     }
 
     /// Takes queries, keys and values as `[tokens, heads × head_size]`.
-    pub(super) fn attend(
+    pub(crate) fn attend(
         &mut self,
         layer: usize,
         span: &Span<B>,

@@ -7,7 +7,7 @@
 use burn::nn::Linear;
 use burn::prelude::*;
 
-pub(super) fn product<B: Backend>(lhs: Tensor<B, 2>, rhs: Tensor<B, 2>) -> Tensor<B, 2> {
+pub(crate) fn product<B: Backend>(lhs: Tensor<B, 2>, rhs: Tensor<B, 2>) -> Tensor<B, 2> {
     let product = lhs.matmul(rhs);
     // This `expand` moves nothing, and cannot be fused.
     match product.dims() {
@@ -16,7 +16,7 @@ pub(super) fn product<B: Backend>(lhs: Tensor<B, 2>, rhs: Tensor<B, 2>) -> Tenso
     }
 }
 
-pub(super) fn project<B: Backend>(linear: &Linear<B>, x: Tensor<B, 2>) -> Tensor<B, 2> {
+pub(crate) fn project<B: Backend>(linear: &Linear<B>, x: Tensor<B, 2>) -> Tensor<B, 2> {
     if x.dims()[0] > 1 {
         return linear.forward(x);
     }

@@ -46,7 +46,6 @@ impl Files {
     }
 
     /// A file that many models do not have.
-    #[allow(dead_code, reason = "not every example has such files")]
     pub fn optional(&self, name: &str) -> Result<Option<PathBuf>> {
         match (self.local(name), self) {
             (None, Self::Hub(repository)) => repository.download_if_any(name),

@@ -6,8 +6,8 @@ use burn::nn::{
 use burn::prelude::*;
 use burn::tensor::activation::silu;
 
-use super::product::{product, project};
-use super::{KvCache, LlamaConfig};
+use crate::product::{product, project};
+use crate::{KvCache, LlamaConfig};
 
 #[derive(Module, Debug)]
 pub struct Llama<B: Backend> {

@@ -3,8 +3,8 @@
 use burn::prelude::*;
 use serde::Deserialize;
 
-use super::super::layers::wide;
 use super::{Flux, Prompt};
+use crate::layers::wide;
 
 /// The fields of a `FlowMatchEulerDiscreteScheduler`'s config that FLUX uses. The default is
 /// FLUX.1-dev's.

@@ -5,19 +5,19 @@ use burn::prelude::*;
 use burn::tensor::activation::silu;
 use burn::tensor::{DType, TensorPrimitive};
 
-use super::product::project;
+use crate::product::project;
 
 /// PyTorch stores `[out, in]`, so with this layout nothing is transposed at load.
-pub(super) fn linear<B: Backend>(from: usize, to: usize, device: &B::Device) -> Linear<B> {
+pub(crate) fn linear<B: Backend>(from: usize, to: usize, device: &B::Device) -> Linear<B> {
     LinearConfig::new(from, to).with_layout(LinearLayout::Col).init(device)
 }
 
-pub(super) fn wide<B: Backend, const D: usize>(x: Tensor<B, D>) -> Tensor<B, D> {
+pub(crate) fn wide<B: Backend, const D: usize>(x: Tensor<B, D>) -> Tensor<B, D> {
     x.cast(DType::F32)
 }
 
 /// The tanh approximation, written with one exponential and rounded once, as PyTorch rounds it.
-pub(super) fn gelu<B: Backend>(x: Tensor<B, 2>) -> Tensor<B, 2> {
+pub(crate) fn gelu<B: Backend>(x: Tensor<B, 2>) -> Tensor<B, 2> {
     const SLOPE: f32 = -1.595_769_2;
     let (dtype, x) = (x.dtype(), wide(x));
     let exponent = (x.clone().square() * (SLOPE * 0.044_715) + SLOPE) * x.clone();
@@ -25,7 +25,7 @@ pub(super) fn gelu<B: Backend>(x: Tensor<B, 2>) -> Tensor<B, 2> {
 }
 
 /// A layer norm whose bias and gain come from the timestep, each as `[1, width]`.
-pub(super) fn modulate<B: Backend>(
+pub(crate) fn modulate<B: Backend>(
     x: Tensor<B, 2>,
     shift: Tensor<B, 2>,
     scale: Tensor<B, 2>,
@@ -42,7 +42,7 @@ pub(super) fn modulate<B: Backend>(
 }
 
 /// Cosines and then sines of `value`, at falling frequencies, as `[1, count]`.
-pub(super) fn sinusoids(value: f64, count: usize) -> TensorData {
+pub(crate) fn sinusoids(value: f64, count: usize) -> TensorData {
     let half = count / 2;
     let angles = (0..half).map(|it| value * 1e-4f64.powf(it as f64 / half as f64));
     let waves = angles.clone().map(f64::cos).chain(angles.map(f64::sin));
@@ -51,7 +51,7 @@ pub(super) fn sinusoids(value: f64, count: usize) -> TensorData {
 
 /// Brings a condition to the model's width.
 #[derive(Module, Debug)]
-pub(super) struct Embedder<B: Backend> {
+pub(crate) struct Embedder<B: Backend> {
     linear_1: Linear<B>,
     linear_2: Linear<B>,
 }
@@ -75,7 +75,7 @@ impl<B: Backend> Embedder<B> {
 }
 
 #[derive(Module, Debug)]
-pub(super) struct FeedForward<B: Backend> {
+pub(crate) struct FeedForward<B: Backend> {
     /// The middle one only holds the place of diffusers' dropout.
     net: (Widening<B>, Gelu, Linear<B>),
 }

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use burn_offload::Checkpoint;
+use burn_offload_core::storage::Checkpoint;
 use serde::de::IgnoredAny;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};

@@ -3,10 +3,10 @@
 use burn::nn::Linear;
 use burn::prelude::*;
 
-use super::super::layers::{FeedForward, gelu, linear, modulate};
-use super::super::product::project;
 use super::attention::{JointAttention, SingleAttention};
 use super::{EPSILON, FluxConfig, Positions};
+use crate::layers::{FeedForward, gelu, linear, modulate};
+use crate::product::project;
 
 const MLP_RATIO: usize = 4;
 

@@ -4,10 +4,10 @@ use burn::module::{Initializer, Param};
 use burn::nn::{LayerNorm, LayerNormConfig, Linear, RmsNorm, RmsNormConfig};
 use burn::prelude::*;
 
-use super::super::attention::{Rotary, attend};
-use super::super::layers::{FeedForward, linear, modulate, wide};
-use super::super::product::project;
 use super::WanConfig;
+use crate::attention::{Rotary, attend};
+use crate::layers::{FeedForward, linear, modulate, wide};
+use crate::product::project;
 
 /// Rows that are added to the timestep's to give shifts, scales and gates, as `[1, rows, width]`.
 pub(super) fn modulation_table<B: Backend>(
