@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# Checks that this crate turns on nothing that its user has opted out of.
+# Checks that this crate turns on nothing that its user has opted out of, and that its core has
+# no Burn and no CubeCL.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 # The packages and features that a dependent gets with these features of ours.
 tree() {
-    cargo tree --locked --no-default-features --features "$1" --edges normal --prefix none \
+    cargo tree --locked -p burn-offload --no-default-features --features "$1" --edges normal --prefix none \
         --format '{lib} [{f}]'
 }
 
@@ -31,3 +32,9 @@ forbid wgpu "$AUTOTUNE|$CUDA|$FUSION"
 forbid cuda "$AUTOTUNE|$FUSION"
 forbid cuda,fusion "$AUTOTUNE"
 forbid cuda,autotune "$FUSION"
+
+core=$(cargo tree --locked -p burn-offload-core --all-features --target all --prefix none --format '{p}')
+if grep -v '^burn-offload-core ' <<<"$core" | grep -E '^(burn|cube)'; then
+    echo "the core must not depend on the above"
+    exit 1
+fi

@@ -8,9 +8,16 @@ trap 'rm -rf "$work"' EXIT
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$checkout/target/package-check}
 
 git clone --quiet "$checkout" "$work/clone"
-cargo package --locked --no-verify --manifest-path "$work/clone/Cargo.toml" --target-dir "$work"
-mkdir "$work/archive"
-tar -xf "$work"/package/burn-offload-*.crate -C "$work/archive" --strip-components 1
+cargo package --locked --workspace --no-verify --manifest-path "$work/clone/Cargo.toml" --target-dir "$work"
+mkdir "$work/archive" "$work/.cargo"
+tar -xf "$work"/package/burn-offload-[0-9]*.crate -C "$work/archive" --strip-components 1
+# The other archives stand in for their published versions.
+echo '[patch.crates-io]' >"$work/.cargo/config.toml"
+for part in core models support; do
+    mkdir "$work/$part"
+    tar -xf "$work"/package/burn-offload-$part-*.crate -C "$work/$part" --strip-components 1
+    echo "burn-offload-$part = { path = \"$work/$part\" }" >>"$work/.cargo/config.toml"
+done
 
 readme_block() {
     sed -n "/^\`\`\`$1\$/,/^\`\`\`\$/p" "$work/archive/README.md" | grep -v '^```'
@@ -29,5 +36,6 @@ check() {
 }
 
 check from-archive "path = \"$work/archive\"" --path "$work/archive"
+rm "$work/.cargo/config.toml"
 check from-git "git = \"file://$work/clone\"" --git "file://$work/clone" burn-offload
 echo "Both ways work."

@@ -44,7 +44,8 @@ def describe(page):
 command = ["cargo", "metadata", "--no-deps", "--format-version", "1"]
 metadata = json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
 pages = sorted(Path(metadata["target_directory"], "doc/burn_offload").glob("*.*.html"))
-lines = [f"feature {name}" for name in sorted(metadata["packages"][0]["features"])]
+(package,) = (it for it in metadata["packages"] if it["name"] == "burn-offload")
+lines = [f"feature {name}" for name in sorted(package["features"])]
 for path in pages:
     lines += ["", *describe(path.read_text(encoding="utf-8"))]
 

@@ -37,11 +37,11 @@ fn the_report_counts_what_the_device_saw() {
     run(&model, 10);
     offload.release();
 
-    let (report, ledger) = (offload.report(), device.ledger.lock());
-    assert_eq!(report.streamed_bytes, ledger.copied_bytes);
-    assert_eq!(report.transfers * 8 * KIB, ledger.copied_bytes);
-    assert_eq!(report.pinned_bytes, ledger.pinned_bytes);
-    assert_eq!(report.peak_weight_bytes, report.kept_bytes + ledger.peak);
+    let (report, usage) = (offload.report(), device.usage.lock());
+    assert_eq!(report.streamed_bytes, usage.copied_bytes);
+    assert_eq!(report.transfers * 8 * KIB, usage.copied_bytes);
+    assert_eq!(report.pinned_bytes, usage.pinned_bytes);
+    assert_eq!(report.peak_weight_bytes, report.kept_bytes + usage.peak);
     assert_eq!((report.host_bytes, report.kept_bytes), (160 * KIB, 10 * 4 * WIDTH as u64));
     assert!(report.prefetch_hits > 10 * report.prefetch_misses, "{report}");
     assert!(report.predicted_step_seconds.is_some() && report.measured_step_seconds.is_some());
@@ -52,8 +52,8 @@ fn a_model_that_fits_is_neither_pinned_nor_moved_again() {
     let (offload, device) = simulated(&budget(200 * KIB), Behaviour::default());
     let model = stack(&offload, 10);
     run(&model, 5);
-    let ledger = device.ledger.lock();
-    assert_eq!((ledger.copied_bytes, ledger.pinned_bytes), (160 * KIB, 0));
+    let usage = device.usage.lock();
+    assert_eq!((usage.copied_bytes, usage.pinned_bytes), (160 * KIB, 0));
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn lowering_the_budget_and_releasing_give_memory_back() {
     let (offload, device) = simulated(&budget(200_000), Behaviour::default());
     let (reference, weights) = zoo::<Flex>(&Default::default());
     let model = offload.load(Zoo::new(&Default::default()), &mut weights.store()).unwrap();
-    let allocated = || device.ledger.lock().allocated;
+    let allocated = || device.usage.lock().allocated;
     assert_same_steps(&model, &reference, 2);
     let everything = allocated();
 
@@ -135,7 +135,7 @@ fn a_second_model_fits_after_the_first_is_dropped() {
     let first = stack(&offload, 10);
     run(&first, 2);
     drop(first);
-    assert_eq!(device.ledger.lock().allocated, 0);
+    assert_eq!(device.usage.lock().allocated, 0);
     assert_eq!(offload.report().weight_bytes, 0);
 
     let second = stack(&offload, 10);
@@ -162,12 +162,9 @@ fn an_automatic_budget_survives_a_growing_cache_and_a_large_decoder() {
     let (looping, decoder) = (stack(&offload, 40), stack(&offload, 2));
     let occupy = |bytes| {
         let kept_bytes = offload.report().kept_bytes;
-        let mut ledger = device.ledger.lock();
-        ledger.foreign = kept_bytes + bytes;
-        assert!(
-            ledger.foreign + ledger.allocated <= CARD,
-            "{bytes} bytes of activations do not fit"
-        );
+        let mut usage = device.usage.lock();
+        usage.foreign = kept_bytes + bytes;
+        assert!(usage.foreign + usage.allocated <= CARD, "{bytes} bytes of activations do not fit");
     };
     // Like a backend's pool, the device keeps what activations have once needed.
     let mut pool = ACTIVATIONS;
@@ -179,7 +176,7 @@ fn an_automatic_budget_survives_a_growing_cache_and_a_large_decoder() {
             thread::sleep(Duration::from_millis(10));
             drop(looping.forward(ones(1)));
         }
-        let held = device.ledger.lock().allocated;
+        let held = device.usage.lock().allocated;
         assert!(held > (CARD - pool) / 2, "run {run} leaves the card unused: {held}");
 
         let normed = decoder.blocks[0].up.forward(ones(10));

@@ -67,8 +67,8 @@ fn a_worker_that_panics_fails_every_op_with_its_message_and_leaks_nothing() {
                 offload.release();
             }
             drop((model, offload));
-            let ledger = device.ledger.lock();
-            assert_eq!((ledger.allocated, ledger.pinned_bytes), (0, 0), "{duty:?}");
+            let usage = device.usage.lock();
+            assert_eq!((usage.allocated, usage.pinned_bytes), (0, 0), "{duty:?}");
         }
     }
 }
@@ -76,7 +76,7 @@ fn a_worker_that_panics_fails_every_op_with_its_message_and_leaks_nothing() {
 #[test]
 fn a_device_with_less_than_the_budget_lowers_it() {
     let (offload, device, model, reference) = loaded(200_000, Behaviour::default());
-    device.ledger.lock().foreign = Behaviour::default().total_memory - 45_000;
+    device.usage.lock().foreign = Behaviour::default().total_memory - 45_000;
     assert_same_steps(&model, &reference, 4);
     let report = offload.report();
     assert!(report.budget_bytes - report.kept_bytes <= 45_000, "{report}");
@@ -86,11 +86,11 @@ fn a_device_with_less_than_the_budget_lowers_it() {
 #[test]
 fn a_full_device_fails_the_op_and_the_model_runs_once_there_is_room() {
     let (_offload, device, model, reference) = loaded(50_000, Behaviour::default());
-    device.ledger.lock().foreign = Behaviour::default().total_memory;
+    device.usage.lock().foreign = Behaviour::default().total_memory;
     let message = panic_of(|| model.forward(0));
     assert!(message.contains("`positions`") && message.contains("out of memory"), "{message}");
 
-    device.ledger.lock().foreign = 0;
+    device.usage.lock().foreign = 0;
     assert_same_steps(&model, &reference, 3);
     assert_eq!(device.races(), [""; 0]);
 }
@@ -98,7 +98,7 @@ fn a_full_device_fails_the_op_and_the_model_runs_once_there_is_room() {
 #[test]
 fn a_restore_that_does_not_fit_hands_the_model_back() {
     let (offload, device, model, reference) = loaded(50_000, Behaviour::default());
-    device.ledger.lock().foreign = Behaviour::default().total_memory - 50_000;
+    device.usage.lock().foreign = Behaviour::default().total_memory - 50_000;
     let refused = offload.restore(model).unwrap_err();
     assert!(matches!(refused.error(), Error::DeviceFull { .. }), "{refused}");
     assert_same_steps(&refused.into_model(), &reference, 2);
@@ -112,7 +112,7 @@ fn a_panic_inside_an_op_leaves_no_lease_behind() {
     panic_of(|| Offloaded::with_inner([weight], Aliasing::Never, |_| panic!("{kernel} failed")));
 
     offload.release();
-    assert_eq!(device.ledger.lock().allocated, 0);
+    assert_eq!(device.usage.lock().allocated, 0);
     assert_same_steps(&model, &reference, 2);
 }
 
@@ -125,8 +125,8 @@ fn dropping_everything_with_copies_in_flight_frees_it_all() {
     drop(model);
 
     assert_eq!(device.races(), [""; 0]);
-    let ledger = device.ledger.lock();
-    assert_eq!((ledger.allocated, ledger.pinned_bytes), (0, 0));
+    let usage = device.usage.lock();
+    assert_eq!((usage.allocated, usage.pinned_bytes), (0, 0));
 }
 
 /// Failures are kept for each device, so this runs where no other test can meet one.

@@ -178,11 +178,11 @@ impl Case {
         prop_assert_eq!(device.races().first().copied(), None, "a race");
         prop_assert!(report.peak_weight_bytes <= bytes, "{}", report);
         prop_assert!(report.peak_host_bytes <= self.host_budget, "{}", report);
-        let ledger = device.ledger.lock();
-        let expansions = report.peak_weight_bytes.checked_sub(ledger.peak + report.kept_bytes);
+        let usage = device.usage.lock();
+        let expansions = report.peak_weight_bytes.checked_sub(usage.peak + report.kept_bytes);
         prop_assert!(expansions.is_some_and(|it| it <= report.scratch_bytes), "{}", report);
         prop_assert_eq!(report.scratch_bytes == 0, matches!(storage, NATIVE));
-        prop_assert_eq!((ledger.allocated, ledger.pinned_bytes), (0, 0));
+        prop_assert_eq!((usage.allocated, usage.pinned_bytes), (0, 0));
         Ok(())
     }
 }

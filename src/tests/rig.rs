@@ -45,8 +45,8 @@ pub(super) fn on_the_simulated_device(check: impl Fn(&Rig<Flex>)) {
     check(&Rig { open, tolerance: Tolerance::NONE });
     for device in devices.take() {
         assert_eq!(device.races(), [""; 0]);
-        let ledger = device.ledger.lock();
-        assert_eq!((ledger.allocated, ledger.pinned_bytes), (0, 0));
+        let usage = device.usage.lock();
+        assert_eq!((usage.allocated, usage.pinned_bytes), (0, 0));
     }
 }
 

@@ -64,7 +64,7 @@ impl Default for Behaviour {
 }
 
 #[derive(Default)]
-pub(crate) struct Ledger {
+pub(crate) struct Usage {
     pub allocated: u64,
     pub peak: u64,
     /// Taken by activations or other processes.
@@ -94,19 +94,19 @@ struct Memory {
 #[derive(Clone)]
 pub(crate) struct Simulated {
     behaviour: Arc<Mutex<Behaviour>>,
-    pub ledger: Arc<Mutex<Ledger>>,
+    pub usage: Arc<Mutex<Usage>>,
 }
 
 impl Simulated {
     pub fn new(behaviour: Behaviour) -> Self {
-        Self { behaviour: Arc::new(Mutex::new(behaviour)), ledger: Arc::default() }
+        Self { behaviour: Arc::new(Mutex::new(behaviour)), usage: Arc::default() }
     }
 
     /// Runs every kernel that is still queued, and says what has gone wrong so far.
     pub fn races(&self) -> Vec<&'static str> {
-        let queues = std::mem::take(&mut self.ledger.lock().queued_reads);
+        let queues = std::mem::take(&mut self.usage.lock().queued_reads);
         queues.into_values().for_each(|reads| self.run(reads));
-        self.ledger.lock().races.clone()
+        self.usage.lock().races.clone()
     }
 
     fn run(&self, reads: Vec<Read>) {
@@ -117,7 +117,7 @@ impl Simulated {
                     (memory.lock().bytes[place] != bytes).then_some("changed under a queued kernel")
                 }
             };
-            self.ledger.lock().races.extend(race);
+            self.usage.lock().races.extend(race);
         }
     }
 
@@ -146,20 +146,20 @@ impl Device<TensorPrimitive<Flex>> for Simulated {
 
     fn memory(&self) -> Option<DeviceMemory> {
         let total = self.behaviour.lock().total_memory;
-        let ledger = self.ledger.lock();
-        Some(DeviceMemory { free: total.saturating_sub(ledger.allocated + ledger.foreign), total })
+        let usage = self.usage.lock();
+        Some(DeviceMemory { free: total.saturating_sub(usage.allocated + usage.foreign), total })
     }
 
     fn pin(&self, pages: &Pages) {
         self.perform(Duty::Pinning);
         pages.pin_with(|bytes| {
             let failing = self.behaviour.lock().failing_pins.clone();
-            let (mut ledger, bytes) = (self.ledger.lock(), bytes.len() as u64);
-            ledger.pins += 1;
-            if failing.contains(&(ledger.pins - 1)) {
+            let (mut usage, bytes) = (self.usage.lock(), bytes.len() as u64);
+            usage.pins += 1;
+            if failing.contains(&(usage.pins - 1)) {
                 return Pinning::Refused;
             }
-            ledger.pinned_bytes += bytes;
+            usage.pinned_bytes += bytes;
             Pinning::Pinned { _guard: Box::new(Pinned { device: self.clone(), bytes }) }
         });
     }
@@ -168,16 +168,16 @@ impl Device<TensorPrimitive<Flex>> for Simulated {
         if self.memory().is_some_and(|memory| memory.free < bytes) {
             return Err(Fault("the device is out of memory".to_owned()));
         }
-        let mut ledger = self.ledger.lock();
-        ledger.allocated += bytes;
-        ledger.peak = ledger.peak.max(ledger.allocated);
+        let mut usage = self.usage.lock();
+        usage.allocated += bytes;
+        usage.peak = usage.peak.max(usage.allocated);
         let memory = Memory { bytes: vec![POISON; bytes as usize], tensors: Vec::new() };
         Ok(Arc::new(SimulatedBlock { device: self.clone(), memory: Arc::new(Mutex::new(memory)) }))
     }
 
     fn reclaim(&self) {
-        let mut ledger = self.ledger.lock();
-        ledger.allocated -= std::mem::take(&mut ledger.dropped);
+        let mut usage = self.usage.lock();
+        usage.allocated -= std::mem::take(&mut usage.dropped);
     }
 
     /// Flex has no pool.
@@ -190,7 +190,7 @@ impl Device<TensorPrimitive<Flex>> for Simulated {
         if !self.behaviour.lock().has_release_fence {
             return Ok(signalled(launched));
         }
-        let reads = self.ledger.lock().queued_reads.remove(&stream.0).unwrap_or_default();
+        let reads = self.usage.lock().queued_reads.remove(&stream.0).unwrap_or_default();
         let (device, delay) = (self.clone(), self.delay(|it| it.kernel_delay));
         Ok(Box::new(move || {
             thread::sleep(delay);
@@ -208,7 +208,7 @@ struct Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        self.device.ledger.lock().pinned_bytes -= self.bytes;
+        self.device.usage.lock().pinned_bytes -= self.bytes;
     }
 }
 
@@ -220,7 +220,7 @@ struct SimulatedBlock {
 impl Drop for SimulatedBlock {
     fn drop(&mut self) {
         let bytes = self.memory.lock().bytes.len() as u64;
-        self.device.ledger.lock().dropped += bytes;
+        self.device.usage.lock().dropped += bytes;
     }
 }
 
@@ -228,19 +228,19 @@ impl Block<TensorPrimitive<Flex>> for SimulatedBlock {
     fn write(self: Arc<Self>, chunk: Chunk) -> Result<Signal, Fault> {
         self.device.perform(Duty::StartingCopies);
         let behaviour = self.device.behaviour.lock().clone();
-        let (mut memory, mut ledger) = (self.memory.lock(), self.device.ledger.lock());
-        ledger.copies += 1;
-        if behaviour.failing_copy == Some(ledger.copies - 1) {
+        let (mut memory, mut usage) = (self.memory.lock(), self.device.usage.lock());
+        usage.copies += 1;
+        if behaviour.failing_copy == Some(usage.copies - 1) {
             return Err(Fault("the link is down".to_owned()));
         }
         memory.tensors.retain(|(_, tensor)| !tensor.is_unique());
         let place = chunk.offset as usize..chunk.offset as usize + chunk.bytes.len();
         if memory.tensors.iter().any(|(it, _)| it.start < place.end && place.start < it.end) {
-            ledger.races.push("overwritten under a live tensor");
+            usage.races.push("overwritten under a live tensor");
         }
-        ledger.copied_bytes += place.len() as u64;
+        usage.copied_bytes += place.len() as u64;
         memory.bytes[place.clone()].fill(POISON);
-        drop((memory, ledger));
+        drop((memory, usage));
 
         let delay = self.device.delay(|it| it.copy_delay);
         let land = move || {
@@ -268,7 +268,7 @@ impl Block<TensorPrimitive<Flex>> for SimulatedBlock {
 
         let read = Read { memory: Arc::downgrade(&self.memory), place, bytes };
         let stream = StreamId::current().value;
-        self.device.ledger.lock().queued_reads.entry(stream).or_default().push(read);
+        self.device.usage.lock().queued_reads.entry(stream).or_default().push(read);
         arrange::<Flex>(tensor, axes)
     }
 }

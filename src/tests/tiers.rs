@@ -49,7 +49,7 @@ fn with_room_on_the_host_only_streamed_weights_are_pinned_and_the_file_is_left_a
         (settled.host_bytes, settled.disk_bytes),
         (settled.pinned_bytes, settled.resident_bytes)
     );
-    assert!(device.ledger.lock().pinned_bytes >= settled.pinned_bytes);
+    assert!(device.usage.lock().pinned_bytes >= settled.pinned_bytes);
 
     offload.set_weight_budget(MemorySize::bytes(200_000)).unwrap();
     assert_same_steps(model, reference, 2);
@@ -66,7 +66,7 @@ fn a_small_host_budget_is_filled_and_the_rest_is_read_on_every_step() {
     assert_same_steps(model, reference, 10);
     let after = offload.report();
     assert!(after.host_bytes > 20_000 && after.peak_host_bytes <= 40_000, "{after}");
-    assert!(device.ledger.lock().pinned_bytes <= 40_000);
+    assert!(device.usage.lock().pinned_bytes <= 40_000);
     assert!(after.read_bytes - before.read_bytes > 10 * 10_000, "{after}");
     assert_eq!(device.races(), [""; 0]);
 }

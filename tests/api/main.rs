@@ -17,6 +17,7 @@ mod loading;
 mod numbered;
 mod products;
 mod quantized;
+mod released;
 mod schemes;
 mod shards;
 mod sizes;

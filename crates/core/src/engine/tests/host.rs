@@ -37,7 +37,7 @@ pub fn repeated(step: &[Command], times: usize) -> Vec<Command> {
 enum Phase {
     Free,
     /// Announced, and waiting for another thread to come by.
-    HoldingBack,
+    WaitingForStream,
     /// Refused until some lease ends. No other thread may ask meanwhile.
     Waiting,
     Holding(Grant),
@@ -111,7 +111,9 @@ impl Host {
         while threads.iter().any(|thread| !thread.program.is_empty()) {
             let someone_waits = threads.iter().any(|it| matches!(it.phase, Phase::Waiting));
             let can_run = |thread: &&mut Thread| match thread.phase {
-                Phase::Free | Phase::HoldingBack => !someone_waits && !thread.program.is_empty(),
+                Phase::Free | Phase::WaitingForStream => {
+                    !someone_waits && !thread.program.is_empty()
+                }
                 Phase::Waiting => false,
                 Phase::Holding(_) => true,
             };
@@ -156,7 +158,7 @@ impl Host {
                 if !matches!(phase, Phase::Waiting)
                     && self.engine.should_wait_for_other_stream(stream, &groups, self.now)
                 {
-                    (thread.phase, thread.wakes) = (Phase::HoldingBack, self.now + POLL);
+                    (thread.phase, thread.wakes) = (Phase::WaitingForStream, self.now + POLL);
                     return self.carry_out();
                 }
                 let grant = self.engine.grant(stream, &groups, self.now, true);
