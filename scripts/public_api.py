@@ -1,11 +1,11 @@
-"""Compares the public API with its snapshot. Run `cargo doc --no-deps` first.
+"""Compares the public API, as cargo-public-api lists it, with its snapshot.
 
 A line that goes or changes is a break. After an addition, pass --update.
 """
 
 import difflib
-import html
 import json
+import os
 import re
 import subprocess
 import sys
@@ -13,46 +13,56 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SNAPSHOT = ROOT / ".ci/public-api.txt"
-# A page's own declaration, and the headings of its methods and impls.
-DECLARATION = re.compile(r'<pre class="rust item-decl">(.*?)</pre>', re.S)
-HEADING = re.compile(r'<h[34] class="code-header">(.*?)</h[34]>', re.S)
-PART_OF_AN_IMPL = re.compile(r"type |impl(?!.*StructuralPartialEq)")
-# The other automatic traits come and go with the compiler.
-SEND_OR_SYNC = re.compile(r"impl(<.*?>)? !?(Send|Sync) for ")
+TOOLS = ROOT / "target/rust-tools"
+LISTER = TOOLS / "bin/cargo-public-api"
+# Only rustdoc gets this variable. Under it, cargo would build every dependency again.
+RUSTDOC = '#!/bin/sh\nRUSTC_BOOTSTRAP=1 exec rustdoc "$@"\n'
+# Users cannot name these modules, so a move between them is no change.
+OWN_MODULES = re.compile(r"\bburn_offload(_core)?(::[a-z_]+)*::(?=[A-Z])")
+SUBJECT = re.compile(r"^impl.* for (\w+)|^impl\S* (\w+)|\bpub (?:[a-z]+ )*(\w+)")
+# These come and go with the compiler.
+UNSTABLE_TRAITS = re.compile(r"core::marker::(Freeze|UnsafeUnpin|StructuralPartialEq) for")
 
 
-def text(markup):
-    markup = re.sub(r"<summary.*?</summary>", "", markup).replace('<div class="where">', " ")
-    return html.unescape(re.sub(r"<[^>]*>", "", markup.replace("</div>", "\n")))
+def output_of(*command: str | Path, **variables: str) -> str:
+    env = os.environ | variables
+    return subprocess.run(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def section(page, name):
-    found = re.search(f'<h2 id="{name}"(.*?)(<h2 id="[a-z-]*" class="section-header"|$)', page, re.S)
-    return [" ".join(text(it).split()) for it in HEADING.findall(found[1])] if found else []
+def items(package: str, target: Path) -> list[str]:
+    rustdoc = TOOLS / "rustdoc"
+    rustdoc.write_text(RUSTDOC)
+    rustdoc.chmod(0o755)
+    as_json = ["-Z", "unstable-options", "--output-format", "json"]
+    output_of("cargo", "rustdoc", "--locked", "--lib", "-p", package, "--", *as_json, RUSTDOC=str(rustdoc))
+    described = target / f"doc/{package.replace('-', '_')}.json"
+    lines = output_of(LISTER, "--omit", "blanket-impls", "--rustdoc-json", described).splitlines()
+    return [OWN_MODULES.sub("", line) for line in lines if not UNSTABLE_TRAITS.search(line)]
 
 
-def describe(page):
-    declaration = text(DECLARATION.search(page)[1]).splitlines()
-    yield from (line.rstrip() for line in declaration if line.strip())
-    yield from section(page, "implementations") + section(page, "implementors")
-    yield from section(page, "foreign-impls")
-    yield from (it for it in section(page, "trait-implementations") if PART_OF_AN_IMPL.match(it))
-    automatic = section(page, "synthetic-implementations")
-    yield from (it.split(" where")[0] for it in automatic if SEND_OR_SYNC.match(it))
+def subject(line: str) -> str:
+    """The type that a line is about."""
+    found = SUBJECT.search(line)
+    return next(filter(None, found.groups())) if found else ""
 
 
-command = ["cargo", "metadata", "--no-deps", "--format-version", "1"]
-metadata = json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
-pages = sorted(Path(metadata["target_directory"], "doc/burn_offload").glob("*.*.html"))
-(package,) = (it for it in metadata["packages"] if it["name"] == "burn-offload")
-lines = [f"feature {name}" for name in sorted(package["features"])]
-for path in pages:
-    lines += ["", *describe(path.read_text(encoding="utf-8"))]
+def main() -> None:
+    if not LISTER.exists():
+        output_of("cargo", "install", "--locked", "--debug", "--root", TOOLS, "cargo-public-api@0.52.0")
+    metadata = json.loads(output_of("cargo", "metadata", "--no-deps", "--format-version", "1"))
+    (package,) = (it for it in metadata["packages"] if it["name"] == "burn-offload")
+    own, core = (items(name, Path(metadata["target_directory"])) for name in ["burn-offload", "burn-offload-core"])
+    # rustdoc does not describe what a crate re-exports from another.
+    re_exported = {subject(line) for line in own if line.startswith("pub use ")}
+    lines = [f"feature {name}" for name in sorted(package["features"])]
+    lines += dict.fromkeys(own + [line for line in core if subject(line) in re_exported])
 
-if not pages:
-    sys.exit("there are no docs to read; run `cargo doc --no-deps`")
-if "--update" in sys.argv:
-    SNAPSHOT.write_text("\n".join(lines) + "\n", encoding="utf-8")
-expected = SNAPSHOT.read_text(encoding="utf-8").splitlines()
-if changes := list(difflib.unified_diff(expected, lines, "snapshot", "now", lineterm="")):
-    sys.exit("\n".join(changes) + "\n\n" + __doc__.splitlines()[-1])
+    if "--update" in sys.argv:
+        SNAPSHOT.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    expected = SNAPSHOT.read_text(encoding="utf-8").splitlines()
+    if changes := list(difflib.unified_diff(expected, lines, "snapshot", "now", lineterm="")):
+        sys.exit("\n".join(changes) + "\n\n" + __doc__.splitlines()[-1])
+
+
+if __name__ == "__main__":
+    main()
