@@ -224,3 +224,6 @@ impl<T: Tensor> Executor<T> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -213,3 +213,21 @@ impl Drop for Threads {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::device::signalled;
+
+    #[test]
+    fn after_a_failed_fence_every_wait_ends_with_its_cause() {
+        let workers = Workers::<()>::start().unwrap();
+        let wait = |fence| workers.wait(FenceId(fence), CopyId::default()).map_err(|it| it.0);
+        workers.watch(FenceId(1), signalled(Instant::now()));
+        assert_eq!(wait(1), Ok(()));
+        workers.watch(FenceId(2), Box::new(|| panic!("the device is lost")));
+        workers.watch(FenceId(3), signalled(Instant::now()));
+        assert_eq!(wait(3), Err("the device is lost".to_owned()));
+        assert_eq!(workers.take_events().len(), 3);
+    }
+}
