@@ -5,10 +5,9 @@ use std::path::Path;
 use anyhow::{Result, anyhow, ensure};
 use burn_offload::Checkpoint;
 use burn_offload_models::flux::{FluxConfig, Schedule};
+use burn_offload_support::read_json;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-
-use crate::shared::read_json;
 
 #[derive(Default)]
 pub struct Pipeline {

@@ -85,7 +85,7 @@ impl Task for Job {
         let model = self.load(&offload, device)?;
 
         let (mut latents, mut step_seconds) = (noise, Vec::new());
-        let bar = shared::progress_bar("Denoising")?;
+        let bar = burn_offload_support::progress_bar("Denoising")?;
         bar.set_length(args.steps.into());
         for levels in bar.wrap_iter(schedule.levels(args.steps.into(), image_tokens).into_iter()) {
             let start = Instant::now();

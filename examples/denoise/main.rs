@@ -77,7 +77,7 @@ fn side(text: &str) -> Result<usize, &'static str> {
 }
 
 fn main() -> ExitCode {
-    shared::exit_with(|| {
+    burn_offload_support::exit_with(|| {
         let args = Args::parse();
         let is_on_gpu = shared::picks_gpu(args.backend)?;
         shared::run(&Job::open(args, is_on_gpu)?, is_on_gpu)

@@ -41,7 +41,7 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    shared::exit_with(|| {
+    burn_offload_support::exit_with(|| {
         let args = Args::parse();
         shared::run(&args, shared::picks_gpu(args.compute.backend)?)
     })

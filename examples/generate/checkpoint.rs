@@ -1,10 +1,8 @@
 //! The weights of a Hugging Face checkpoint.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_offload::Checkpoint;
@@ -12,18 +10,7 @@ use burn_offload_models::{Llama, LlamaConfig};
 use burn_offload_support::Files;
 use burn_store::{ModuleSnapshot, ModuleStore, SafetensorsStore, TensorSnapshot};
 use regex::RegexSet;
-use serde::Deserialize;
 
-use crate::shared::read_json;
-
-const SINGLE_FILE: &str = "model.safetensors";
-/// What a hub is asked for, in this order.
-const MAIN_FILES: [&str; 4] = [
-    SINGLE_FILE,
-    "model.safetensors.index.json",
-    "model.fp16.safetensors",
-    "model.safetensors.index.fp16.json",
-];
 const TABLE: &str = "embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
 /// From the names in a checkpoint to the model's paths.
@@ -34,11 +21,8 @@ pub struct Weights(Checkpoint);
 
 impl Weights {
     pub fn fetch(files: &Files) -> Result<Self> {
-        let path = match files {
-            Files::Folder(folder) if !folder.join(SINGLE_FILE).exists() => folder.clone(),
-            _ => fetch_with_shards(files)?,
-        };
-        let (mut checkpoint, (from, to)) = (Checkpoint::open(path)?, RENAMINGS[0]);
+        let (mut checkpoint, (from, to)) =
+            (Checkpoint::open(files.checkpoint("model")?)?, RENAMINGS[0]);
         // A base model that was saved without its head has no prefix.
         if checkpoint.keys().any(|key| key.starts_with("model.")) {
             checkpoint = checkpoint.with_key_remapping(from, to)?;
@@ -124,24 +108,6 @@ impl Weights {
         }
         Ok(model)
     }
-}
-
-/// The one file, or the index. `Checkpoint` judges whether a shard that the hub lacks matters.
-fn fetch_with_shards(files: &Files) -> Result<PathBuf> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-
-    let (name, main) = files.first_of(&MAIN_FILES)?.with_context(|| files.lacks(SINGLE_FILE))?;
-    if name.ends_with(".json") {
-        for shard in BTreeSet::from_iter(read_json::<Index>(&main)?.weight_map.into_values()) {
-            let is_plain = Path::new(&shard).file_name().is_some_and(|last| last == &*shard);
-            ensure!(is_plain, "{name} names `{shard}`, which is outside its folder");
-            files.first_of(&[&shard])?;
-        }
-    }
-    Ok(main)
 }
 
 fn converted(tensor: &TensorSnapshot, dtype: DType) -> TensorSnapshot {

@@ -8,13 +8,13 @@ use burn::prelude::*;
 use burn::tensor::{DType, IntDType, set_default_dtypes};
 use burn_offload::{DryRun, MemorySize, Offload, OffloadBackend, OffloadConfig, WeightPlan};
 use burn_offload_models::{KvCache, Llama, LlamaConfig};
-use burn_offload_support::Files;
+use burn_offload_support::{Files, read_json};
 use serde_json::{Value, json};
 
 use crate::Args;
 use crate::checkpoint::Weights;
 use crate::perplexity::perplexity;
-use crate::shared::{self, Task, read_json};
+use crate::shared::{self, Task};
 use crate::text::Vocabulary;
 
 pub struct Job {

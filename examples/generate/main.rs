@@ -60,7 +60,7 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    shared::exit_with(|| {
+    burn_offload_support::exit_with(|| {
         let args = Args::parse();
         anyhow::ensure!(
             !args.no_offload || args.compute.storage == Storage::Native,

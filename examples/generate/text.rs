@@ -1,12 +1,11 @@
 //! From a prompt to tokens, and from tokens to text.
 
 use anyhow::{Context, Result, anyhow};
-use burn_offload_support::Files;
+use burn_offload_support::{Files, read_json};
 use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
 
 use crate::chat;
-use crate::shared::read_json;
 
 /// Settings for training that a saved tokenizer may still have, and that would change a prompt.
 const FOR_TRAINING: [&str; 3] = ["/truncation", "/padding", "/model/dropout"];

@@ -4,7 +4,7 @@ use burn_backend::Backend;
 use burn_backend::ops::AttentionModuleOptions;
 use burn_backend::tensor::BoolTensor;
 
-use super::{Aliasing, OffloadTensor, Operand, Operands, with_kernel};
+use super::{Aliasing, LeasedOperands, OffloadTensor, Operand, with_kernel};
 use crate::kernels::Call;
 
 /// `inputs` has the queries, keys and values.
@@ -20,7 +20,8 @@ pub(super) fn attention<B: Backend>(
     {
         return with_kernel(call, inputs.into_iter().chain(bias), mask);
     }
-    let operands = Operands::of(inputs.iter().chain(&bias).map(Operand::Float), Aliasing::Never);
+    let operands =
+        LeasedOperands::of(inputs.iter().chain(&bias).map(Operand::Float), Aliasing::Never);
     OffloadTensor::from_inner(operands.run(|operands| {
         let [query, key, value] = inputs.map(|it| operands.take(it));
         B::attention(query, key, value, mask, bias.map(|it| operands.take(it)), options)

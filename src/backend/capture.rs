@@ -6,7 +6,6 @@
 use std::any::Any;
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
 
 use burn_backend::{Backend, Shape, TensorData};
 use burn_offload_core::storage::WeightStore;
@@ -64,12 +63,10 @@ impl Capture {
             self.panic = catch_unwind(AssertUnwindSafe(|| (self.on_progress)(elements))).err();
         }
         let name = format!("a tensor of shape {}", data.shape);
-        let stored = self.error.take().map_or_else(
-            || self.store.store(&name, data.shape.to_core(), data.dtype.to_core(), &data.bytes),
-            Err,
-        );
-        let stored = stored.map_err(|error| self.error = Some(error)).ok()?;
-        Some(Lazy::new(Arc::new(Weight::new(stored, device)), Axes::default()))
+        let store = || Weight::store(&mut self.store, &name, data, device);
+        let stored = self.error.take().map_or_else(store, Err);
+        let weight = stored.map_err(|error| self.error = Some(error)).ok()?;
+        Some(Lazy::new(weight, Axes::default()))
     }
 }
 
@@ -92,14 +89,14 @@ pub(super) fn q_from_data<B: Backend>(
     device: &B::Device,
 ) -> OffloadQuantizedTensor<B> {
     let mut scope = Outer(CAPTURE.take());
-    let Some(capture) = scope.0.as_mut().filter(|capture| takes(&capture.store, &data)) else {
+    let Some(capture) = scope.0.as_mut().filter(|it| is_storable_quantization(&it.store, &data))
+    else {
         return OffloadQuantizedTensor::from_inner(B::q_from_data(data, device));
     };
     let stored = capture.store(&data, device).map(OffloadQuantizedTensor::lazy);
     stored.unwrap_or_else(|| OffloadQuantizedTensor::from_inner(B::q_from_data(data, device)))
 }
 
-/// Whether the store understands this quantized tensor's layout.
-pub(crate) fn takes(store: &WeightStore, data: &TensorData) -> bool {
-    store.takes(data.shape.to_core(), data.dtype.to_core(), data.bytes.len())
+pub(crate) fn is_storable_quantization(store: &WeightStore, data: &TensorData) -> bool {
+    store.understands(data.shape.to_core(), data.dtype.to_core(), data.bytes.len())
 }

@@ -20,7 +20,7 @@ use std::marker::PhantomData;
 use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, BackendTypes, DType, DTypeUsageSet, ExecutionError, TensorData};
 
-pub(crate) use capture::{Capture, OnProgress, takes};
+pub(crate) use capture::{Capture, OnProgress, is_storable_quantization};
 pub(crate) use lazy::Lazy;
 pub use operands::Aliasing;
 pub use quantized::OffloadQuantizedTensor;
@@ -33,7 +33,7 @@ pub(crate) use weight::Weight;
 use crate::device::failures;
 use crate::kernels::{self, Kernels};
 use burn_offload_core::runtime::OpKind;
-use operands::{Operand, Operands, with_floats, with_kernel};
+use operands::{LeasedOperands, Operand, with_floats, with_kernel};
 use tensor::Origin;
 
 /// Decorates the backend `B` so that its models can be offloaded.
@@ -85,7 +85,7 @@ impl<B: Backend> OffloadBackend<B> {
         op: impl FnOnce([FloatTensor<B>; N]) -> T,
     ) -> T {
         let mut operands =
-            Operands::for_op(tensors.iter().map(Operand::Float), aliasing, OpKind::Custom);
+            LeasedOperands::for_op(tensors.iter().map(Operand::Float), aliasing, OpKind::Custom);
         op(tensors.map(|tensor| operands.take(tensor)))
     }
 }

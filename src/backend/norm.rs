@@ -2,7 +2,7 @@
 
 use burn_backend::Backend;
 
-use super::{Aliasing, OffloadTensor, Operand, Operands, with_kernel};
+use super::{Aliasing, LeasedOperands, OffloadTensor, Operand, with_kernel};
 use crate::kernels::Call;
 
 pub(super) fn layer_norm<B: Backend>(
@@ -14,8 +14,10 @@ pub(super) fn layer_norm<B: Backend>(
     if let Some(call) = Call::layer_norm::<B, _>(&x.device(), [&x, &gain], bias.as_ref(), epsilon) {
         return with_kernel(call, [x, gain].into_iter().chain(bias), None);
     }
-    let operands =
-        Operands::of([&x, &gain].into_iter().chain(&bias).map(Operand::Float), Aliasing::Never);
+    let operands = LeasedOperands::of(
+        [&x, &gain].into_iter().chain(&bias).map(Operand::Float),
+        Aliasing::Never,
+    );
     OffloadTensor::from_inner(operands.run(|operands| {
         B::layer_norm(
             operands.take(x),

@@ -65,13 +65,13 @@ impl<B: Backend> Clone for Operand<'_, B> {
 }
 
 /// An op's leased weights. It must outlive the call to the inner op.
-pub(super) struct Operands<B: Backend> {
+pub(super) struct LeasedOperands<B: Backend> {
     /// One for each handle among the operands, last first.
     tensors: Vec<TensorPrimitive<B>>,
     leases: Vec<Lease<B>>,
 }
 
-impl<B: Backend> Operands<B> {
+impl<B: Backend> LeasedOperands<B> {
     #[inline]
     pub fn of<'a>(
         operands: impl Iterator<Item = Operand<'a, B>> + Clone,
@@ -208,7 +208,7 @@ pub(super) fn with_floats<B: Backend, const N: usize, T: Send>(
     aliasing: Aliasing,
     op: impl FnOnce([FloatTensor<B>; N]) -> T + Send,
 ) -> T {
-    let operands = Operands::of(tensors.iter().map(Operand::Float), aliasing);
+    let operands = LeasedOperands::of(tensors.iter().map(Operand::Float), aliasing);
     operands.run(|operands| op(tensors.map(|tensor| operands.take(tensor))))
 }
 
@@ -219,7 +219,7 @@ pub(super) fn with_kernel<B: Backend>(
     mask: Option<BoolTensor<B>>,
 ) -> OffloadTensor<B> {
     let floats: Vec<_> = floats.into_iter().collect();
-    let mut operands = Operands::of(floats.iter().map(Operand::Float), Aliasing::Never);
+    let mut operands = LeasedOperands::of(floats.iter().map(Operand::Float), Aliasing::Never);
     OffloadTensor::from_inner(
         call.run::<B>(floats.into_iter().map(|it| operands.take(it)).collect(), mask),
     )

@@ -5,8 +5,8 @@ use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, TensorMetadata, TensorPrimitive};
 
 use super::{
-    Aliasing, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, Operand, Operands, Origin,
-    with_floats, with_kernel,
+    Aliasing, LeasedOperands, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, Operand,
+    Origin, with_floats, with_kernel,
 };
 use crate::kernels::{self, Call};
 
@@ -21,7 +21,8 @@ pub(super) fn matmul<B: Backend>(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -
     if let Some(call) = Call::linear::<B, _>(&lhs.device(), [&lhs, &rhs], None) {
         return with_kernel(call, [lhs, rhs], None);
     }
-    let operands = Operands::of([&lhs, &rhs].into_iter().map(Operand::Float), Aliasing::Never);
+    let operands =
+        LeasedOperands::of([&lhs, &rhs].into_iter().map(Operand::Float), Aliasing::Never);
     let stays_alone = may_be_wrong_if_fused(&lhs, &rhs) || is_faster_alone(&lhs, &rhs);
     let product = operands.run(|operands| B::float_matmul(operands.take(lhs), operands.take(rhs)));
     OffloadTensor::from_inner(if stays_alone { end_chain::<B>(product) } else { product })
@@ -29,7 +30,7 @@ pub(super) fn matmul<B: Backend>(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -
 
 pub(super) fn q_matmul<B: Backend>(lhs: Primitive<B>, rhs: Primitive<B>) -> Primitive<B> {
     let stays_alone = has_vector(&lhs, &rhs);
-    let operands = Operands::of([&lhs, &rhs].into_iter().map(Operand::of), Aliasing::Never);
+    let operands = LeasedOperands::of([&lhs, &rhs].into_iter().map(Operand::of), Aliasing::Never);
     match operands.run(|operands| B::q_matmul(operands.take_either(lhs), operands.take_either(rhs)))
     {
         TensorPrimitive::Float(mut product) => {
@@ -56,8 +57,10 @@ pub(super) fn linear<B: Backend>(
     if let Some(call) = Call::linear::<B, _>(&x.device(), [&x, &weight], bias.as_ref()) {
         return with_kernel(call, [x, weight].into_iter().chain(bias), None);
     }
-    let operands =
-        Operands::of([&x, &weight].into_iter().chain(&bias).map(Operand::Float), Aliasing::Never);
+    let operands = LeasedOperands::of(
+        [&x, &weight].into_iter().chain(&bias).map(Operand::Float),
+        Aliasing::Never,
+    );
     let stays_alone = may_be_wrong_if_fused(&x, &weight) || is_faster_alone(&x, &weight);
     OffloadTensor::from_inner(operands.run(|operands| {
         let (x, weight, bias) =

@@ -8,7 +8,7 @@ use burn_backend::tensor::QuantizedTensor;
 use burn_backend::{Backend, DType, QTensorPrimitive, Shape, TensorMetadata, TensorPrimitive};
 use burn_std::quantization::{QuantAcc, QuantPropagation};
 
-use super::{Aliasing, Lazy, OffloadBackend, Operand, Operands};
+use super::{Aliasing, Lazy, LeasedOperands, OffloadBackend, Operand};
 use crate::backend::View;
 use crate::runtime::ModelHandle;
 
@@ -60,7 +60,7 @@ impl<B: Backend> OffloadQuantizedTensor<B> {
 
     /// A tensor that stays right for as long as it is kept.
     pub(crate) fn into_inner(self) -> QuantizedTensor<B> {
-        Operands::of([Operand::Quantized(&self)].into_iter(), Aliasing::Possible)
+        LeasedOperands::of([Operand::Quantized(&self)].into_iter(), Aliasing::Possible)
             .take_quantized(self)
     }
 

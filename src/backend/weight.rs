@@ -3,13 +3,14 @@
 use std::io;
 use std::sync::{Arc, OnceLock};
 
-use burn_backend::{Backend, DType, TensorPrimitive};
-use burn_offload_core::storage::HostWeight;
+use burn_backend::{Backend, DType, TensorData, TensorPrimitive};
+use burn_offload_core::storage::{HostWeight, WeightStore};
 use burn_offload_core::tensor::Axes;
 use parking_lot::Mutex;
 
 use super::lease::without_stealing;
-use crate::convert::ToBurn;
+use crate::Error;
+use crate::convert::{ToBurn, ToCore};
 use crate::device::{arrange, upload};
 use crate::runtime::Registration;
 
@@ -34,6 +35,17 @@ impl<B: Backend> Weight<B> {
             registration: OnceLock::new(),
             unregistered_copy: Mutex::new(None),
         }
+    }
+
+    /// Copies `data` into `store`. An error calls it `name`.
+    pub fn store(
+        store: &mut WeightStore,
+        name: &str,
+        data: &TensorData,
+        device: &B::Device,
+    ) -> Result<Arc<Self>, Error> {
+        let host = store.store(name, data.shape.to_core(), data.dtype.to_core(), &data.bytes)?;
+        Ok(Arc::new(Self::new(host, device)))
     }
 
     pub fn host(&self) -> &Arc<HostWeight> {

@@ -14,8 +14,9 @@ use burn_offload_core::tensor::Axes;
 
 use super::inventory::{Holds, Inventory};
 use super::walk::{Primitive, map_weights, try_map_weights};
-use crate::backend::{Lazy, QuantizedRepr, QuantizedResident, Repr, Resident, Weight, takes};
-use crate::convert::ToCore;
+use crate::backend::{
+    Lazy, QuantizedRepr, QuantizedResident, Repr, Resident, Weight, is_storable_quantization,
+};
 use crate::device::arrange;
 use crate::runtime::{ModelHandle, Runtime};
 use crate::{Error, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, Refused};
@@ -54,7 +55,8 @@ pub(super) fn move_to_host<B: Backend, M: Module<OffloadBackend<B>>>(
                         .can_move
                         .then(|| read(path, B::q_into_data(it.inner.clone())))
                         .transpose()?;
-                    let Some(data) = data.filter(|data| takes(&store, data)) else {
+                    let Some(data) = data.filter(|data| is_storable_quantization(&store, data))
+                    else {
                         return Ok(
                             QuantizedResident { can_move: false, ..it.clone() }.into_primitive()
                         );
@@ -111,21 +113,11 @@ fn to_handle<B: Backend>(
     data: &TensorData,
     axes: Axes,
 ) -> Result<Lazy<B>, Error> {
-    Ok(Lazy::new(
-        Arc::new(Weight::new(
-            store.store(
-                &format!("`{path}`"),
-                data.shape.to_core(),
-                data.dtype.to_core(),
-                &data.bytes,
-            )?,
-            device,
-        )),
-        axes,
-    ))
+    Ok(Lazy::new(Weight::store(store, &format!("`{path}`"), data, device)?, axes))
 }
 
-/// Makes ordinary tensors of the weights that no group has taken, and ties their life to `model_handle`.
+/// Makes ordinary tensors of the weights that no group has taken, and ties their life to
+/// `model_handle`.
 pub(super) fn keep_the_rest<B: Backend, M: Module<OffloadBackend<B>>>(
     model: M,
     model_handle: &Arc<ModelHandle<B>>,

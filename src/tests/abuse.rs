@@ -6,9 +6,9 @@ use std::thread;
 
 use burn::prelude::*;
 use burn_offload_models::{Stack, StackConfig, Zoo};
+use burn_offload_support::testing::{Weights, jittered, zoo};
 
 use super::rig::{Rig, on_the_cpu};
-use super::support::{Weights, jittered, zoo};
 use super::{budget, wave};
 use crate::{MemorySize, Offload, OffloadBackend, OffloadConfig};
 

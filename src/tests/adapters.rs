@@ -7,8 +7,8 @@ use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn_flex::{Flex, FlexDevice};
 use burn_offload_models::{Stack, StackConfig};
+use burn_offload_support::testing::{Weights, formats, is_same, round_to_bf16};
 
-use super::support::{Weights, formats, is_same, round_to_bf16};
 use super::{Behaviour, Offloaded, budget, simulated};
 use crate::{ModelOptions, Offload, StorageFormat};
 

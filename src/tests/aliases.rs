@@ -4,8 +4,8 @@ use burn::prelude::*;
 use burn::tensor::{DType, TensorPrimitive};
 use burn_flex::Flex;
 use burn_offload_models::Zoo;
+use burn_offload_support::testing::{assert_same_steps, is_same, zoo};
 
-use super::support::{assert_same_steps, is_same, zoo};
 use super::{Behaviour, Offloaded, budget, simulated};
 use crate::{Aliasing, Offload};
 

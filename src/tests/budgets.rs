@@ -8,8 +8,8 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use burn_flex::Flex;
 use burn_offload_models::{Stack, StackConfig, Zoo};
+use burn_offload_support::testing::{assert_same_steps, zoo};
 
-use super::support::{assert_same_steps, zoo};
 use super::{Behaviour, Offloaded, budget, simulated};
 use crate::{Error, MemorySize, ModelOptions, Offload, OffloadConfig, StorageFormat};
 

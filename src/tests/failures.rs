@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use burn_flex::Flex;
 use burn_offload_models::Zoo;
+use burn_offload_support::testing::{assert_same_steps, zoo};
 
 use super::simulated::{Duty, Simulated};
-use super::support::{assert_same_steps, zoo};
 use super::{Behaviour, Offloaded, budget, simulated};
 use crate::{Aliasing, Error, MemorySize, Offload};
 

@@ -15,11 +15,11 @@ use burn::nn::{
 };
 use burn::prelude::*;
 use burn_dino::model::dino::DinoVisionTransformerConfig;
+use burn_offload_support::testing::{Weights, jittered};
 use maolan_llama::llama::{Llama, LlamaConfig};
 use maolan_llama::tokenizer::Tokenizer;
 
 use super::rig::{Rig, on_the_cpu};
-use super::support::{Weights, jittered};
 use super::{budget, wave};
 use crate::{Grouping, MemorySize, ModelOptions, OffloadBackend};
 

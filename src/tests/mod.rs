@@ -14,8 +14,6 @@ mod races;
 mod rig;
 mod simulated;
 mod soak;
-#[path = "../../tests/api/support.rs"]
-mod support;
 mod tiers;
 mod training;
 #[cfg(feature = "wgpu")]
@@ -27,7 +25,7 @@ use burn::prelude::*;
 use burn_flex::Flex;
 
 use crate::runtime::Runtime;
-use crate::{Checkpoint, MemorySize, Offload, OffloadBackend, OffloadConfig, StorageFormat};
+use crate::{MemorySize, Offload, OffloadBackend, OffloadConfig};
 use simulated::{Behaviour, Simulated};
 
 type Offloaded = OffloadBackend<Flex>;

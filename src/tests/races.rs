@@ -8,11 +8,11 @@ use burn::prelude::Backend;
 use burn::tensor::quantization::QuantValue;
 use burn_flex::Flex;
 use burn_offload_models::Zoo;
+use burn_offload_support::testing::{Weights, formats, is_same, quantize_blocks, scheme, zoo};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, TestRunner};
 
-use super::support::{Weights, formats, is_same, quantize_blocks, scheme, zoo};
 use super::{Behaviour, Offloaded, budget, simulated};
 use crate::{Checkpoint, Error, Grouping, MemorySize, ModelOptions, Offload, StorageFormat};
 

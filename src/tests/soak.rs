@@ -5,11 +5,11 @@ use std::thread;
 
 use burn::prelude::*;
 use burn_offload_models::Zoo;
+use burn_offload_support::testing::{Weights, formats, zoo};
 use burn_std::rand::{RngExt, SeedableRng, StdRng};
 
 use super::budget;
 use super::rig::{Rig, Tolerance, on_the_simulated_device};
-use super::support::{Weights, formats, zoo};
 use crate::{Grouping, MemorySize, ModelOptions, Offload, OffloadBackend, StorageFormat};
 
 const THREADS: usize = 2;

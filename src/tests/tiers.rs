@@ -7,10 +7,10 @@ use std::path::Path;
 
 use burn_flex::Flex;
 use burn_offload_models::Zoo;
+use burn_offload_support::testing::{assert_same_steps, zoo};
 use tempfile::TempDir;
 
 use super::simulated::Simulated;
-use super::support::{assert_same_steps, zoo};
 use super::{Behaviour, Offloaded, budget, simulated};
 use crate::{MemorySize, Offload};
 

@@ -9,9 +9,9 @@ use burn::optim::{GradientsParams, Optimizer, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::backend::AutodiffBackend;
 use burn_offload_models::{Stack, StackConfig};
+use burn_offload_support::testing::{Weights, formats, jittered, round_to_bf16};
 
 use super::rig::{Rig, on_the_cpu};
-use super::support::{Weights, formats, jittered, round_to_bf16};
 use super::{budget, wave};
 use crate::{ModelOptions, OffloadBackend, StorageFormat};
 

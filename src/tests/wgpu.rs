@@ -4,10 +4,10 @@ use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn_cubecl::CubeBackend;
 use burn_offload_models::StackConfig;
+use burn_offload_support::testing::{Weights, formats, is_same, round_to_bf16};
 use cubecl::wgpu::WgpuRuntime;
 
 use super::rig::{Rig, Tolerance};
-use super::support::{Weights, formats, is_same, round_to_bf16};
 use super::{abuse, budget, foreign, ops};
 use crate::{ModelOptions, Offload};
 

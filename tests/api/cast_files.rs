@@ -7,9 +7,8 @@ use burn::tensor::DType;
 use burn_flex::Flex;
 use burn_offload::{Checkpoint, Error, ModelOptions, StorageFormat};
 use burn_offload_models::Zoo;
+use burn_offload_support::testing::{File, Weights, assert_same_steps, formats, is_same, values};
 
-use crate::files::{File, values};
-use crate::support::{Weights, assert_same_steps, formats, is_same};
 use crate::{CPU, Offloaded, SMALL, offload, twins};
 
 /// `[out, in]`, which blocks of 128 overhang.

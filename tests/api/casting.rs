@@ -12,9 +12,10 @@ use burn::tensor::{DType, bf16, f16};
 use burn_flex::Flex;
 use burn_offload::{Error, MemorySize, ModelOptions, StorageFormat};
 use burn_offload_models::Zoo;
+use burn_offload_support::testing::{
+    Weights, assert_same_steps, formats, is_same, scheme, values, zoo,
+};
 
-use crate::files::values;
-use crate::support::{Weights, assert_same_steps, formats, is_same, scheme, zoo};
 use crate::{CPU, Offloaded, SMALL, offload, twins};
 
 fn stored_as(format: StorageFormat) -> ModelOptions {

@@ -7,10 +7,11 @@ use burn::tensor::DType;
 use burn_flex::Flex;
 use burn_offload::{Checkpoint, Error};
 use burn_offload_models::Zoo;
+use burn_offload_support::testing::{
+    File, Weights, assert_same_steps, index_of, is_same, values, zoo,
+};
 use burn_store::{BurnpackStore, ModuleSnapshot, PyTorchToBurnAdapter, SafetensorsStore};
 
-use crate::files::{File, index_of, values};
-use crate::support::{Weights, assert_same_steps, is_same, zoo};
 use crate::{CPU, Offloaded, SMALL, offload};
 
 fn blank<const D: usize>(shape: [usize; D]) -> Param<Tensor<Offloaded, D>> {

@@ -5,13 +5,13 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use burn_flex::Flex;
 use burn_offload::{Checkpoint, Error};
+use burn_offload_support::testing::{File, index_of, values};
 use burn_store::{BurnpackStore, ModuleSnapshot};
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::json;
 
-use crate::files::{File, index_of, values};
 use crate::{CPU, Offloaded, SMALL, offload};
 
 const INDEX: &str = "model.safetensors.index.json";

@@ -8,8 +8,8 @@ use burn::tensor::Distribution;
 use burn_flex::Flex;
 use burn_offload::{ModelOptions, Offload, OffloadConfig, TransportKind};
 use burn_offload_models::{KvCache, LlamaConfig, Zoo};
+use burn_offload_support::testing::{Weights, assert_same_steps, is_same, zoo};
 
-use crate::support::{Weights, assert_same_steps, is_same, zoo};
 use crate::{CPU, Offloaded, SMALL, offload, twins};
 
 #[test]

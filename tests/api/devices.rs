@@ -3,10 +3,10 @@
 use burn::prelude::*;
 use burn_offload::{Error, MemorySize, Offload, OffloadBackend, OffloadConfig};
 use burn_offload_models::Zoo;
+use burn_offload_support::testing::{assert_same_steps, zoo};
 
 use crate::SMALL;
 use crate::numbered::{Card, Numbered};
-use crate::support::{assert_same_steps, zoo};
 
 fn offload(card: Card) -> Offload<Numbered> {
     Offload::new(&card, OffloadConfig::new().with_weight_budget(MemorySize::bytes(SMALL))).unwrap()

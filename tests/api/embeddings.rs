@@ -4,8 +4,8 @@ use burn::nn::{Embedding, EmbeddingConfig};
 use burn::prelude::*;
 use burn_flex::Flex;
 use burn_offload::Offload;
+use burn_offload_support::testing::{Weights, is_same};
 
-use crate::support::{Weights, is_same};
 use crate::{CPU, Offloaded, offload};
 
 const ROW_BYTES: u64 = 4 * 16;

@@ -3,8 +3,8 @@
 use burn::nn::LinearConfig;
 use burn_offload::{DryRun, Error, Grouping, ModelOptions, Placement};
 use burn_offload_models::Zoo;
+use burn_offload_support::testing::assert_same_steps;
 
-use crate::support::assert_same_steps;
 use crate::{CPU, Offloaded, SMALL, offload, twins};
 
 fn dry_run(options: ModelOptions) -> Result<DryRun, Error> {

@@ -10,10 +10,10 @@ use burn::prelude::*;
 use burn::record::{FullPrecisionSettings, NamedMpkFileRecorder};
 use burn_flex::Flex;
 use burn_offload::{Checkpoint, MemorySize, Offload, OffloadConfig};
+use burn_offload_support::testing::{Weights, is_same};
 use burn_store::{BurnpackStore, ModuleSnapshot, SafetensorsStore};
 
 use crate::layer::{assert_names, warnings_of};
-use crate::support::{Weights, is_same};
 use crate::{CPU, Offloaded};
 
 const MIB: u64 = 1 << 20;

@@ -10,9 +10,9 @@ use burn::record::{BinBytesRecorder, FullPrecisionSettings, NamedMpkFileRecorder
 use burn_flex::Flex;
 use burn_offload::{Error, ModelOptions};
 use burn_offload_models::Zoo;
+use burn_offload_support::testing::{Weights, assert_same_steps, is_same, zoo};
 use burn_store::{BurnpackStore, ModuleSnapshot, PathFilter};
 
-use crate::support::{Weights, assert_same_steps, is_same, zoo};
 use crate::{CPU, Offloaded, SMALL, offload, twins};
 
 /// Parameters of one shape, whose initialisers count their calls.

@@ -8,7 +8,6 @@ mod damaged;
 mod decorator;
 mod devices;
 mod embeddings;
-mod files;
 mod flux;
 mod grouping;
 mod layer;
@@ -22,17 +21,15 @@ mod schemes;
 mod shards;
 mod sizes;
 mod spill;
-mod support;
 mod ties;
 mod unused;
 mod wan;
 mod work_stealing;
 
 use burn_flex::{Flex, FlexDevice};
-use burn_offload::{
-    Checkpoint, MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig, StorageFormat,
-};
+use burn_offload::{MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig};
 use burn_offload_models::Zoo;
+use burn_offload_support::testing::zoo;
 
 type Offloaded = OffloadBackend<Flex>;
 
@@ -46,7 +43,7 @@ fn offload(bytes: u64) -> Offload<Flex> {
 
 /// An offloaded zoo and its resident twin.
 fn twins(offload: &Offload<Flex>, options: ModelOptions) -> (Zoo<Offloaded>, Zoo<Flex>) {
-    let (reference, weights) = support::zoo::<Flex>(&CPU);
+    let (reference, weights) = zoo::<Flex>(&CPU);
     let model = offload.with_options(options).load(Zoo::new(&CPU), &mut weights.store());
     (model.unwrap(), reference)
 }

@@ -6,10 +6,10 @@ use burn::tensor::{Distribution, TensorPrimitive};
 use burn_flex::Flex;
 use burn_ir::{BaseOperationIr, FloatOperationIr, ModuleOperationIr, OperationIr};
 use burn_offload::{MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig};
+use burn_offload_support::testing::{Weights, is_same};
 
 use crate::CPU;
 use crate::numbered::{Card, FUSING, Numbered, take_ops};
-use crate::support::{Weights, is_same};
 
 const INPUTS: usize = 96;
 const OUTPUTS: usize = 64;

@@ -8,10 +8,11 @@ use burn::tensor::{DType, Transaction};
 use burn_flex::Flex;
 use burn_offload::{Checkpoint, Offload};
 use burn_offload_models::Zoo;
+use burn_offload_support::testing::{
+    assert_same_steps, is_same, quantize_blocks, scheme, values, zoo,
+};
 use burn_store::{BurnpackStore, ModuleSnapshot};
 
-use crate::files::values;
-use crate::support::{assert_same_steps, is_same, quantize_blocks, scheme, zoo};
 use crate::{CPU, Offloaded, offload};
 
 /// Less than the quantized blocks take.

@@ -2,10 +2,10 @@
 
 use burn::tensor::{DType, TensorData};
 use burn_offload::{Checkpoint, Error, ModelOptions};
+use burn_offload_support::testing::{File, index_of, values};
 use burn_store::SafetensorsStore;
 use serde_json::{Value, json};
 
-use crate::files::{File, index_of, values};
 use crate::layer::{Files, Layer, Loaded, SHAPE, assert_names, folder_of, load};
 use crate::offload;
 

@@ -2,8 +2,8 @@
 
 use burn::tensor::DType;
 use burn_offload::{Checkpoint, ModelOptions};
+use burn_offload_support::testing::{File, index_of, values};
 
-use crate::files::{File, index_of, values};
 use crate::layer::{Files, SHAPE, assert_names, folder_of, load};
 
 const INDEX: &str = "model.safetensors.index.json";

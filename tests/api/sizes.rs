@@ -5,8 +5,8 @@ use burn::prelude::*;
 use burn_flex::Flex;
 use burn_offload::{Error, MemorySize, ModelOptions, Offload, OffloadConfig, Placement, Report};
 use burn_offload_models::Zoo;
+use burn_offload_support::testing::{assert_same_steps, zoo};
 
-use crate::support::{assert_same_steps, zoo};
 use crate::{CPU, Offloaded, SMALL, offload, twins};
 
 /// The zoo in floats: the tied table once, and batch norm with its two running statistics.

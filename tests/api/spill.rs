@@ -75,7 +75,7 @@ fn free_space_is_checked_before_anything_is_written() {
         false,
         [1 << 24; 2].into(),
     );
-    let weights = crate::support::Weights::of(&matrices(0));
+    let weights = burn_offload_support::testing::Weights::of(&matrices(0));
     let model: Matrices = matrices(0).into_iter().chain([petabyte]).collect();
     let error =
         offload(folder.path()).load(model, &mut weights.store().allow_partial(true)).unwrap_err();

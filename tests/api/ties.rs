@@ -4,9 +4,9 @@ use burn::nn::{Embedding, EmbeddingConfig, Linear, LinearConfig, LinearLayout};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_offload::{Checkpoint, Error, ModelOptions};
+use burn_offload_support::testing::{File, values};
 use burn_store::SafetensorsStore;
 
-use crate::files::{File, values};
 use crate::layer::{assert_names, folder_of};
 use crate::{CPU, Offloaded, offload};
 

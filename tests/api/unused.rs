@@ -3,9 +3,9 @@
 use burn::nn::LayerNormConfig;
 use burn::tensor::DType;
 use burn_offload::{Checkpoint, Error, ModelOptions, Report};
+use burn_offload_support::testing::{File, values};
 use burn_store::{PyTorchToBurnAdapter, SafetensorsStore};
 
-use crate::files::{File, values};
 use crate::layer::{Layer, SHAPE, assert_names, folder_of, load, warnings_of};
 use crate::{CPU, Offloaded, offload};
 

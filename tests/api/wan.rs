@@ -5,9 +5,9 @@ use burn::tensor::Tolerance;
 use burn_flex::Flex;
 use burn_offload::Checkpoint;
 use burn_offload_models::wan::{Positions, Wan, WanConfig};
+use burn_offload_support::testing::{Weights, is_same};
 use burn_store::{ModuleStore, SafetensorsStore};
 
-use crate::support::{Weights, is_same};
 use crate::{CPU, Offloaded, offload};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/wan");

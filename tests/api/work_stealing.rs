@@ -7,9 +7,9 @@ use std::time::Duration;
 use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
 use burn_offload::{Aliasing, ModelOptions, OffloadBackend, StorageFormat};
+use burn_offload_support::testing::{formats, round_to_bf16};
 use rayon::prelude::*;
 
-use crate::support::{formats, round_to_bf16};
 use crate::{CPU, Offloaded, offload};
 
 /// Large enough that both unpacking and the product are split into rayon jobs.

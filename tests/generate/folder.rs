@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use burn::tensor::TensorData;
+use burn_offload_support::testing::File;
 use serde_json::{Map, Value, json};
 
-use crate::files::File;
 use crate::{Outcome, generate, run};
 
 pub const PROMPT: &str = "w3 w41 w17 w8 w29 w50 w12 w33";

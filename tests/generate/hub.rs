@@ -4,11 +4,11 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
+use burn_offload_support::testing::mock_hub::{MockHub, Reply};
 use serde_json::json;
 use tempfile::TempDir;
 
 use crate::folder::{Folder, PROMPT, noise};
-use crate::mock_hub::{MockHub, Reply};
 use crate::{Outcome, generate, run};
 
 const WEIGHTS: &str = "model.safetensors";

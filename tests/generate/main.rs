@@ -1,11 +1,7 @@
 //! The `generate` example as a user runs it, on tiny models. `cargo test` builds it first.
 
-#[path = "../api/files.rs"]
-#[expect(dead_code, reason = "the API's tests use the rest")]
-mod files;
 mod folder;
 mod hub;
-mod mock_hub;
 mod text;
 mod weights;
 

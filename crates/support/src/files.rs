@@ -1,10 +1,17 @@
 //! Finds a model's files, in a folder or on the hub.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 use crate::hub::{Repository, Superseded};
+
+/// What a hub is asked for, in this order.
+const CHECKPOINT_ENDINGS: [&str; 4] =
+    ["safetensors", "safetensors.index.json", "fp16.safetensors", "safetensors.index.fp16.json"];
 
 pub enum Files {
     Folder(PathBuf),
@@ -53,6 +60,31 @@ impl Files {
         }
     }
 
+    /// What to give `Checkpoint::open` for the safetensors whose names begin with `stem`, such as
+    /// `vae/diffusion_pytorch_model`. It judges whether a shard that the hub lacks matters.
+    pub fn checkpoint(&self, stem: &str) -> Result<PathBuf> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+
+        let names = CHECKPOINT_ENDINGS.map(|ending| format!("{stem}.{ending}"));
+        let subfolder = &stem[..stem.rfind('/').map_or(0, |slash| slash + 1)];
+        if let (Self::Folder(folder), None) = (self, self.local(&names[0])) {
+            return Ok(folder.join(subfolder));
+        }
+        let found = self.first_of(&names.each_ref().map(String::as_str))?;
+        let (name, main) = found.with_context(|| self.lacks(&names[0]))?;
+        if name.ends_with(".json") {
+            for shard in BTreeSet::from_iter(read_json::<Index>(&main)?.weight_map.into_values()) {
+                let is_plain = Path::new(&shard).file_name().is_some_and(|last| last == &*shard);
+                ensure!(is_plain, "{name} names `{shard}`, which is outside its folder");
+                self.first_of(&[&format!("{subfolder}{shard}")])?;
+            }
+        }
+        Ok(main)
+    }
+
     fn local(&self, name: &str) -> Option<PathBuf> {
         match self {
             Self::Folder(folder) => Some(folder.join(name)).filter(|path| path.is_file()),
@@ -74,4 +106,12 @@ impl Files {
             }
         }
     }
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let read = || -> Result<T> {
+        let text = std::fs::read_to_string(path)?;
+        Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
+    };
+    read().with_context(|| format!("could not read {}", path.display()))
 }

@@ -2,11 +2,14 @@
 
 mod files;
 mod hub;
+mod terminal;
+pub mod testing;
 pub mod timing;
 
 use anyhow::{Context, Result};
 
-pub use files::Files;
+pub use files::{Files, read_json};
+pub use terminal::{exit_with, progress_bar};
 
 /// The bytes of this process's RAM that no file backs. It needs Linux.
 pub fn anonymous_memory() -> Result<u64> {

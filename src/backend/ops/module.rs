@@ -6,7 +6,7 @@ use burn_backend::ops::{
 };
 use burn_backend::tensor::{BoolTensor, IntTensor};
 
-use crate::backend::{Operand, Operands, attention, lookup, norm, product};
+use crate::backend::{LeasedOperands, Operand, attention, lookup, norm, product};
 use crate::{Aliasing, OffloadBackend, OffloadTensor};
 
 impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
@@ -174,7 +174,7 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         output_grad: OffloadTensor<B>,
         options: DeformConvOptions<2>,
     ) -> DeformConv2dBackward<Self> {
-        let operands = Operands::of(
+        let operands = LeasedOperands::of(
             [&x, &offset, &weight]
                 .into_iter()
                 .chain(&mask)
@@ -211,7 +211,7 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         dilation: usize,
         ceil_mode: bool,
     ) -> MaxPool1dWithIndices<Self> {
-        let operands = Operands::of([&x].into_iter().map(Operand::Float), Aliasing::Possible);
+        let operands = LeasedOperands::of([&x].into_iter().map(Operand::Float), Aliasing::Possible);
         let inner = operands.run(|operands| {
             B::max_pool1d_with_indices(
                 operands.take(x),
@@ -235,8 +235,10 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         output_grad: OffloadTensor<B>,
         indices: IntTensor<B>,
     ) -> MaxPool1dBackward<Self> {
-        let operands =
-            Operands::of([&x, &output_grad].into_iter().map(Operand::Float), Aliasing::Possible);
+        let operands = LeasedOperands::of(
+            [&x, &output_grad].into_iter().map(Operand::Float),
+            Aliasing::Possible,
+        );
         let inner = operands.run(|operands| {
             B::max_pool1d_with_indices_backward(
                 operands.take(x),
@@ -260,7 +262,7 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         dilation: [usize; 2],
         ceil_mode: bool,
     ) -> MaxPool2dWithIndices<Self> {
-        let operands = Operands::of([&x].into_iter().map(Operand::Float), Aliasing::Possible);
+        let operands = LeasedOperands::of([&x].into_iter().map(Operand::Float), Aliasing::Possible);
         let inner = operands.run(|operands| {
             B::max_pool2d_with_indices(
                 operands.take(x),
@@ -284,8 +286,10 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         output_grad: OffloadTensor<B>,
         indices: IntTensor<B>,
     ) -> MaxPool2dBackward<Self> {
-        let operands =
-            Operands::of([&x, &output_grad].into_iter().map(Operand::Float), Aliasing::Possible);
+        let operands = LeasedOperands::of(
+            [&x, &output_grad].into_iter().map(Operand::Float),
+            Aliasing::Possible,
+        );
         let inner = operands.run(|operands| {
             B::max_pool2d_with_indices_backward(
                 operands.take(x),

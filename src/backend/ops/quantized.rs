@@ -6,7 +6,8 @@ use burn_backend::{
 };
 
 use crate::backend::{
-    Lazy, Operand, Operands, QuantizedRepr, QuantizedResident, View, capture, product, with_floats,
+    Lazy, LeasedOperands, Operand, QuantizedRepr, QuantizedResident, View, capture, product,
+    with_floats,
 };
 use crate::device::failures;
 use crate::{Aliasing, OffloadBackend, OffloadQuantizedTensor, OffloadTensor};
@@ -106,7 +107,8 @@ impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
 
     fn dequantize(tensor: OffloadQuantizedTensor<B>, dtype: FloatDType) -> OffloadTensor<B> {
         let origin = tensor.as_lazy().map(Lazy::origin);
-        let operands = Operands::of([Operand::Quantized(&tensor)].into_iter(), Aliasing::Never);
+        let operands =
+            LeasedOperands::of([Operand::Quantized(&tensor)].into_iter(), Aliasing::Never);
         let floats = operands.run(|operands| B::dequantize(operands.take_quantized(tensor), dtype));
         let floats = OffloadTensor::from_inner(floats);
         origin.into_iter().fold(floats, OffloadTensor::with_origin)

@@ -10,7 +10,7 @@ macro_rules! forward {
     ($aliasing:ident: $($name:ident($($argument:ident: $kind:tt),*) -> $output:tt;)*) => {$(
         fn $name($($argument: kind!($kind)),*) -> kind!($output) {
             let floats = std::iter::empty()$(.chain(operands_in!($argument: $kind)))*;
-            let operands = $crate::backend::Operands::<B>::of(floats, $crate::Aliasing::$aliasing);
+            let operands = $crate::backend::LeasedOperands::<B>::of(floats, $crate::Aliasing::$aliasing);
             // Some ops have no float operand, and so take none.
             wrap!(operands.run(|_operands| B::$name($(unwrap!(_operands, $argument: $kind)),*)) => $output)
         }

@@ -8,11 +8,11 @@ use burn_flex::{Flex, FlexDevice};
 use burn_offload_models::flux::{self, FluxConfig, Prompt};
 use burn_offload_models::wan::{self, WanConfig};
 use burn_offload_models::{KvCache, LlamaConfig};
+use burn_offload_support::testing::{Weights, round_to_bf16};
 use cubecl::cuda::{CudaDevice, CudaRuntime};
 
 use super::{DEVICE, MIB};
 use crate::tests::budget;
-use crate::tests::support::{Weights, round_to_bf16};
 use crate::{Kernels, Offload, OffloadBackend};
 
 type Unfused = CubeBackend<CudaRuntime, bf16, i32, u8>;

@@ -5,11 +5,11 @@ use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn::tensor::quantization::{Calibration, QuantScheme, QuantValue};
 use burn_offload_models::{Stack, StackConfig, Zoo};
+use burn_offload_support::testing::{Weights, formats, scheme, zoo};
 use cubecl::cuda::CudaDevice;
 
 use super::{DEVICE, MIB, assert_agrees, is_fused};
 use crate::tests::budget;
-use crate::tests::support::{Weights, formats, scheme, zoo};
 use crate::{ModelOptions, Offload, StorageFormat};
 
 fused_and_unfused!(

@@ -5,10 +5,10 @@ use std::any::TypeId;
 use burn::prelude::*;
 use burn_cubecl::CubeBackend;
 use burn_offload_models::Zoo;
+use burn_offload_support::testing::{Weights, zoo};
 use cubecl::cuda::{CudaDevice, CudaRuntime};
 
 use super::rig::{Rig, Tolerance};
-use super::support::{Weights, zoo};
 
 type Unfused = CubeBackend<CudaRuntime, f32, i32, u8>;
 type Fused = burn_fusion::Fusion<Unfused>;

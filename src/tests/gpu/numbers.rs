@@ -8,11 +8,11 @@ use burn::prelude::*;
 use burn::tensor::{Distribution, Tolerance};
 use burn_flex::{Flex, FlexDevice};
 use burn_offload_models::{KvCache, LlamaConfig, Zoo};
+use burn_offload_support::testing::{Weights, is_same};
 use cubecl::cuda::CudaDevice;
 
 use super::{DEVICE, MIB, assert_agrees, is_fused, resident_outputs, rig};
 use crate::runtime::Runtime;
-use crate::tests::support::{Weights, is_same};
 use crate::tests::{budget, foreign, ops, training, wave};
 use crate::{Grouping, MemorySize, ModelOptions, Offload, TransportKind, device};
 

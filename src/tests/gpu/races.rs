@@ -7,12 +7,12 @@ use burn::prelude::*;
 use burn::tensor::module::linear;
 use burn::tensor::{DType, Distribution};
 use burn_offload_models::{StackConfig, Zoo};
+use burn_offload_support::testing::{Weights, round_to_bf16};
 use cubecl::cuda::CudaDevice;
 
 use super::spy::{self, Fences};
 use super::{DEVICE, MIB, assert_agrees, is_fused, resident_outputs, rig};
 use crate::tests::aliases::check_kept_results;
-use crate::tests::support::{Weights, round_to_bf16};
 use crate::tests::{abuse, budget};
 use crate::{Kernels, ModelOptions, Offload, OffloadBackend, StorageFormat};
 

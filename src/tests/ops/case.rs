@@ -4,7 +4,7 @@ use std::fmt;
 
 use burn_backend::{Backend, TensorPrimitive};
 
-use super::operand::{Operands, Route, Spec};
+use super::operand::{LeasedOperands, Route, Spec};
 use super::row::{Output, Row};
 
 pub(super) struct Case {
@@ -17,7 +17,7 @@ pub(super) struct Case {
 impl Case {
     /// Each operand alone and all together, by each route.
     pub fn all_of<B: Backend>(row: &Row<B>) -> Vec<Self> {
-        let mut survey = Operands::default();
+        let mut survey = LeasedOperands::default();
         drop((row.run)(&mut survey));
         let all: Vec<_> = survey.specs.into_iter().enumerate().collect();
         let choices = all.chunks(1).chain((all.len() > 1).then_some(&all[..]));
@@ -47,12 +47,12 @@ impl Case {
         row: &Row<B>,
         weights: &[TensorPrimitive<B>],
     ) -> Output<B> {
-        (row.run)(&mut Operands { copies_views: true, ..self.operands(weights) })
+        (row.run)(&mut LeasedOperands { copies_views: true, ..self.operands(weights) })
     }
 
-    fn operands<B: Backend>(&self, weights: &[TensorPrimitive<B>]) -> Operands<B> {
+    fn operands<B: Backend>(&self, weights: &[TensorPrimitive<B>]) -> LeasedOperands<B> {
         let given = self.places().zip(weights.iter().map(|it| (it.clone(), self.route)));
-        Operands { given: given.collect(), ..Operands::default() }
+        LeasedOperands { given: given.collect(), ..LeasedOperands::default() }
     }
 
     fn places(&self) -> impl Iterator<Item = usize> {

@@ -23,7 +23,7 @@ use super::rig::{Rig, Tolerance, on_the_cpu};
 use crate::backend::Lazy;
 use crate::{Offload, OffloadBackend};
 use case::Case;
-use operand::{Operands, Route};
+use operand::{LeasedOperands, Route};
 use row::Row;
 
 /// It has no room to keep the fillers, and so no small weight is kept.
@@ -106,7 +106,7 @@ fn the_table_has_every_op() {
 #[test]
 fn the_ops_that_are_left_out_fail_on_the_plain_backend() {
     for row in table::<Flex>().into_iter().filter(|row| FLEX.missing.contains(&row.name)) {
-        let run = AssertUnwindSafe(|| (row.run)(&mut Operands::default()));
+        let run = AssertUnwindSafe(|| (row.run)(&mut LeasedOperands::default()));
         assert!(catch_unwind(run).is_err(), "{} can be tested", row.name);
     }
 }

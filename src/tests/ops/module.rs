@@ -7,7 +7,7 @@ use burn_backend::ops::{
 };
 use burn_backend::tensor::IntTensor;
 
-use super::operand::Operands;
+use super::operand::LeasedOperands;
 use super::operand::Values::Unit;
 use super::row::Output::{Float, Int, Many};
 
@@ -41,11 +41,12 @@ fn deformed() -> DeformConvOptions<2> {
 
 /// Each backend has its own type for these.
 fn peaks_of_a_line<B: Backend>() -> IntTensor<B> {
-    B::max_pool1d_with_indices(Operands::<B>::default().float(LINE), 2, 1, 0, 1, false).indices
+    B::max_pool1d_with_indices(LeasedOperands::<B>::default().float(LINE), 2, 1, 0, 1, false)
+        .indices
 }
 
 fn peaks_of_a_plane<B: Backend>() -> IntTensor<B> {
-    let x = Operands::<B>::default().float(PLANE);
+    let x = LeasedOperands::<B>::default().float(PLANE);
     B::max_pool2d_with_indices(x, [2; 2], [1; 2], [0; 2], [1; 2], false).indices
 }
 

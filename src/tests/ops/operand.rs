@@ -120,7 +120,7 @@ impl Route {
 }
 
 #[derive(Default)]
-pub(super) struct Operands<B: Backend> {
+pub(super) struct LeasedOperands<B: Backend> {
     /// The weights, by their place among the float and quantized operands.
     pub given: HashMap<usize, (TensorPrimitive<B>, Route)>,
     pub copies_views: bool,
@@ -128,7 +128,7 @@ pub(super) struct Operands<B: Backend> {
     pub specs: Vec<Spec>,
 }
 
-impl<B: Backend> Operands<B> {
+impl<B: Backend> LeasedOperands<B> {
     fn next(&mut self, shape: &[usize], values: Values, is_quantized: bool) -> TensorPrimitive<B> {
         let (place, spec) =
             (self.specs.len(), Spec { shape: shape.to_vec(), values, is_quantized });

@@ -3,11 +3,11 @@
 use burn_backend::tensor::{BoolTensor, FloatTensor, IntTensor, QuantizedTensor};
 use burn_backend::{Backend, FloatDType, TensorData, TensorPrimitive, read_sync};
 
-use super::operand::Operands;
+use super::operand::LeasedOperands;
 
 pub(super) struct Row<B: Backend> {
     pub name: &'static str,
-    pub run: fn(&mut Operands<B>) -> Output<B>,
+    pub run: fn(&mut LeasedOperands<B>) -> Output<B>,
 }
 
 /// Each line has the ops, their arguments, and what turns a result into an [`Output`].

@@ -1,5 +1,5 @@
-//! A copy stream and pinned memory, straight from the CUDA driver. CubeCL copies every upload through pageable
-//! memory, which is why weights bypass it.
+//! A copy stream and pinned memory, straight from the CUDA driver. CubeCL copies every upload
+//! through pageable memory, which is why weights bypass it.
 
 use std::sync::Arc;
 

@@ -7,7 +7,7 @@ use super::state::RegisteredGroup;
 use super::{ModelContents, Runtime};
 use crate::device::Tensor;
 use crate::engine::{GroupId, ModelId};
-use crate::storage::Form;
+use crate::storage::{Form, HostWeight};
 
 /// Held by a model's weights. It keeps the runtime alive.
 pub struct ModelHandle<T: Tensor> {
@@ -48,7 +48,7 @@ pub struct Registration<T: Tensor> {
     group: Arc<GroupHandle<T>>,
     /// From the start of the group.
     offset: u64,
-    form: Form,
+    weight: Arc<HostWeight>,
     scratch_bytes: u64,
     path: Arc<str>,
 }
@@ -69,7 +69,7 @@ pub(super) fn of_model<T: Tensor>(
             |((path, weight), member)| Registration {
                 group: group.clone(),
                 offset: member.offset(),
-                form: weight.form().clone(),
+                weight: weight.clone(),
                 scratch_bytes: weight.form().scratch_bytes(contents.float),
                 path: path.as_str().into(),
             },
@@ -95,7 +95,7 @@ impl<T: Tensor> Registration<T> {
     /// Whether fetching `bytes` of rows on the host beats copying the weight's group in.
     pub fn prefers_lookup(&self, bytes: u64) -> bool {
         // On the device, a packed table would be expanded whole for each lookup.
-        self.form.codec().is_some()
+        self.form().codec().is_some()
             || self.runtime().state.lock().prefers_lookup(self.group.id, bytes)
     }
 
@@ -121,7 +121,7 @@ impl<T: Tensor> Registration<T> {
     }
 
     pub(super) fn form(&self) -> &Form {
-        &self.form
+        self.weight.form()
     }
 
     pub(super) fn scratch_bytes(&self) -> u64 {

@@ -35,7 +35,7 @@ impl WeightStore {
 
     /// Whether [`store`](Self::store) takes a quantized tensor of `len` bytes, as not every layout
     /// is understood.
-    pub fn takes(&self, shape: Shape, dtype: DType, len: usize) -> bool {
+    pub fn understands(&self, shape: Shape, dtype: DType, len: usize) -> bool {
         self.form_of(shape, dtype, len).is_some()
     }
 

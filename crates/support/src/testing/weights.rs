@@ -6,10 +6,11 @@ use burn::module::{ModuleMapper, Param, Quantizer};
 use burn::prelude::*;
 use burn::tensor::quantization::{Calibration, QuantLevel, QuantScheme, QuantValue};
 use burn::tensor::{Distribution, bf16};
+use burn_offload_core::storage::Checkpoint;
 use burn_offload_models::Zoo;
 use burn_store::{ModuleSnapshot, SafetensorsStore};
-
-use super::{Checkpoint, StorageFormat};
+use serde::de::DeserializeOwned;
+use serde_json::json;
 
 /// A model's weights as a safetensors file in memory.
 #[derive(Clone, PartialEq)]
@@ -88,11 +89,15 @@ pub fn assert_same_steps<A: Backend, B: Backend>(found: &Zoo<A>, expected: &Zoo<
     }
 }
 
-/// Every storage format that packs, with a quantized scheme of each width.
-pub fn formats() -> [StorageFormat; 8] {
-    use StorageFormat::{Bf16, F16, Fp8E4m3, Fp8E5m2, Fp8Scaled, Lossless, Quantized};
+/// Every `StorageFormat` that packs, with a quantized scheme of each width. They are spelled as in a
+/// config, because this package cannot depend on the one that has the type.
+pub fn formats<Format: DeserializeOwned>() -> [Format; 8] {
     let (eight, four) = (scheme(QuantValue::Q8S, None), scheme(QuantValue::Q4F, Some(4)));
-    [Lossless, Fp8E4m3, Fp8E5m2, Fp8Scaled, F16, Bf16, Quantized(eight), Quantized(four)]
+    let formats = json!([
+        "lossless", "fp8_e4m3", "fp8_e5m2", "fp8_scaled", "f16", "bf16",
+        { "quantized": eight }, { "quantized": four },
+    ]);
+    serde_json::from_value(formats).unwrap()
 }
 
 pub fn scheme(value: QuantValue, block: Option<u8>) -> QuantScheme {
