@@ -132,7 +132,10 @@ impl Engine {
             match observed {
                 Observed::Continued => {}
                 Observed::Diverged => self.timing.step_began(stream, now),
-                Observed::StepEnded => self.timing.step_ended(stream, now, &mut self.groups),
+                Observed::StepEnded => {
+                    self.timing.step_ended(stream, now, &mut self.groups);
+                    self.replanner.note_step(self.timing.typical_step());
+                }
             }
             let looping = self.streams.is_looping(stream).then(|| self.groups[group].model);
             self.replanner.note_use(looping, observed == Observed::StepEnded);

@@ -1,6 +1,7 @@
 //! Decides when to plan again, and whether a new plan is worth the move.
 
 use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
 
 use super::background::Background;
 use super::forecast::{forecast, forecast_from};
@@ -22,6 +23,8 @@ const USES_OF_A_LONG_SEARCH: usize = 32;
 const SECONDS_THAT_HIDE_A_SEARCH: f64 = 3e-3;
 /// Reviews come at most this many steps apart, once a run has settled.
 const LONGEST_PAUSE: u32 = 64;
+/// A step whose time has moved by this share is other work, and is reviewed at once.
+const STEP_DRIFT: f64 = 0.15;
 
 #[derive(Default)]
 pub(in crate::engine) struct Replanner {
@@ -34,6 +37,7 @@ pub(in crate::engine) struct Replanner {
     widest_op: u64,
     reviews: u32,
     steps_to_next_review: u32,
+    step_at_last_review: Option<Duration>,
     background: Background,
     link_has_slack: bool,
     plans: u64,
@@ -77,6 +81,17 @@ impl Replanner {
         if needed.len() > 1 && is_too_wide && width <= memory.budget() {
             self.widest_op = width;
             self.invalidate();
+        }
+    }
+
+    /// Takes the time of recent steps, ahead of [`note_use`](Self::note_use).
+    pub fn note_step(&mut self, typical: Option<Duration>) {
+        let has_moved = |(now, then): (Duration, _)| now.abs_diff(then) > then.mul_f64(STEP_DRIFT);
+        if typical.zip(self.step_at_last_review).is_some_and(has_moved) {
+            (self.reviews, self.steps_to_next_review) = (0, 0);
+        }
+        if self.steps_to_next_review == 0 {
+            self.step_at_last_review = typical;
         }
     }
 

@@ -241,3 +241,15 @@ fn the_looping_model_of_a_pipeline_gets_the_residency() {
     assert_eq!(host.over_budget, 0);
     assert_eq!(host.device.audit(), Ok(()));
 }
+
+#[test]
+fn a_long_run_whose_work_changes_is_planned_for_again_within_a_few_steps() {
+    let mut host = Host::new(6 * 14 - 1);
+    host.device.launch_latency = Duration::from_micros(200);
+    let groups = host.add_model(&[14; 48]);
+    host.run(repeated(&step(&groups, 100), 130));
+    // Compute now takes a little longer than the link, and so needs a deeper window.
+    let ops = groups.iter().zip([1200, 1900].repeat(24)).map(|(&group, micros)| op(group, micros));
+    let steps = host.run(repeated(&Vec::from_iter(ops.chain([Command::Sync])), 10));
+    assert!(steps[9].as_secs_f64() < 1.03 * floor(48 * 1550, 48 * 14, 6 * 14 - 1), "{steps:?}");
+}
