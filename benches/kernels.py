@@ -1,4 +1,4 @@
-"""Compares this crate's attention and `linear` with PyTorch's, for speed and for error.
+"""Compares this crate's kernels with PyTorch's, for speed and for error.
 
 It needs torch, safetensors and nvidia-ml-py. It fails if an error is over twice PyTorch's.
 """
@@ -37,6 +37,13 @@ def make_cases() -> dict[str, Case]:
         for rows, depth, columns in [(1, 4096, 4096), (77, 1001, 333), (512, 3072, 3072), (300, 12288, 1024)]:
             case = {"input": new(rows, depth), "weight": new(columns, depth), "bias": new(columns)}
             cases[f"{prefix}-linear-{rows}x{depth}x{columns}"] = case
+        for channels, filters, height, width in [(16, 512, 9, 13), (100, 3, 31, 40), (256, 128, 34, 64)]:
+            weight = new(filters, channels, 3, 3)
+            case = {"input": new(2, channels, height, width), "weight": weight, "bias": new(filters)}
+            cases[f"{prefix}-conv-{channels}x{filters}"] = case
+        for width in [136, 3072]:
+            case = {"input": 3 * new(77, width) + 1, "weight": new(width), "bias": new(width)}
+            cases[f"{prefix}-layer_norm-{width}"] = case
         kinds = ["plain", "causal", "mask", "bias"]
         for head, (queries, keys), kind in itertools.product([64, 128], [(1, 333), (777, 2047)], kinds):
             case = {"query": 2 * new(2, 3, queries, head), "key": new(2, 3, keys, head), "value": new(2, 3, keys, head)}
@@ -44,12 +51,16 @@ def make_cases() -> dict[str, Case]:
                 case["mask"] = torch.rand(2, 3, queries, keys, device="cuda") < 0.5
             if kind == "bias":
                 case["bias"] = new(2, 3, queries, keys)
-            cases[f"{prefix}-{kind}-{head}-{queries}x{keys}"] = case
+            cases[f"{prefix}-attention-{kind}-{head}-{queries}x{keys}"] = case
     return cases
 
 
 def torch_output(name: str, case: Case) -> torch.Tensor:
-    if "weight" in case:
+    if "conv" in name:
+        return F.conv2d(case["input"], case["weight"], case["bias"], padding=1)
+    if "layer_norm" in name:
+        return F.layer_norm(case["input"], case["weight"].shape, case["weight"], case["bias"])
+    if "linear" in name:
         return F.linear(case["input"], case["weight"], case["bias"])
     queries, keys = case["query"].shape[2], case["key"].shape[2]
     # PyTorch's masks are true for what is seen, and Burn's causal one is aligned with the last key.
@@ -68,7 +79,7 @@ def error_ratios(folder: Path, cases: dict[str, Case]) -> dict[str, float]:
         for path in folder.glob(f"{name}.*"):
             ours = torch.frombuffer(bytearray(path.read_bytes()), dtype=theirs.dtype).view(exact.shape).cuda()
             ratios[path.name] = ((ours - exact).abs().max() / (theirs - exact).abs().max()).nan_to_num(torch.inf).item()
-    assert len(ratios) == 2 * len(cases), "some outputs are missing"
+    assert len(ratios) == len(cases) + sum("attention" in name for name in cases), "some outputs are missing"
     return ratios
 
 
@@ -77,6 +88,10 @@ def torch_ms(row: Row) -> float:
     if row["op"].startswith("linear"):
         rows, depth, columns = row["shape"]
         run = partial(F.linear, normal(rows, depth), normal(columns, depth), normal(columns))
+    elif row["op"] == "conv2d":
+        channels, height, width = row["shape"]
+        image = normal(1, height, width, channels).permute(0, 3, 1, 2)
+        run = partial(F.conv2d, image, normal(channels, channels, 3, 3), normal(channels), padding=1)
     else:
         run = partial(F.scaled_dot_product_attention, *(normal(1, *row["shape"], 128) for _ in range(3)))
 
@@ -114,7 +129,7 @@ def compare_errors(command: Command) -> None:
     with tempfile.TemporaryDirectory() as folder:
         tensors = {f"{name}.{key}": it for name, case in cases.items() for key, it in case.items()}
         save_file(tensors, Path(folder, "inputs.safetensors"))
-        subprocess.run([*command, "--repeats", "1", "--cases", folder], stdout=subprocess.DEVNULL, check=True)
+        subprocess.run([*command, "--cases", folder], stdout=subprocess.DEVNULL, check=True)
         ratios = error_ratios(Path(folder), cases)
     print(f"Of {len(ratios)} errors as multiples of PyTorch's, the median is {statistics.median(ratios.values()):.2f}")
     for name in sorted(ratios, key=ratios.__getitem__)[-5:]:

@@ -77,7 +77,7 @@ enum Benchmark {
     Flux,
     /// Wan 14B, for `benches/wan.py`
     Wan,
-    /// Attention and `linear` alone, for `benches/kernels.py`
+    /// This crate's kernels alone, for `benches/kernels.py`
     Kernels,
     /// No budget, on a card that is nearly full
     Crowded,

@@ -17,7 +17,7 @@ impl Table {
         }
         // Each row becomes a column, as there are more figures than cases.
         println!("\n{benchmark}, on {card}");
-        for (index, (key, _)) in self.0[0].iter().enumerate() {
+        for (index, (key, _)) in self.0.first().into_iter().flatten().enumerate() {
             let cells: Vec<_> = self.0.iter().map(|row| cell(&row[index].1)).collect();
             println!("{key:<26}{}", cells.concat());
         }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod capture;
+mod conv;
 mod lazy;
 mod lease;
 mod lookup;
@@ -19,6 +20,7 @@ use std::marker::PhantomData;
 
 use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, BackendTypes, DType, DTypeUsageSet, ExecutionError, TensorData};
+use burn_offload_core::runtime::OpKind;
 
 pub(crate) use capture::{Capture, OnProgress, is_storable_quantization};
 pub(crate) use lazy::Lazy;
@@ -32,14 +34,14 @@ pub(crate) use weight::Weight;
 
 use crate::device::failures;
 use crate::kernels::{self, Kernels};
-use burn_offload_core::runtime::OpKind;
 use operands::{LeasedOperands, Operand, with_floats, with_kernel};
 use tensor::Origin;
 
 /// Decorates the backend `B` so that its models can be offloaded.
 ///
-/// On its own it behaves as `B` does, but for [some kernels](Kernels) on CUDA. An [`Offload`](crate::Offload) turns a model's weights
-/// into handles, and an op on a handle then brings that weight onto the device.
+/// On its own it behaves as `B` does, but for [some kernels](Kernels) on CUDA. An
+/// [`Offload`](crate::Offload) turns a model's weights into handles, and an op on a handle then
+/// brings that weight onto the device.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct OffloadBackend<B> {
     inner: PhantomData<B>,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use burn_backend::ops::AttentionModuleOptions;
+use burn_backend::ops::{AttentionModuleOptions, ConvOptions};
 use burn_backend::tensor::{BoolTensor, FloatTensor};
 use burn_backend::{Backend, TensorMetadata};
 
@@ -44,6 +44,15 @@ impl Call {
         _: [&T; 2],
         _: Option<&T>,
         _: f64,
+    ) -> Option<Self> {
+        None
+    }
+
+    pub fn conv2d<B: Backend, T: TensorMetadata>(
+        _: &B::Device,
+        _: [&T; 2],
+        _: Option<&T>,
+        _: &ConvOptions<2>,
     ) -> Option<Self> {
         None
     }

@@ -1,5 +1,5 @@
 //! All code that runs on a device: the expansion of packed weights, and CUDA kernels for attention,
-//! products and layer norms in bf16 and f16.
+//! products, convolutions and layer norms in bf16 and f16.
 //!
 //! The decorator asks for a [`Call`] with an op's operands, and runs Burn's op if it gets none.
 
@@ -17,8 +17,8 @@ pub(crate) use absent::{Call, are_burns_products_faster_unfused, choose, launche
 #[cfg(feature = "cuda")]
 pub(crate) use cuda::{Call, are_burns_products_faster_unfused, choose, launches};
 
-/// Whose kernels a CUDA device runs for attention, products and layer norms in bf16 and f16. Pass
-/// it to [`OffloadBackend::set_kernels`](crate::OffloadBackend::set_kernels).
+/// Whose kernels a CUDA device runs for attention, products, 2D convolutions and layer norms in
+/// bf16 and f16. Pass it to [`OffloadBackend::set_kernels`](crate::OffloadBackend::set_kernels).
 ///
 /// Whatever this crate's kernels do not cover goes to Burn's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

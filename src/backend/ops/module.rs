@@ -6,7 +6,7 @@ use burn_backend::ops::{
 };
 use burn_backend::tensor::{BoolTensor, IntTensor};
 
-use crate::backend::{LeasedOperands, Operand, attention, lookup, norm, product};
+use crate::backend::{LeasedOperands, Operand, attention, conv, lookup, norm, product};
 use crate::{Aliasing, OffloadBackend, OffloadTensor};
 
 impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
@@ -19,7 +19,6 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         conv1d_weight_backward(
             x: Float, weight: Float, output_grad: Float, options: [ConvOptions<1>]
         ) -> Float;
-        conv2d(x: Float, weight: Float, bias: MaybeFloat, options: [ConvOptions<2>]) -> Float;
         conv2d_x_backward(
             x: Float, weight: Float, output_grad: Float, options: [ConvOptions<2>]
         ) -> Float;
@@ -150,6 +149,15 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         options: AttentionModuleOptions,
     ) -> OffloadTensor<B> {
         attention::attention([query, key, value], mask, attn_bias, options)
+    }
+
+    fn conv2d(
+        x: OffloadTensor<B>,
+        weight: OffloadTensor<B>,
+        bias: Option<OffloadTensor<B>>,
+        options: ConvOptions<2>,
+    ) -> OffloadTensor<B> {
+        conv::conv2d(x, weight, bias, options)
     }
 
     fn layer_norm(

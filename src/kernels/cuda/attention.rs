@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use burn_backend::ops::AttentionModuleOptions;
 use burn_backend::{DType, Shape, TensorMetadata};
 
-use super::launch::{COMMON, HOPPER, Launch, Program, SHARED_OVERHEAD};
+use super::launch::{AMPERE, COMMON, HOPPER, Launch, Program, SHARED_OVERHEAD};
 use super::operand::{broadcast_strides, in_rows, tensor_map};
 use super::{Card, Kernel, Tensor, are_halves, is_in_range};
 
@@ -14,7 +14,7 @@ static WGMMA: LazyLock<Program> = LazyLock::new(|| {
     Program::new("attention_wgmma", &[COMMON, HOPPER, SOFTMAX, include_str!("attention_wgmma.cu")])
 });
 static MMA: LazyLock<Program> = LazyLock::new(|| {
-    Program::new("attention_mma", &[COMMON, SOFTMAX, include_str!("attention_mma.cu")])
+    Program::new("attention_mma", &[COMMON, AMPERE, SOFTMAX, include_str!("attention_mma.cu")])
 });
 
 const TILE_QUERIES: usize = 128;

@@ -14,6 +14,7 @@ use cubecl::{CompilationError, Compiler, CubeTask};
 use super::Tensor;
 
 pub(super) const COMMON: &str = include_str!("common.cuh");
+pub(super) const AMPERE: &str = include_str!("ampere.cuh");
 pub(super) const HOPPER: &str = include_str!("hopper.cuh");
 /// Room to align the tiles, and for barriers after them.
 pub(super) const SHARED_OVERHEAD: usize = 1024 + 256;

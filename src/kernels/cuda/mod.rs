@@ -5,6 +5,7 @@
 
 mod attention;
 mod card;
+mod conv;
 mod launch;
 mod layer_norm;
 mod linear;
@@ -14,7 +15,7 @@ mod tests;
 
 use std::fmt::Debug;
 
-use burn_backend::ops::AttentionModuleOptions;
+use burn_backend::ops::{AttentionModuleOptions, ConvOptions};
 use burn_backend::tensor::{BoolTensor, FloatTensor};
 use burn_backend::{Backend, DType, Shape, TensorMetadata};
 use burn_cubecl::tensor::CubeTensor;
@@ -25,6 +26,7 @@ pub(crate) use card::{are_burns_products_faster_unfused, choose, launches};
 use crate::device::cube::{self, BackendKind};
 use attention::Attention;
 use card::Card;
+use conv::Conv;
 use layer_norm::LayerNorm;
 use linear::Linear;
 
@@ -78,6 +80,15 @@ impl Call {
         Self::of::<B, _>(device, "burn_layer_norm", |_| {
             LayerNorm::covering(operands, bias, epsilon)
         })
+    }
+
+    pub fn conv2d<B: Backend, T: TensorMetadata>(
+        device: &B::Device,
+        operands: [&T; 2],
+        bias: Option<&T>,
+        options: &ConvOptions<2>,
+    ) -> Option<Self> {
+        Self::of::<B, _>(device, "burn_conv2d", |_| Conv::covering(operands, bias, options))
     }
 
     /// `otherwise` is what the report calls the op when it is left to Burn.

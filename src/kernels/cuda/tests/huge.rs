@@ -1,6 +1,9 @@
 //! Tensors of more than 2³¹ elements, of which the last row is checked.
 
+use burn_backend::ops::ConvOptions;
+
 use super::super::attention::Attention;
+use super::super::conv::Conv;
 use super::super::layer_norm::LayerNorm;
 use super::super::linear::Linear;
 use super::super::operand::empty;
@@ -56,6 +59,16 @@ fn offsets_beyond_32_bits_are_right() {
     let operands = [&huge, &down.tensor];
     let (_, found) = launch(&Linear::covering(this_card(), operands, None).unwrap(), &operands, 8);
     assert_close(&found, &product(&row, &down), dtype, linear::SLACK, "out of it");
+
+    // Each row of `huge` is 128 pixels of 128 channels, and the output is as large.
+    let (mut image, mut filters) = (huge.clone(), dense(random, &[HEAD, HEAD], 1.0));
+    *image.meta = Metadata::new([1, HEAD, ROWS, WIDTH / HEAD], [0, 1, WIDTH, HEAD]);
+    *filters.tensor.meta = Metadata::new([HEAD, HEAD, 1, 1], [1, HEAD, 1, 1]);
+    let (operands, options) =
+        ([&image, &filters.tensor], ConvOptions::new([1; 2], [0; 2], [1; 2], 1));
+    let found = launch(&Conv::covering(operands, None, &options).unwrap(), &operands, HEAD).1;
+    let expected = product(&row[WIDTH - HEAD..], &filters);
+    assert_close(&found, &expected, dtype, linear::SLACK, "a convolution");
 
     let gain = dense(random, &[WIDTH], 1.0);
     let operands = [&huge, &gain.tensor];

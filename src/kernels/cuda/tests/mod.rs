@@ -1,6 +1,7 @@
 //! Each kernel against f64, on random shapes and strides, with NaN round every buffer.
 
 mod attention;
+mod conv;
 mod huge;
 mod layer_norm;
 mod linear;
