@@ -206,3 +206,21 @@ fn a_remapping_must_match_and_keep_names_apart() {
     assert!(matches!(remap("("), Error::InvalidPattern { .. }));
     assert!(remap("^[ab]").to_string().ends_with("to `c.weight`"));
 }
+
+#[test]
+fn weights_that_several_threads_read_arrive_whole() {
+    const SHAPE: [usize; 2] = [1501, 1499];
+    let (folder, stored) =
+        (tempfile::tempdir().unwrap(), [0, 1].map(|it| values(it, &SHAPE, DType::F32)));
+    File::default()
+        .with("0", &stored[0])
+        .with("1", &stored[1])
+        .write(folder.path().join("model.safetensors"));
+    let offload = offload(10 << 20);
+    let model = offload.load(vec![blank(SHAPE), blank(SHAPE)], Checkpoint::open(&folder).unwrap());
+    for (weight, stored) in model.as_ref().unwrap().iter().zip(&stored) {
+        assert!((weight.val() * 1.0).into_data() == *stored);
+    }
+    let report = offload.report();
+    assert_eq!([report.host_bytes, report.read_bytes], [report.model_bytes; 2]);
+}

@@ -100,6 +100,15 @@ impl Extent {
         Ok(())
     }
 
+    /// Whether reading all of it would take no buffer. Only later reads may bypass the page cache.
+    pub fn needs_no_buffer(&self, layout: &Layout) -> bool {
+        self.is_laid_out_as(layout) && self.elements_read.load(Relaxed) == 0
+    }
+
+    fn is_laid_out_as(&self, layout: &Layout) -> bool {
+        self.dtype == layout.dtype && !layout.is_padded()
+    }
+
     fn read_elements(
         &self,
         layout: &Layout,
@@ -124,7 +133,7 @@ impl Extent {
                 reads.chooser.lock().record(mode, len as u64, start.elapsed());
             }
         };
-        if mode == Mode::Cached && self.dtype == layout.dtype && !layout.is_padded() {
+        if mode == Mode::Cached && self.is_laid_out_as(layout) {
             return file.read(offset, &mut into[..len]).inspect(|()| note_time());
         }
         reads.with_scratch(|scratch| {

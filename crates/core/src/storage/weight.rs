@@ -1,9 +1,10 @@
 //! A stored weight, in host memory or in a file.
 
 use std::borrow::Cow;
-use std::io;
 use std::ops::Range;
+use std::panic::resume_unwind;
 use std::sync::Arc;
+use std::{io, thread};
 
 use bytes::Bytes;
 use rayon::prelude::*;
@@ -17,6 +18,9 @@ use crate::tensor::{Buffer, DType, HostTensor, Layout, Padding};
 const COMPARED_AT_ONCE: usize = 1 << 20;
 /// A core reads this many bytes at a time.
 const READ_AT_ONCE: usize = 2 << 20;
+const THREADS_FOR_A_WEIGHT: usize = 6;
+/// A multiple of a huge page, so that no two threads fault the same one in.
+const LEAST_SHARE: usize = 4 << 20;
 
 /// Gives a weight's bytes exactly as the device will hold them, so that a plain copy moves it.
 pub struct HostWeight {
@@ -101,6 +105,26 @@ impl HostWeight {
             }
         }
         Ok(())
+    }
+
+    /// Fills `into` with all the stored bytes. One thread faults new pages in at a twentieth of a
+    /// link's speed, so a large weight is shared among several, unless each would need a buffer.
+    pub fn read_all_into(&self, into: &mut [u8]) -> io::Result<()> {
+        let needs_no_buffer = matches!(&self.backing, Backing::File(extents)
+            if self.form.parts.iter().zip(extents).all(|(part, it)| it.needs_no_buffer(&part.layout)));
+        let share = into.len().div_ceil(THREADS_FOR_A_WEIGHT).next_multiple_of(LEAST_SHARE);
+        if !needs_no_buffer || into.len() <= share {
+            return self.read_into(0, into);
+        }
+        // Not on rayon's pool, whose threads may all be waiting for this weight.
+        thread::scope(|scope| {
+            let start = |(index, into)| {
+                thread::Builder::new()
+                    .spawn_scoped(scope, move || self.read_into(index * share, into))
+            };
+            let threads = Vec::from_iter(into.chunks_mut(share).enumerate().map(start));
+            threads.into_iter().try_for_each(|it| it?.join().unwrap_or_else(|it| resume_unwind(it)))
+        })
     }
 
     /// The stored bytes. From a file, they are in memory of their own, outside the host budget.

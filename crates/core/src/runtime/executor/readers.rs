@@ -167,7 +167,7 @@ fn perform<T: Tensor>(
             Ok(pages.share())
         }
         Work::Cache(mut pages) => {
-            member.weight().read_into(0, &mut pages)?;
+            member.weight().read_all_into(&mut pages)?;
             device.pin(&pages);
             let pages = Arc::new(pages);
             member.offer_cache(&pages);
