@@ -7,7 +7,7 @@ use burn::module::Module;
 use burn_backend::Backend;
 use burn_offload_core::error::NewError;
 
-use crate::device::failures;
+use crate::device::{failures, pool_advice};
 use crate::runtime::Runtime;
 use crate::{
     DryRun, Error, Loader, MemorySize, ModelOptions, OffloadBackend, OffloadConfig, Refused,
@@ -103,6 +103,7 @@ impl<B: Backend> Offload<B> {
     pub fn report(&self) -> Report {
         let mut report = self.runtime.core.report();
         report.kernels = kernels::launches::<B>(&self.runtime.device);
+        report.pool_advice = pool_advice::<B>(&self.runtime.device);
         report
     }
 

@@ -16,6 +16,9 @@ use burn_backend::{Backend, DType, StreamId, TensorPrimitive};
 use burn_offload_core::device::{Device, Fault, Stream};
 use burn_offload_core::tensor::{Axes, HostTensor};
 
+#[cfg(feature = "cuda")]
+pub(crate) use cuda::pool_advice;
+
 use crate::convert::into_data;
 
 /// With the fastest transport that `B` can use.
@@ -31,6 +34,12 @@ pub(crate) fn open<B: Backend>(
     #[cfg(not(feature = "wgpu"))]
     let upload_packed = None;
     Ok(Arc::new(portable::Portable::<B>::new(device.clone(), upload_packed)))
+}
+
+/// For [`Report::pool_advice`](crate::Report::pool_advice).
+#[cfg(not(feature = "cuda"))]
+pub(crate) fn pool_advice<B: Backend>(_: &B::Device) -> Option<String> {
+    None
 }
 
 /// An ordinary tensor, float or quantized.

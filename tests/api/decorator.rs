@@ -25,10 +25,13 @@ fn a_streamed_model_is_identical_over_many_steps() {
     let (model, reference) = twins(&offload, ModelOptions::new());
     assert_same_steps(&model, &reference, 100);
 
+    // A model's share counts copies from their start, and this waits for them to end.
+    offload.release();
     let report = offload.report();
     assert_eq!(report.transport, TransportKind::Portable);
     assert!(report.peak_weight_bytes <= SMALL && report.model_bytes > 2 * SMALL, "{report}");
     assert!(report.streamed_bytes >= 100 * (report.model_bytes - SMALL), "{report}");
+    assert_eq!(report.models[0].streamed_bytes, report.streamed_bytes);
 }
 
 #[test]

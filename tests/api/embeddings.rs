@@ -28,6 +28,7 @@ fn a_lookup_moves_only_its_rows() {
     assert!(is_same(look_up(&table, rows), look_up(&reference, rows)));
     let report = offload.report();
     assert_eq!((report.streamed_bytes, report.peak_weight_bytes), (4 * ROW_BYTES, 0));
+    assert_eq!(report.models[0].streamed_bytes, report.streamed_bytes);
 }
 
 #[test]

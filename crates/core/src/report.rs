@@ -96,6 +96,10 @@ pub struct Report {
     /// any `Offload` or none. A name that begins with `burn_` counts ops that were left to Burn.
     #[serde(default)]
     pub kernels: BTreeMap<String, u64>,
+    /// A sentence with the remedy, if CubeCL's default pool holds much device memory for the
+    /// calling thread that no tensor uses.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pool_advice: Option<String>,
     /// A sentence on what limits the run, and what budget would lift that.
     pub limit: String,
     /// Each model that is alive.
@@ -122,7 +126,10 @@ pub struct ModelReport {
     pub offloaded_bytes: u64,
     /// Its weights in host memory.
     pub host_bytes: u64,
-    /// How many groups they form.
+    /// Its share of all that has been sent to the device, with copies that are still under way.
+    #[serde(default)]
+    pub streamed_bytes: u64,
+    /// How many groups its weights form.
     pub groups: u64,
     /// The tensors of its checkpoint that it does not use, apart from known leftovers and those
     /// that `allow_unused` names.
@@ -217,6 +224,7 @@ impl Report {
                 "driver",
                 driver.map(|(used, all)| format!("{} of {} in use", Rounded(used), Rounded(all))),
             ),
+            ("pool", self.pool_advice.clone()),
             (
                 "over budget",
                 (over + copies > 0)

@@ -3,6 +3,7 @@
 
 mod block;
 mod leaks;
+mod pool;
 mod toolkit;
 
 use std::any::Any;
@@ -21,6 +22,8 @@ use cubecl::client::ComputeClient;
 use cubecl::cuda::{CudaDevice, CudaRuntime};
 use cubecl::future::block_on;
 use cubecl::server::{ComputeServer, ServerError};
+
+pub(crate) use pool::pool_advice;
 
 use super::cube::BackendKind;
 use super::{free_pool, stream_id};

@@ -100,7 +100,7 @@ impl<T: Tensor> Registration<T> {
     }
 
     pub fn count_lookup(&self, bytes: u64) {
-        self.runtime().state.lock().stats().looked_up(bytes);
+        self.runtime().state.lock().note_lookup(self.group.id, bytes);
     }
 
     /// Counts a short-lived copy of the weight outside the budget.

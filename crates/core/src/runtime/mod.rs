@@ -160,7 +160,7 @@ impl<T: Tensor> Runtime<T> {
     pub fn report(&self) -> Report {
         let memory = self.device.memory();
         let snapshot = self.state.lock().snapshot(memory);
-        // Predictions take milliseconds, for which ops should not wait.
+        // Predictions can take tenths of a second, for which ops should not wait.
         snapshot.into_report()
     }
 

@@ -129,6 +129,11 @@ impl<T: Tensor> State<T> {
             && (cost < group_bytes || group_bytes > self.engine.budget())
     }
 
+    pub fn note_lookup(&mut self, group: GroupId, bytes: u64) {
+        self.stats.looked_up(bytes);
+        self.registry.note_streamed(group, bytes);
+    }
+
     /// The first stage of a lease, for an op whose other operands have `input_bytes`.
     pub fn announce(&mut self, stream: Stream, groups: &[GroupId], input_bytes: u64) {
         self.poll();

@@ -134,6 +134,7 @@ impl<T: Tensor> Executor<T> {
                 }
                 Action::Fill { copy, group, location, after } => {
                     registry.plan_caches(engine, self.host.quota.capacity());
+                    registry.note_streamed(group, registry.host_group(group).bytes());
                     let (on_host, streams) =
                         (registry.host_group(group), !engine.is_resident(group));
                     let chunks = self.readers.request(on_host, streams);

@@ -88,7 +88,7 @@ impl HostGroup {
         self.device_bytes
     }
 
-    pub(super) fn bytes(&self) -> u64 {
+    pub fn bytes(&self) -> u64 {
         self.members.iter().map(|member| member.bytes()).sum()
     }
 

@@ -56,6 +56,7 @@ struct ModelRecord {
     kept_data_bytes: u64,
     kept_bytes: u64,
     group_count: usize,
+    streamed_bytes: u64,
     has_native_storage: bool,
     unused_tensors: Vec<String>,
 }
@@ -112,6 +113,7 @@ impl Registry {
             kept_data_bytes: model.kept_data_bytes,
             kept_bytes: model.kept_bytes,
             group_count: specs.len(),
+            streamed_bytes: 0,
             has_native_storage: model.has_native_storage,
             unused_tensors: model.unused_tensors.clone(),
         };
@@ -157,6 +159,12 @@ impl Registry {
 
     pub fn host_group(&self, group: GroupId) -> &HostGroup {
         &self.groups[&group].on_host
+    }
+
+    /// Counts `bytes` of a group as sent to the device.
+    pub fn note_streamed(&mut self, group: GroupId, bytes: u64) {
+        let model = self.models.get_mut(&self.groups[&group].model);
+        model.expect("a model outlives its groups").streamed_bytes += bytes;
     }
 
     pub fn requirements(&self, budget: Option<u64>) -> Requirements {
@@ -213,6 +221,7 @@ impl Registry {
                 resident_bytes: 0,
                 offloaded_bytes: 0,
                 host_bytes: 0,
+                streamed_bytes: model.streamed_bytes,
                 groups: 0,
                 unused_tensors: model.unused_tensors.clone(),
             };
