@@ -7,8 +7,8 @@ use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
 use burn_flex::{Flex, FlexDevice};
 use burn_offload::{Checkpoint, MemorySize, Offload, OffloadBackend, OffloadConfig};
+use burn_offload_support::resident_memory;
 use burn_store::{ModuleSnapshot, SafetensorsStore};
-use sysinfo::{ProcessesToUpdate, System, get_current_pid};
 
 const WIDTH: usize = 32;
 
@@ -17,20 +17,14 @@ fn model<B: Backend>(tensors: usize) -> Vec<Linear<B>> {
     (0..tensors).map(linear).collect()
 }
 
-fn resident_memory() -> u64 {
-    let (mut system, pid) = (System::new(), get_current_pid().ok());
-    system.refresh_processes(ProcessesToUpdate::Some(pid.as_slice()), false);
-    pid.and_then(|pid| system.process(pid)).map_or(0, |process| process.memory())
-}
-
 /// Runs in a process of its own, so that no freed memory is there to be reused.
 fn measure(path: &str, tensors: usize) -> Result<()> {
     let budget = MemorySize::bytes((tensors * WIDTH * WIDTH) as u64);
-    let (memory, start) = (resident_memory(), Instant::now());
+    let (memory, start) = (resident_memory()?, Instant::now());
     let offload =
         Offload::<Flex>::new(&FlexDevice, OffloadConfig::new().with_weight_budget(budget))?;
     let model = offload.load(model::<OffloadBackend<Flex>>(tensors), Checkpoint::open(path)?)?;
-    let (loaded, grown) = (start.elapsed(), resident_memory().saturating_sub(memory));
+    let (loaded, grown) = (start.elapsed(), resident_memory()?.saturating_sub(memory));
     for _ in 0..3 {
         let input = Tensor::ones([1, WIDTH], &FlexDevice);
         let _ = model.iter().fold(input, |x: Tensor<_, 2>, layer| layer.forward(x).tanh());

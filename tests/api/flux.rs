@@ -5,8 +5,7 @@ use burn::tensor::Tolerance;
 use burn_flex::Flex;
 use burn_offload::{Checkpoint, ModelOptions, StorageFormat};
 use burn_offload_models::flux::{Flux, FluxConfig, Positions, Prompt, Schedule, unpack_latents};
-use burn_offload_support::testing::{Weights, is_same};
-use burn_store::{ModuleStore, SafetensorsStore};
+use burn_offload_support::testing::{self, Weights, is_same};
 
 use crate::{CPU, Offloaded, offload};
 
@@ -27,8 +26,7 @@ fn load(storage: StorageFormat) -> Flux<Offloaded> {
 }
 
 fn stored(name: &str) -> TensorData {
-    let mut store = SafetensorsStore::from_file(format!("{FOLDER}/tensors.safetensors"));
-    store.get_all_snapshots().unwrap()[name].to_data().unwrap()
+    testing::stored(format!("{FOLDER}/tensors.safetensors"), name)
 }
 
 fn inputs<B: Backend>() -> (Tensor<B, 2>, Prompt<B>) {

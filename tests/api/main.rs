@@ -14,6 +14,7 @@ mod layer;
 mod live_files;
 mod loading;
 mod numbered;
+mod pipeline_models;
 mod products;
 mod quantized;
 mod released;

@@ -15,9 +15,19 @@ pub(crate) fn options(head_size: usize) -> AttentionModuleOptions {
 
 /// Takes queries, keys and values as `[tokens, heads, head]`, and gives `[tokens, heads × head]`.
 pub(crate) fn attend<B: Backend>(operands: [Tensor<B, 3>; 3]) -> Tensor<B, 2> {
+    let options = options(operands[0].dims()[2]);
+    attend_with(operands, None, options)
+}
+
+/// `bias` is added to the scores, and is `[1, heads, tokens, tokens]`.
+pub(crate) fn attend_with<B: Backend>(
+    operands: [Tensor<B, 3>; 3],
+    bias: Option<Tensor<B, 4>>,
+    options: AttentionModuleOptions,
+) -> Tensor<B, 2> {
     let [tokens, heads, head] = operands[0].dims();
     let [queries, keys, values] = operands.map(|it| it.unsqueeze::<4>().swap_dims(1, 2));
-    let mixed = attention(queries, keys, values, None, None, options(head));
+    let mixed = attention(queries, keys, values, None, bias, options);
     mixed.swap_dims(1, 2).reshape([tokens, heads * head])
 }
 

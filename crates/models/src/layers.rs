@@ -1,6 +1,6 @@
-//! The pieces that the diffusion transformers are made of. Activations are `[tokens, width]`.
+//! The pieces that the diffusion pipelines' models are made of. Activations are `[tokens, width]`.
 
-use burn::nn::{Gelu, Linear, LinearConfig, LinearLayout};
+use burn::nn::{Embedding, Gelu, Linear, LinearConfig, LinearLayout};
 use burn::prelude::*;
 use burn::tensor::activation::silu;
 use burn::tensor::{DType, TensorPrimitive};
@@ -10,6 +10,12 @@ use crate::product::project;
 /// PyTorch stores `[out, in]`, so with this layout nothing is transposed at load.
 pub(crate) fn linear<B: Backend>(from: usize, to: usize, device: &B::Device) -> Linear<B> {
     LinearConfig::new(from, to).with_layout(LinearLayout::Col).init(device)
+}
+
+/// A row of `table` for each index.
+pub(crate) fn embed<B: Backend>(table: &Embedding<B>, indices: &[u32]) -> Tensor<B, 2> {
+    let indices = Tensor::<B, 1, Int>::from_data(indices, &table.weight.device());
+    table.forward(indices.unsqueeze()).squeeze_dim(0)
 }
 
 pub(crate) fn wide<B: Backend, const D: usize>(x: Tensor<B, D>) -> Tensor<B, D> {

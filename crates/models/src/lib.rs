@@ -1,6 +1,7 @@
 //! Ordinary Burn models, generic over the backend, for the examples, tests and benchmarks.
 
 mod attention;
+pub mod clip;
 pub mod flux;
 mod kv_cache;
 mod layers;
@@ -9,6 +10,8 @@ mod llama_config;
 mod lora;
 mod product;
 mod stack;
+pub mod t5;
+pub mod vae;
 pub mod wan;
 mod zoo;
 

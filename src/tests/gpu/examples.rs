@@ -2,13 +2,17 @@
 
 use burn::module::{ModuleMapper, Param};
 use burn::prelude::*;
-use burn::tensor::{Element, bf16};
+use burn::tensor::{DType, bf16};
 use burn_cubecl::CubeBackend;
 use burn_flex::{Flex, FlexDevice};
+use burn_offload_models::clip::{Clip, ClipConfig};
 use burn_offload_models::flux::{self, FluxConfig, Prompt};
+use burn_offload_models::t5::{T5Config, T5Encoder};
+use burn_offload_models::vae::{VaeConfig, VaeDecoder};
 use burn_offload_models::wan::{self, WanConfig};
 use burn_offload_models::{KvCache, LlamaConfig};
 use burn_offload_support::testing::{Weights, round_to_bf16};
+use burn_store::ModuleSnapshot;
 use cubecl::cuda::{CudaDevice, CudaRuntime};
 
 use super::{DEVICE, MIB};
@@ -24,6 +28,9 @@ const TOLERANCE: f32 = 0.03;
 /// A small model whose heads have 64 values, which the attention kernels cover.
 trait Example {
     type Model<B: Backend>: Module<B>;
+
+    /// The type that it is checked in on the plain backend.
+    const PLAIN: DType = DType::BF16;
 
     fn init<B: Backend>(&self, device: &B::Device) -> Self::Model<B>;
 
@@ -76,21 +83,62 @@ impl Example for LlamaConfig {
     }
 }
 
+impl Example for ClipConfig {
+    type Model<B: Backend> = Clip<B>;
+
+    fn init<B: Backend>(&self, device: &B::Device) -> Self::Model<B> {
+        ClipConfig::init(self, device)
+    }
+
+    fn run<B: Backend>(&self, model: &Self::Model<B>, _: &B::Device) -> TensorData {
+        model.pooled(&[90, 5, 80, 3, 95, 95, 95]).into_data()
+    }
+}
+
+impl Example for T5Config {
+    type Model<B: Backend> = T5Encoder<B>;
+
+    fn init<B: Backend>(&self, device: &B::Device) -> Self::Model<B> {
+        T5Config::init(self, device)
+    }
+
+    fn run<B: Backend>(&self, model: &Self::Model<B>, _: &B::Device) -> TensorData {
+        model.forward(&Vec::from_iter((0..150).map(|it| it * it % 96))).into_data()
+    }
+}
+
+impl Example for VaeConfig {
+    type Model<B: Backend> = VaeDecoder<B>;
+
+    /// Without autotune, Burn's convolution keeps its sum in the operands' type.
+    const PLAIN: DType = DType::F32;
+
+    fn init<B: Backend>(&self, device: &B::Device) -> Self::Model<B> {
+        VaeConfig::init(self, device)
+    }
+
+    fn run<B: Backend>(&self, model: &Self::Model<B>, device: &B::Device) -> TensorData {
+        let latents =
+            input([1, 16, 10, 14], device).cast(model.collect(None, None, false)[0].dtype);
+        Tensor::cat(model.forward(latents, 4096), 0).into_data()
+    }
+}
+
 /// Its values are exact in bf16.
 fn input<B: Backend, const D: usize>(shape: [usize; D], device: &B::Device) -> Tensor<B, D> {
     let values = (0..shape.iter().product()).map(|it: usize| (it * it % 127) as f32 / 64.0 - 1.0);
     Tensor::from_data(TensorData::new(values.collect(), shape), device)
 }
 
-struct ToBackendsType;
+struct CastTo(DType);
 
-impl<B: Backend> ModuleMapper<B> for ToBackendsType {
+impl<B: Backend> ModuleMapper<B> for CastTo {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<B, D>>) -> Param<Tensor<B, D>> {
-        param.map(|it| it.cast(B::FloatElem::dtype()))
+        param.map(|it| it.cast(self.0))
     }
 }
 
-fn check<B: Backend<Device = CudaDevice>>(example: &impl Example) {
+fn check<B: Backend<Device = CudaDevice>, E: Example>(example: &E) {
     let reference = round_to_bf16(example.init::<Flex>(&FlexDevice));
     let (expected, weights) = (example.run(&reference, &FlexDevice), Weights::of(&reference));
     let largest = expected.iter::<f32>().fold(0.0, |most, it| it.abs().max(most));
@@ -98,15 +146,16 @@ fn check<B: Backend<Device = CudaDevice>>(example: &impl Example) {
         for (found, expected) in found.iter::<f32>().zip(expected.iter::<f32>()) {
             assert!(
                 (found - expected).abs() < TOLERANCE * largest,
-                "{case}: {found} for {expected}"
+                "{}, {case}: {found} for {expected}",
+                std::any::type_name::<E>()
             );
         }
     };
-    let plain = weights.fill(example.init::<B>(&DEVICE)).map(&mut ToBackendsType);
+    let plain = weights.fill(example.init::<B>(&DEVICE)).map(&mut CastTo(E::PLAIN));
     assert_close(&example.run(&plain, &DEVICE), "the plain backend");
 
     OffloadBackend::<B>::set_kernels(&DEVICE, Kernels::Own);
-    let resident = weights.fill(example.init(&DEVICE)).map(&mut ToBackendsType);
+    let resident = weights.fill(example.init(&DEVICE)).map(&mut CastTo(DType::BF16));
     let offload = Offload::<B>::new(&DEVICE, budget(MIB / 4)).unwrap();
     let offloaded = offload.apply(resident.clone()).unwrap();
     let [resident, offloaded] = [resident, offloaded].map(|it| example.run(&it, &DEVICE));
@@ -120,7 +169,7 @@ fn check<B: Backend<Device = CudaDevice>>(example: &impl Example) {
 }
 
 fn check_all<B: Backend<Device = CudaDevice>>() {
-    check::<B>(&FluxConfig {
+    check::<B, _>(&FluxConfig {
         num_layers: 1,
         num_single_layers: 1,
         attention_head_dim: 64,
@@ -130,7 +179,7 @@ fn check_all<B: Backend<Device = CudaDevice>>() {
         axes_dims_rope: [16, 24, 24],
         ..FluxConfig::dev()
     });
-    check::<B>(&WanConfig {
+    check::<B, _>(&WanConfig {
         num_layers: 2,
         attention_head_dim: 64,
         num_attention_heads: 2,
@@ -138,7 +187,7 @@ fn check_all<B: Backend<Device = CudaDevice>>() {
         ffn_dim: 200,
         ..WanConfig::default()
     });
-    check::<B>(&LlamaConfig {
+    check::<B, _>(&LlamaConfig {
         vocab_size: 96,
         hidden_size: 128,
         intermediate_size: 200,
@@ -146,6 +195,29 @@ fn check_all<B: Backend<Device = CudaDevice>>() {
         num_attention_heads: 2,
         num_key_value_heads: Some(2),
         ..LlamaConfig::default()
+    });
+    check::<B, _>(&ClipConfig {
+        vocab_size: 96,
+        hidden_size: 128,
+        intermediate_size: 200,
+        num_hidden_layers: 2,
+        num_attention_heads: 2,
+        eos_token_id: 95,
+        ..ClipConfig::default()
+    });
+    check::<B, _>(&T5Config {
+        vocab_size: 96,
+        d_model: 96,
+        d_ff: 200,
+        num_layers: 2,
+        num_heads: 2,
+        ..T5Config::default()
+    });
+    check::<B, _>(&VaeConfig {
+        block_out_channels: vec![32, 64],
+        layers_per_block: 0,
+        norm_num_groups: 8,
+        ..VaeConfig::default()
     });
 }
 

@@ -8,8 +8,8 @@ use std::thread;
 use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn_offload_models::{Stack, StackConfig};
+use burn_offload_support::resident_memory;
 use cubecl::cuda::CudaDevice;
-use sysinfo::{ProcessesToUpdate, System};
 
 use super::spy::{self, Fences};
 use super::{DEVICE, MIB, rig};
@@ -145,17 +145,11 @@ fn nothing_grows_in_a_soak<B: Backend<Device = CudaDevice>>() {
     let open = Box::new(move |config| spy::offload(Fences::Counted(counted.clone()), &config));
     let figures = soak(&Rig { open, ..rig::<B>() }, ROUNDS, STEPS_IN_A_ROUND, |offload| {
         offload.release();
-        (used(offload), process_memory(), open_fences.load(Relaxed))
+        (used(offload), resident_memory().unwrap(), open_fences.load(Relaxed))
     });
     println!("Device bytes, host bytes and open fences, after each round: {figures:?}");
     let (device, host, _) = figures[WARM_UP_ROUNDS - 1];
     for &(later_device, later_host, fences) in &figures[WARM_UP_ROUNDS..] {
         assert!(later_device <= device + SLACK && later_host <= host + HOST_SLACK && fences == 0);
     }
-}
-
-fn process_memory() -> u64 {
-    let (mut system, own) = (System::new(), sysinfo::get_current_pid().unwrap());
-    system.refresh_processes(ProcessesToUpdate::Some(&[own]), false);
-    system.process(own).unwrap().memory()
 }

@@ -12,7 +12,7 @@ use burn::tensor::activation::silu;
 
 pub use attention::Positions;
 pub use config::FluxConfig;
-pub use sampler::{Schedule, unpack_latents};
+pub use sampler::{Schedule, TimeShift, unpack_latents};
 
 use crate::layers::{Embedder, linear, modulate, sinusoids};
 use crate::product::project;

@@ -1,10 +1,12 @@
 //! What tests need. These helpers panic where they fail.
 
+mod examples;
 pub mod mock_hub;
 mod safetensors;
 mod weights;
 
-pub use safetensors::{File, index_of, values};
+pub use examples::{Outcome, example};
+pub use safetensors::{File, index_of, stored, values};
 pub use weights::{
     Weights, assert_same_steps, formats, is_same, jittered, quantize_blocks, round_to_bf16, scheme,
     zoo,

@@ -1,8 +1,9 @@
-//! Writes safetensors files by hand, so that they can be as odd as real ones.
+//! Reads safetensors files, and writes them by hand so that they can be as odd as real ones.
 
 use std::path::Path;
 
 use burn::tensor::{DType, TensorData};
+use burn_store::{ModuleStore, SafetensorsStore};
 use serde_json::{Map, Value, json};
 
 #[derive(Clone, Default)]
@@ -12,6 +13,13 @@ pub struct File {
 }
 
 impl File {
+    pub fn read(path: impl AsRef<Path>) -> Self {
+        let bytes = std::fs::read(path).unwrap();
+        let (length, rest) = bytes.split_first_chunk().unwrap();
+        let (header, data) = rest.split_at(u64::from_le_bytes(*length) as usize);
+        Self { header: serde_json::from_slice(header).unwrap(), data: data.to_vec() }
+    }
+
     pub fn with_raw(mut self, name: &str, dtype: &str, shape: &[usize], bytes: &[u8]) -> Self {
         let offsets = [self.data.len(), self.data.len() + bytes.len()];
         let entry = json!({ "dtype": dtype, "shape": shape, "data_offsets": offsets });
@@ -32,6 +40,12 @@ impl File {
     pub fn write(&self, path: impl AsRef<Path>) {
         std::fs::write(path, self.bytes()).unwrap();
     }
+}
+
+/// One tensor of a safetensors file.
+pub fn stored(path: impl AsRef<Path>, name: &str) -> TensorData {
+    let mut store = SafetensorsStore::from_file(path.as_ref());
+    store.get_all_snapshots().unwrap()[name].to_data().unwrap()
 }
 
 /// Values that differ with `seed`, and need rounding in every narrow type.

@@ -1,0 +1,56 @@
+//! Runs an example as a user does. `cargo test` builds the examples first.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+/// On the CPU and with `--json`. It gets none of this process's hub or proxy settings.
+pub fn example(name: &str) -> Command {
+    let tests = std::env::current_exe().unwrap();
+    let path = tests.with_file_name(format!("../examples/{name}{}", std::env::consts::EXE_SUFFIX));
+    assert!(path.exists(), "build the example first: cargo build --example {name}");
+    let mut command = Command::new(path);
+    command.env_clear().args(["--backend", "cpu", "--json"]);
+    command
+}
+
+pub struct Outcome {
+    /// Absent if it failed.
+    pub json: Option<Value>,
+    pub stderr: String,
+}
+
+impl Outcome {
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        Self {
+            json: output.status.success().then(|| serde_json::from_slice(&output.stdout).unwrap()),
+            stderr: String::from_utf8(output.stderr).unwrap(),
+        }
+    }
+
+    /// It must have succeeded.
+    #[track_caller]
+    pub fn json(&self) -> &Value {
+        self.json.as_ref().unwrap_or_else(|| panic!("it failed: {}", self.stderr))
+    }
+
+    /// What `generate` chose.
+    #[track_caller]
+    pub fn tokens(&self) -> Vec<u64> {
+        serde_json::from_value(self.json()["tokens"].clone()).unwrap()
+    }
+
+    #[track_caller]
+    pub fn assert_says(&self, words: &[&str]) {
+        for word in words {
+            assert!(self.stderr.contains(word), "no `{word}` in: {}", self.stderr);
+        }
+    }
+
+    #[track_caller]
+    pub fn assert_fails(&self, words: &[&str]) {
+        assert!(self.json.is_none(), "it succeeded: {}", self.stderr);
+        self.assert_says(words);
+    }
+}
