@@ -30,8 +30,8 @@ def memory_in_use() -> tuple[int, int]:
     return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used, -1024 * int(available)
 
 
-def run(command: Command) -> Row:
-    """The case's row, with the peaks of memory up to the moment at which it says that it is warm."""
+def watch(command: Command) -> Row:
+    """Its last line of JSON, with the peaks of memory until it ends or says that it is warm."""
     pynvml.nvmlInit()
     before = peaks = memory_in_use()
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
@@ -46,12 +46,21 @@ def run(command: Command) -> Row:
         is_warm.set()
 
     threading.Thread(target=listen).start()
-    while not is_warm.wait(0.1):
+    while not is_warm.wait(0.01):
         driver, host = memory_in_use()
         peaks = max(peaks[0], driver), max(peaks[1], host)
     output = stdout.read()
     if process.wait():
         return {"error": "".join(errors[-20:])}
-    row: Row = json.loads(output.splitlines()[-1])["rows"][0]
-    driver = peaks[0] - before[0] - row.pop("taken_bytes", 0)
-    return row | {"driver_bytes": driver, "host_bytes": peaks[1] - before[1]}
+    printed: Row = json.loads(output.splitlines()[-1])
+    return printed | {"driver_bytes": peaks[0] - before[0], "host_bytes": peaks[1] - before[1]}
+
+
+def run(command: Command) -> Row:
+    """A benchmark's only row, with its peaks of memory."""
+    watched = watch(command)
+    if "error" in watched:
+        return watched
+    row: Row = watched["rows"][0]
+    driver = watched["driver_bytes"] - row.pop("taken_bytes", 0)
+    return row | {"driver_bytes": driver, "host_bytes": watched["host_bytes"]}

@@ -1,7 +1,7 @@
-"""Checks the `denoise` example against diffusers' whole pipeline, on a tiny random FLUX.
+"""Checks the `denoise` example against diffusers, with a real T5 and its real tokenizer.
 
-The example's latents go through diffusers' decoder, and must give the pipeline's image. Arguments
-go to the example, which must be built in release mode.
+The rest of the pipeline is tiny and random. Arguments go to the example, which must be built in
+release mode.
 """
 
 import subprocess
@@ -9,39 +9,36 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
-from diffusers import AutoencoderKL
-from safetensors.torch import load_file, save_file
+import numpy as np
+from PIL import Image
+from safetensors.torch import save_file
+from transformers import T5EncoderModel, T5Tokenizer
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 sys.dont_write_bytecode = True
-sys.path.append(str(ROOT / "tests/fixtures/flux"))
+sys.path.append(str(ROOT / "tests/fixtures/pipeline"))
 import make
 
-vae = AutoencoderKL(
-    down_block_types=["DownEncoderBlock2D"] * 4,
-    up_block_types=["UpDecoderBlock2D"] * 4,
-    block_out_channels=[8] * 4,
-    norm_num_groups=2,
-    scaling_factor=0.4,
-    shift_factor=0.2,
-).requires_grad_(False)
-pipe = make.pipeline(vae)
-with tempfile.TemporaryDirectory() as folder:
-    pipe.save_pretrained(folder)
-    save_file(make.inputs(), f"{folder}/prompt.safetensors")
-    flags = {
-        "model": folder,
-        "embeddings": f"{folder}/prompt.safetensors",
-        "output": f"{folder}/latents.safetensors",
-        "height": make.HEIGHT,
-        "width": make.WIDTH,
-        "steps": make.STEPS,
-        "dtype": "f32",
-    }
-    command = [ROOT / "target/release/examples/denoise", *(f"--{key}={it}" for key, it in flags.items())]
-    subprocess.run(command + sys.argv[1:], check=True)
-    decoded = vae.decode(load_file(flags["output"])["latents"]).sample
-difference = (pipe.image_processor.postprocess(decoded, "pt") - make.run(pipe, "pt")).abs().max()
-print(f"The images differ by at most {difference:.1e} of full scale.")
-sys.exit(not difference < 1 / 255)
+
+def main() -> None:
+    pipe = make.pipeline(T5EncoderModel.from_pretrained(make.FLAN), T5Tokenizer.from_pretrained(make.FLAN))
+    furthest = 0
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        pipe.save_pretrained(folder)
+        save_file({"latents": make.noise()}, folder / "noise")
+        pipe = make.reopened(folder)
+        flags = {"model": folder, "latents": folder / "noise", "output": folder / "picture.png", "dtype": "f32"}
+        sizes = {"height": make.HEIGHT, "width": make.WIDTH, "steps": make.STEPS}
+        for prompt in [*make.PROMPTS, "ﬁve ½ Ｋites…\n\nover  東京"]:
+            arguments = [f"--{key}={it}" for key, it in (flags | sizes | {"prompt": prompt}).items()]
+            example = str(ROOT / "target/release/examples/denoise")
+            subprocess.run([example, *arguments, *sys.argv[1:]], stdout=subprocess.DEVNULL, check=True)
+            ours = np.asarray(Image.open(folder / "picture.png"), dtype=int)
+            furthest = max(furthest, abs(ours - make.draw(pipe, prompt).numpy()).max())
+    print(f"The pictures differ by at most {furthest} of 255.")
+    sys.exit(int(furthest > 1))
+
+
+if __name__ == "__main__":
+    main()

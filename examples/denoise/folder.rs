@@ -1,62 +1,156 @@
-//! What a diffusers pipeline's folder says about its parts.
+//! The components of a diffusers pipeline that a run needs, from its folder or from the hub.
 
 use std::path::Path;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use burn_offload::Checkpoint;
+use burn_offload_models::clip::ClipConfig;
 use burn_offload_models::flux::{FluxConfig, Schedule};
-use burn_offload_support::read_json;
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use burn_offload_models::t5::T5Config;
+use burn_offload_models::vae::VaeConfig;
+use burn_offload_support::Files;
 
-#[derive(Default)]
+use crate::{Args, configs, tokens};
+
+const SCHEDULE: &str = "scheduler/scheduler_config.json";
+const VAE: &str = "vae/config.json";
+
+/// All that is known before any weights are fetched.
 pub struct Pipeline {
-    pub config: FluxConfig,
-    /// Absent for random weights.
-    pub checkpoint: Option<Checkpoint>,
+    pub flux: FluxConfig,
     pub schedule: Schedule,
-    pub decoder: Decoder,
+    pub vae: VaeConfig,
+    /// Absent without `--prompt`.
+    pub text: Option<TextEncoders>,
 }
 
-/// The decoder takes latents divided by the one and plus the other. The default is FLUX.1's.
-#[derive(Deserialize)]
-#[serde(default)]
-pub struct Decoder {
-    pub scaling_factor: f32,
-    pub shift_factor: Option<f32>,
+pub struct TextEncoders {
+    pub clip: ClipConfig,
+    pub clip_tokens: Vec<u32>,
+    pub t5: T5Config,
+    pub t5_tokens: Vec<u32>,
 }
 
-impl Default for Decoder {
-    fn default() -> Self {
-        Self { scaling_factor: 0.3611, shift_factor: Some(0.1159) }
+/// Each is absent if the run does not need it, or has random weights.
+#[derive(Default)]
+pub struct Weights {
+    pub clip: Option<Checkpoint>,
+    pub t5: Option<Checkpoint>,
+    pub flux: Option<Checkpoint>,
+    pub vae: Option<Checkpoint>,
+}
+
+pub struct Source {
+    files: Files,
+    /// The transformer's folder, if `--model` names that and not the pipeline's.
+    transformer: Option<Files>,
+}
+
+impl Source {
+    pub fn open(model: &Path) -> Result<Self> {
+        let is_pipeline =
+            ["transformer", "model_index.json"].iter().any(|it| model.join(it).exists());
+        Ok(match (model.is_dir(), is_pipeline) {
+            (true, true) => Self { files: Files::Folder(model.to_owned()), transformer: None },
+            (true, false) => Self {
+                files: Files::Folder(model.join("..")),
+                transformer: Some(Files::Folder(model.to_owned())),
+            },
+            (false, _) => Self { files: Files::open(&model.to_string_lossy())?, transformer: None },
+        })
+    }
+
+    /// `vet` may refuse the pipeline before its weights are downloaded.
+    pub fn fetch(
+        &self,
+        args: &Args,
+        vet: impl Fn(&Pipeline) -> Result<()>,
+    ) -> Result<(Pipeline, Weights)> {
+        self.files.consistently(|| {
+            let pipeline = self.pipeline(args)?;
+            vet(&pipeline)?;
+            Ok((pipeline, self.weights(args)?))
+        })
+    }
+
+    fn pipeline(&self, args: &Args) -> Result<Pipeline> {
+        let files = &self.files;
+        let flux = match &self.transformer {
+            Some(folder) => configs::read(folder, "config.json", FluxConfig::check)?,
+            None => configs::read(files, "transformer/config.json", FluxConfig::check)?,
+        };
+        // From embeddings to latents, the transformer alone will do.
+        let is_whole = args.prompt.is_some() || args.draws();
+        let schedule = match is_whole || files.optional(SCHEDULE)?.is_some() {
+            true => configs::read(files, SCHEDULE, Schedule::check)?,
+            // A model without guidance is FLUX.1-schnell, whose schedule has no shift.
+            false => Schedule { use_dynamic_shifting: flux.guidance_embeds, ..Schedule::default() },
+        };
+        let vae = match is_whole || files.optional(VAE)?.is_some() {
+            true if args.draws() => configs::read(files, VAE, VaeConfig::check)?,
+            true => configs::read(files, VAE, |_| Ok(()))?,
+            false => VaeConfig::default(),
+        };
+        if args.draws() {
+            must_match("vae", "latent_channels", vae.latent_channels, flux.in_channels / 4)?;
+        }
+        let text =
+            args.prompt.as_ref().map(|it| self.text_encoders(it, args, &flux)).transpose()?;
+        Ok(Pipeline { flux, schedule, vae, text })
+    }
+
+    fn text_encoders(&self, prompt: &str, args: &Args, flux: &FluxConfig) -> Result<TextEncoders> {
+        let files = &self.files;
+        let clip = configs::read(files, "text_encoder/config.json", ClipConfig::check)?;
+        let t5 = configs::read(files, "text_encoder_2/config.json", T5Config::check)?;
+        must_match("text_encoder", "hidden_size", clip.hidden_size, flux.pooled_projection_dim)?;
+        must_match("text_encoder_2", "d_model", t5.d_model, flux.joint_attention_dim)?;
+        let clip_tokens = tokens::for_clip(files, prompt, clip.max_position_embeddings)?;
+        let t5_tokens = tokens::for_t5(files, prompt, args.text_tokens.into())?;
+        for (name, tokens, known) in
+            [("CLIP", &clip_tokens, clip.vocab_size), ("T5", &t5_tokens, t5.vocab_size)]
+        {
+            ensure!(
+                tokens.iter().all(|&token| (token as usize) < known),
+                "{name}'s tokenizer gives tokens beyond its model's {known}; use the model's own"
+            );
+        }
+        Ok(TextEncoders { clip, clip_tokens, t5, t5_tokens })
+    }
+
+    /// The smallest come first, so that a fault shows before the long downloads.
+    fn weights(&self, args: &Args) -> Result<Weights> {
+        let open = |path| anyhow::Ok(Checkpoint::open(path)?.with_pytorch_layout());
+        let of_transformers = |name: &str| open(self.files.checkpoint(&format!("{name}/model"))?);
+        // Unlike transformers, diffusers prefers an index to a single file, as a folder's listing does.
+        let of_diffusers = |name: &str| match &self.files {
+            Files::Folder(folder) => open(folder.join(name)),
+            hub => open(hub.checkpoint(&format!("{name}/diffusion_pytorch_model"))?),
+        };
+        let mut weights = Weights::default();
+        if args.draws() {
+            weights.vae = Some(of_diffusers("vae")?);
+        }
+        if args.prompt.is_some() {
+            let clip = of_transformers("text_encoder")?;
+            weights.clip = Some(renamed_if_present(clip, "text_model.", "")?);
+            // The table is tied under two names, and either may be the one that was saved.
+            let t5 = of_transformers("text_encoder_2")?;
+            let has_shared = t5.keys().any(|key| key == "shared.weight");
+            weights.t5 = Some(match has_shared {
+                true => t5,
+                false => renamed_if_present(t5, "encoder.embed_tokens.", "shared.")?,
+            });
+        }
+        weights.flux = Some(match &self.transformer {
+            Some(Files::Folder(folder)) => open(folder.clone())?,
+            _ => of_diffusers("transformer")?,
+        });
+        Ok(weights)
     }
 }
 
 impl Pipeline {
-    pub fn open(folder: &Path) -> Result<Self> {
-        ensure!(
-            folder.is_dir(),
-            "{} is not a folder; download the model in diffusers' layout",
-            folder.display()
-        );
-        let (root, transformer) = match folder.join("transformer") {
-            inner if inner.is_dir() => (folder.to_owned(), inner),
-            _ => (folder.join(".."), folder.to_owned()),
-        };
-        let path = transformer.join("config.json");
-        let config: FluxConfig = read_json(&path)?;
-        config.check().map_err(|cause| anyhow!("{}: {cause}", path.display()))?;
-        // A model without guidance is FLUX.1-schnell, whose schedule has no shift.
-        let usual =
-            Schedule { use_dynamic_shifting: config.guidance_embeds, ..Schedule::default() };
-        Ok(Self {
-            checkpoint: Some(Checkpoint::open(transformer)?.with_pytorch_layout()),
-            schedule: if_present(&root.join("scheduler/scheduler_config.json"))?.unwrap_or(usual),
-            decoder: if_present(&root.join("vae/config.json"))?.unwrap_or_default(),
-            config,
-        })
-    }
-
     /// FLUX.1-dev's shape, or one that is small enough for a CPU.
     pub fn random(is_full_size: bool) -> Self {
         let small = FluxConfig {
@@ -65,10 +159,34 @@ impl Pipeline {
             num_attention_heads: 1,
             ..FluxConfig::dev()
         };
-        Self { config: if is_full_size { FluxConfig::dev() } else { small }, ..Self::default() }
+        let flux = if is_full_size { FluxConfig::dev() } else { small };
+        Self { flux, schedule: Schedule::default(), vae: VaeConfig::default(), text: None }
+    }
+
+    /// The image's rows and columns of tokens, each of which is 2 × 2 latents.
+    pub fn patches(&self, args: &Args) -> Result<[usize; 2]> {
+        let (side, pixels) =
+            (self.vae.latent_pixels().saturating_mul(2), [args.height, args.width]);
+        ensure!(
+            pixels.iter().all(|it| it.is_multiple_of(side)),
+            "--height and --width must each be a multiple of {side}"
+        );
+        Ok(pixels.map(|it| it / side))
     }
 }
 
-fn if_present<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    path.exists().then(|| read_json(path)).transpose()
+fn must_match(component: &str, setting: &str, found: usize, wanted: usize) -> Result<()> {
+    ensure!(
+        found == wanted,
+        "`{setting}` of `{component}` is {found}, and the transformer needs {wanted}; take both \
+         from one pipeline"
+    );
+    Ok(())
+}
+
+fn renamed_if_present(checkpoint: Checkpoint, prefix: &str, to: &str) -> Result<Checkpoint> {
+    if !checkpoint.keys().any(|key| key.starts_with(prefix)) {
+        return Ok(checkpoint);
+    }
+    Ok(checkpoint.with_key_remapping(&format!("^{}", regex::escape(prefix)), to)?)
 }

@@ -1,72 +1,133 @@
-//! Loads the model on a backend and denoises.
+//! Runs the pipeline on a backend: encodes the prompt once, then denoises and decodes each seed.
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use burn::prelude::*;
-use burn::tensor::{DType, IntDType, set_default_dtypes};
-use burn_offload::{Offload, OffloadBackend, OffloadConfig};
+use burn::tensor::{DType, Distribution, IntDType, set_default_dtypes};
+use burn_offload::{Offload, OffloadBackend, OffloadConfig, Report};
 use burn_offload_models::flux::{Flux, Positions, Prompt, unpack_latents};
+use burn_offload_models::vae::VaeDecoder;
+use burn_offload_support::progress_bar;
 use serde_json::json;
 
 use crate::Args;
-use crate::folder::{Decoder, Pipeline};
-use crate::shared::{self, Task};
+use crate::folder::{Pipeline, Source, Weights};
+use crate::models::{CLIP, FLUX, Models, T5, VAE};
+use crate::outputs::{self, Picture};
+use crate::shared::Task;
+use crate::stages::{Stage, Stages, summary};
 use crate::tensors::{Inputs, write_latents};
-
-/// The decoder makes 8 × 8 pixels of a latent, and a token is 2 × 2 of those.
-pub const PATCH_PIXELS: usize = 16;
 
 pub struct Job {
     args: Args,
     pipeline: Pipeline,
+    weights: Weights,
+    inputs: Inputs,
+    /// The image's rows and columns of tokens.
+    patches: [usize; 2],
+    outputs: Vec<(u64, PathBuf)>,
     dtype: DType,
 }
 
 impl Job {
+    /// Whatever can be found wrong without running a model is found here.
     pub fn open(args: Args, is_on_gpu: bool) -> Result<Self> {
-        let pipeline = args
-            .model
-            .as_deref()
-            .map_or_else(|| Ok(Pipeline::random(is_on_gpu)), Pipeline::open)?;
-        if pipeline.checkpoint.is_none() {
-            let size = if is_on_gpu { "FLUX.1-dev's shape" } else { "a small model" };
-            eprintln!("No --model was given, so this runs {size} with seeded random weights.");
+        let outputs = outputs::planned(&args);
+        outputs.iter().try_for_each(|(_, path)| outputs::check_writable(path, &args))?;
+        let (pipeline, weights) = match &args.model {
+            Some(model) => {
+                Source::open(model)?.fetch(&args, |it| Inputs::read(&args, it).map(drop))?
+            }
+            None => {
+                ensure!(!args.draws(), "a picture needs a pipeline; name one with --model");
+                let size = if is_on_gpu { "FLUX.1-dev's shape" } else { "a small model" };
+                eprintln!("No --model was given, so this runs {size} with seeded random weights.");
+                (Pipeline::random(is_on_gpu), Weights::default())
+            }
+        };
+        if args.embeddings.is_none() && args.prompt.is_none() {
+            eprintln!("No --prompt or --embeddings were given, so the prompt is seeded noise.");
         }
-        if args.embeddings.is_none() {
-            eprintln!("No --embeddings were given, so the prompt is seeded noise.");
-        }
-        // Better to hear of a bad path now than after the run.
-        let output = std::path::absolute(&args.output)?;
-        ensure!(!output.is_dir(), "{} is a folder; name a file", output.display());
-        tempfile::tempfile_in(output.parent().unwrap_or(&output))
-            .with_context(|| format!("cannot write {}", output.display()))?;
+        let (inputs, patches) = (Inputs::read(&args, &pipeline)?, pipeline.patches(&args)?);
         let dtype = args.dtype.map_or(if is_on_gpu { DType::BF16 } else { DType::F32 }, Into::into);
-        Ok(Self { args, pipeline, dtype })
+        Ok(Self { args, pipeline, weights, inputs, patches, outputs, dtype })
     }
 
-    fn load<B: Backend>(
+    fn noise<B: Backend>(&self, seed: u64, device: &B::Device) -> Tensor<B, 2> {
+        B::seed(device, seed);
+        let shape = [self.patches[0] * self.patches[1], self.pipeline.flux.in_channels];
+        // Drawn in any case, so that what else is random does not depend on a file.
+        let random = normal(shape, device);
+        self.inputs.latents.clone().map_or(random, |data| Tensor::from_data(data, device))
+    }
+
+    /// T5's and CLIP's outputs, where no prompt is given.
+    fn given_embeddings<B: Backend>(&self, device: &B::Device) -> [Tensor<B, 2>; 2] {
+        let config = &self.pipeline.flux;
+        let shapes = [
+            [self.args.text_tokens.into(), config.joint_attention_dim],
+            [1, config.pooled_projection_dim],
+        ];
+        match self.inputs.embeddings.clone() {
+            Some(stored) => stored.map(|data| Tensor::from_data(data, device)),
+            None => shapes.map(|shape| normal(shape, device)),
+        }
+    }
+
+    /// Gives the latents as the decoder takes them, in f32.
+    fn denoise<B: Backend>(
         &self,
-        offload: &Offload<B>,
-        device: &B::Device,
-    ) -> Result<Flux<OffloadBackend<B>>> {
-        let options = self.args.allow_unused.options().with_storage(self.args.storage.into());
-        let loader = shared::with_progress_bar(offload.with_options(options))?;
-        let model = self.pipeline.config.init(device);
-        Ok(match &self.pipeline.checkpoint {
-            Some(checkpoint) => loader.load(model, checkpoint)?,
-            None => loader.apply(model)?,
-        })
+        model: &Flux<B>,
+        mut latents: Tensor<B, 2>,
+        prompt: &Prompt<B>,
+        step_seconds: &mut Vec<f64>,
+    ) -> Result<Tensor<B, 4>> {
+        let Pipeline { schedule, vae, .. } = &self.pipeline;
+        let (bar, steps) = (progress_bar("Steps")?, self.args.steps);
+        bar.set_length(steps.into());
+        for levels in bar.wrap_iter(schedule.levels(steps.into(), latents.dims()[0]).into_iter()) {
+            let start = Instant::now();
+            latents = model.step(latents, levels, prompt);
+            B::sync(&latents.device())?;
+            step_seconds.push(start.elapsed().as_secs_f64());
+        }
+        let latents = unpack_latents(latents, self.patches).cast(DType::F32);
+        Ok(latents / vae.scaling_factor + vae.shift_factor.unwrap_or(0.0))
+    }
+
+    fn decode<B: Backend>(&self, model: &VaeDecoder<B>, latents: Tensor<B, 4>) -> Result<Picture> {
+        let tile_values = self.pipeline.vae.tile_values(self.args.height * self.args.width);
+        let tiles = model.forward(latents.cast(self.dtype), tile_values);
+        if tiles.len() > 1 {
+            eprintln!("The picture was decoded in tiles to save memory. They leave no seams.");
+        }
+        Picture::of(tiles)
+    }
+
+    fn print(&self, stages: &[Stage], step_seconds: &[f64], report: &Report) -> Result<()> {
+        let mut out = io::stdout();
+        let paths = Vec::from_iter(self.outputs.iter().map(|(_, path)| path.to_string_lossy()));
+        if self.args.json {
+            let all = json!({
+                "step_seconds": step_seconds, "stages": stages, "outputs": paths, "report": report,
+            });
+            return Ok(writeln!(out, "{all}")?);
+        }
+        let seconds: f64 = stages.iter().map(|stage| stage.seconds).sum();
+        writeln!(out, "Wrote {} after {seconds:.1} s.\n", paths.join(", "))?;
+        report.models.iter().try_for_each(|model| writeln!(out, "{}", summary(model, stages)))?;
+        Ok(writeln!(out, "\n{report}")?)
     }
 }
 
 impl Task for Job {
     fn run<B: Backend>(&self, device: &B::Device) -> Result<()> {
-        let Self { args, pipeline: Pipeline { config, schedule, decoder, .. }, dtype } = self;
-        set_default_dtypes::<B>(device, *dtype, IntDType::I32)?;
+        let Self { args, pipeline, .. } = self;
+        set_default_dtypes::<B>(device, self.dtype, IntDType::I32)?;
         OffloadBackend::<B>::set_kernels(device, args.kernels.into());
-        B::seed(device, args.seed);
         let mut settings = OffloadConfig::new().with_trace(args.trace.is_some());
         if let Some(budget) = args.host_budget {
             settings = settings.with_host_budget(budget);
@@ -76,37 +137,40 @@ impl Task for Job {
         let write_trace = || args.trace.iter().try_for_each(|path| offload.write_trace(path));
         write_trace()?;
 
-        let patches = [args.height, args.width].map(|pixels| pixels / PATCH_PIXELS);
-        let image_tokens = patches[0] * patches[1];
-        let Inputs { text, pooled, noise } =
-            Inputs::new(args.embeddings.as_deref(), config, image_tokens, device)?;
-        let positions = Positions::new(config, text.dims()[0], patches, device);
-        let prompt = Prompt { text, pooled, guidance: args.guidance, positions };
-        let model = self.load(&offload, device)?;
+        // A seed gives the noise first, then any random prompt, then any random weights.
+        let mut first_noise = Some(self.noise(args.seed, device));
+        let given = args.prompt.is_none().then(|| self.given_embeddings(device));
+        eprintln!("Loading");
+        let models = Models::load(args, pipeline, &self.weights, &offload, device)?;
 
-        let (mut latents, mut step_seconds) = (noise, Vec::new());
-        let bar = burn_offload_support::progress_bar("Denoising")?;
-        bar.set_length(args.steps.into());
-        for levels in bar.wrap_iter(schedule.levels(args.steps.into(), image_tokens).into_iter()) {
-            let start = Instant::now();
-            latents = model.step(latents, levels, &prompt);
-            B::sync(device)?;
-            step_seconds.push(start.elapsed().as_secs_f64());
-        }
-        let Decoder { scaling_factor, shift_factor } = *decoder;
-        let latents = unpack_latents(latents, patches).cast(DType::F32);
-        write_latents(latents / scaling_factor + shift_factor.unwrap_or(0.0), &args.output)?;
-        write_trace()?;
-
-        let report = offload.report();
-        let text = match args.json {
-            true => json!({ "step_seconds": step_seconds, "report": report }).to_string(),
-            false => format!(
-                "Wrote {} after {:.1} s.\n\n{report}",
-                args.output.display(),
-                step_seconds.iter().sum::<f64>()
-            ),
+        let (mut stages, mut step_seconds) = (Stages::<B>::new(device), Vec::new());
+        let [text, pooled] = match models.text.as_ref().zip(pipeline.text.as_ref()) {
+            Some(((clip, t5), text)) => {
+                let pooled = stages
+                    .run(CLIP, "Encoding with CLIP", || Ok(clip.pooled(&text.clip_tokens)))?;
+                [stages.run(T5, "Encoding with T5", || Ok(t5.forward(&text.t5_tokens)))?, pooled]
+            }
+            None => given.expect("there is no prompt"),
         };
-        Ok(writeln!(io::stdout(), "{text}")?)
+        let positions = Positions::new(&pipeline.flux, text.dims()[0], self.patches, device);
+        let prompt = Prompt { text, pooled, guidance: args.guidance, positions };
+        for (seed, path) in &self.outputs {
+            let noise = first_noise.take().unwrap_or_else(|| self.noise(*seed, device));
+            let latents = stages.run(FLUX, &format!("Denoising seed {seed}"), || {
+                self.denoise(&models.flux, noise, &prompt, &mut step_seconds)
+            })?;
+            match &models.vae {
+                Some(vae) => stages
+                    .run(VAE, "Decoding", || self.decode(vae, latents))?
+                    .write(path, outputs::notes(args, *seed, self.dtype))?,
+                None => write_latents(latents, path)?,
+            }
+        }
+        write_trace()?;
+        self.print(&stages.finish(), &step_seconds, &offload.report())
     }
+}
+
+fn normal<B: Backend>(shape: [usize; 2], device: &B::Device) -> Tensor<B, 2> {
+    Tensor::random(shape, Distribution::Normal(0.0, 1.0), device)
 }

@@ -1,39 +1,60 @@
-//! Runs FLUX.1's denoising loop with weights that stream through a small budget.
+//! Draws a picture from a prompt with FLUX.1, whose four models stream through one budget.
 
+mod configs;
 mod folder;
 mod job;
+mod models;
+mod outputs;
 #[path = "../shared/mod.rs"]
 mod shared;
+mod stages;
 mod tensors;
+mod tokens;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use burn_offload::MemorySize;
 use clap::Parser;
+use clap::builder::RangedU64ValueParser;
 
 use job::Job;
 use shared::{AllowUnused, KernelChoice, Precision, Processor, Storage};
 
-/// Turns noise into the latents of an image with FLUX.1, whose weights stream through a budget.
+/// Draws a picture from a prompt with FLUX.1, whose weights stream through a budget.
 #[derive(Parser)]
 struct Args {
-    /// A diffusers pipeline's folder, or its `transformer` [default: seeded random weights]
-    #[arg(long, value_name = "FOLDER")]
+    /// A diffusers pipeline: its id on the Hugging Face hub, its folder, or its `transformer`
+    /// [default: seeded random weights]
+    #[arg(long)]
     model: Option<PathBuf>,
-    /// Safetensors with `prompt_embeds` and `pooled_prompt_embeds` [default: seeded random ones]
+    /// What to draw
+    #[arg(long, requires = "model", conflicts_with = "embeddings", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// The length that T5's prompt is padded or cut to
+    #[arg(long, default_value_t = 512, value_parser = clap::value_parser!(u16).range(2..=512))]
+    text_tokens: u16,
+    /// Safetensors with `prompt_embeds` and `pooled_prompt_embeds`, in place of a prompt
+    /// [default: seeded random ones]
     #[arg(long, value_name = "FILE")]
     embeddings: Option<PathBuf>,
-    /// Where to write `latents`, as safetensors, ready for the decoder
-    #[arg(long, value_name = "FILE", default_value = "latents.safetensors")]
-    output: PathBuf,
-    /// In pixels, a multiple of 16
-    #[arg(long, default_value_t = 576, value_parser = side)]
+    /// Safetensors with the starting noise, packed, as `latents` [default: from the seed]
+    #[arg(long, value_name = "FILE")]
+    latents: Option<PathBuf>,
+    /// A `.png` gets the picture, and any other file the decoder's `latents` as safetensors
+    /// [default: picture.png with a prompt, otherwise latents.safetensors]
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// How many seeds to draw, from `--seed` up. Each file then has its seed in its name
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    count: u16,
+    /// In pixels. For FLUX.1, a multiple of 16
+    #[arg(long, default_value_t = 576, value_parser = side())]
     height: usize,
-    /// In pixels, a multiple of 16
-    #[arg(long, default_value_t = 1024, value_parser = side)]
+    /// In pixels. For FLUX.1, a multiple of 16
+    #[arg(long, default_value_t = 1024, value_parser = side())]
     width: usize,
-    /// Steps of Euler's method
+    /// Steps of Euler's method. FLUX.1-schnell needs only 4
     #[arg(long, default_value_t = 28, value_parser = clap::value_parser!(u16).range(1..))]
     steps: u16,
     /// How closely to follow the prompt. FLUX.1-schnell ignores it
@@ -48,7 +69,7 @@ struct Args {
     /// Host memory for weights; the rest is read from disk [default: by what is available]
     #[arg(long, value_name = "SIZE")]
     host_budget: Option<MemorySize>,
-    /// The format that weights rest and travel in
+    /// The format that the transformer's weights rest and travel in
     #[arg(long, value_enum, default_value_t = Storage::Native)]
     storage: Storage,
     #[command(flatten)]
@@ -59,10 +80,10 @@ struct Args {
     /// The type of weights and activations [default: bf16 on a GPU, f32 on the CPU]
     #[arg(long, value_enum)]
     dtype: Option<Precision>,
-    /// Whose CUDA kernels run attention, products and layer norms in bf16 and f16
+    /// Whose CUDA kernels run attention, products, convolutions and layer norms in bf16 and f16
     #[arg(long, value_enum, default_value_t = KernelChoice::Auto)]
     kernels: KernelChoice,
-    /// Print one JSON object with the steps' times and the report
+    /// Print one JSON object with the times of the stages and the steps, and the report
     #[arg(long)]
     json: bool,
     /// Write a timeline of copies, compute and stalls, which Perfetto opens
@@ -70,10 +91,20 @@ struct Args {
     trace: Option<PathBuf>,
 }
 
-fn side(text: &str) -> Result<usize, &'static str> {
-    let pixels =
-        text.parse().ok().filter(|it: &usize| *it > 0 && it.is_multiple_of(job::PATCH_PIXELS));
-    pixels.ok_or("it must be a positive multiple of 16")
+impl Args {
+    fn output(&self) -> &Path {
+        let usual = if self.prompt.is_some() { "picture.png" } else { "latents.safetensors" };
+        self.output.as_deref().unwrap_or(usual.as_ref())
+    }
+
+    /// Whether the output is a picture.
+    fn draws(&self) -> bool {
+        self.output().extension().is_some_and(|it| it.eq_ignore_ascii_case("png"))
+    }
+}
+
+fn side() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=16_384)
 }
 
 fn main() -> ExitCode {

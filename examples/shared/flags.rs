@@ -17,7 +17,7 @@ pub struct Compute {
     /// The format that weights rest and travel in
     #[arg(long, value_enum, default_value_t = Storage::Native)]
     pub storage: Storage,
-    /// Whose CUDA kernels run attention, products and layer norms in bf16 and f16
+    /// Whose CUDA kernels run attention, products, convolutions and layer norms in bf16 and f16
     #[arg(long, value_enum, default_value_t = KernelChoice::Auto)]
     pub kernels: KernelChoice,
 }
@@ -31,7 +31,7 @@ pub struct AllowUnused {
 }
 
 impl AllowUnused {
-    #[allow(dead_code, reason = "`embed` loads with code of its own")]
+    #[allow(dead_code, reason = "only `generate` has a single model and its checkpoint")]
     pub fn options(&self) -> ModelOptions {
         self.patterns.iter().fold(ModelOptions::new(), ModelOptions::allow_unused)
     }
