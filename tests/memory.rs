@@ -45,7 +45,8 @@ fn growth(
             let matrix = |_| Initializer::Zeros.init([SIDE, SIDE], &FlexDevice);
             let model = load(&offload, (0..COUNT).map(matrix).collect());
             for (index, matrix) in (0..3).flat_map(|_| model.iter().enumerate()) {
-                let corner = matrix.val().slice(s![-1.., -1..]) * 1.0;
+                // A column needs all of the matrix, where a row would move alone.
+                let corner = (matrix.val().slice(s![.., -1..]) * 1.0).slice(s![-1.., ..]);
                 assert_eq!(corner.into_scalar().to_le_bytes(), [index as u8 % 100 + 1; 4]);
             }
             offload.report()

@@ -4,6 +4,7 @@ mod budgets;
 mod decode;
 #[cfg(target_os = "linux")]
 mod disk;
+mod experts;
 mod flux;
 mod formats;
 mod kernels;
@@ -34,7 +35,7 @@ struct Args {
     /// The stack's sequence lengths [default: 1024,4096,16384 for `stack`, otherwise 1024]
     #[arg(long, value_delimiter = ',')]
     tokens: Vec<usize>,
-    /// [default: 432MiB for `stack`, `formats` and `disk`, 4GiB for `llama`, 2GiB for `pipeline` and `wan`]
+    /// [default: 432MiB for `stack`, `formats` and `disk`, 4GiB for `llama`, 3GiB for `experts`, 2GiB for `pipeline` and `wan`]
     #[arg(long)]
     budget: Option<MemorySize>,
     /// Interleaved repeats, of which the median counts
@@ -71,6 +72,8 @@ enum Benchmark {
     Overhead,
     /// Decoding with a Llama-3-8B shape, on one thread and on four
     Llama,
+    /// Decoding with a mixture of experts of OLMoE's shape
+    Experts,
     /// An encoder, a loop and a decoder in one budget
     Pipeline,
     /// One case of FLUX.1-dev, for `benches/flux/compare.py`
@@ -127,6 +130,7 @@ fn main() -> Result<()> {
             Benchmark::Kernels => kernels::speeds(&args),
             Benchmark::Overhead => decode::overhead(&args),
             Benchmark::Llama => decode::llama(&args, &card),
+            Benchmark::Experts => experts::decode(&args, &card),
             Benchmark::Pipeline => budgets::pipeline(&args),
             Benchmark::Crowded => budgets::crowded(&args, &card),
             #[cfg(target_os = "linux")]

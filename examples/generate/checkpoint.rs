@@ -9,23 +9,32 @@ use burn_offload::Checkpoint;
 use burn_offload_models::{Llama, LlamaConfig};
 use burn_offload_support::Files;
 use burn_store::{ModuleSnapshot, ModuleStore, SafetensorsStore, TensorSnapshot};
-use regex::RegexSet;
+use regex::{Regex, RegexSet};
 
 const TABLE: &str = "embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
-/// From the names in a checkpoint to the model's paths.
-const RENAMINGS: [(&str, &str); 2] = [(r"^model\.", ""), (r"norm\.weight$", "norm.gamma")];
+/// From the names in a checkpoint to the model's paths. A base model that was saved without its
+/// head has no prefix, and transformers 5 can save Granite's experts under names of its own.
+const RENAMINGS: [(&str, &str); 4] = [
+    (r"^model\.", ""),
+    (r"moe\.experts\.gate_up_proj$", "moe.input_linear.weight"),
+    (r"moe\.experts\.down_proj$", "moe.output_linear.weight"),
+    (r"moe\.router\.weight$", "moe.router.layer.weight"),
+];
+/// `with_pytorch_layout` does this for a checkpoint that is streamed.
+const GAINS: (&str, &str) = (r"norm\.weight$", "norm.gamma");
 
 /// A checkpoint whose files are all on this machine.
 pub struct Weights(Checkpoint);
 
 impl Weights {
     pub fn fetch(files: &Files) -> Result<Self> {
-        let (mut checkpoint, (from, to)) =
-            (Checkpoint::open(files.checkpoint("model")?)?, RENAMINGS[0]);
-        // A base model that was saved without its head has no prefix.
-        if checkpoint.keys().any(|key| key.starts_with("model.")) {
-            checkpoint = checkpoint.with_key_remapping(from, to)?;
+        let mut checkpoint = Checkpoint::open(files.checkpoint("model")?)?;
+        for (from, to) in RENAMINGS {
+            let pattern = Regex::new(from)?;
+            if checkpoint.keys().any(|key| pattern.is_match(key)) {
+                checkpoint = checkpoint.with_key_remapping(from, to)?;
+            }
         }
         Ok(Self(checkpoint.with_pytorch_layout()))
     }
@@ -61,8 +70,10 @@ impl Weights {
         let mut tensors = Vec::new();
         for path in self.0.files() {
             let store = SafetensorsStore::from_file(path);
-            let mut store =
-                RENAMINGS.iter().fold(store, |it, &(from, to)| it.with_key_remapping(from, to));
+            let mut store = RENAMINGS
+                .iter()
+                .chain([&GAINS])
+                .fold(store, |it, &(from, to)| it.with_key_remapping(from, to));
             let found = store.get_all_snapshots().map_err(|error| {
                 anyhow!(
                     "Burn's store cannot read {} ({error}). Fetch it again if it is damaged, or \

@@ -62,9 +62,8 @@ impl Run<'_> {
         let loader = offload.with_options(options);
         let sizes = loader.dry_run(&model)?;
         offload.set_weight_budget(self.args.budget.unwrap_or(default_budget(&sizes)))?;
-        let plan = loader.dry_run(&model)?;
-        self.warn_of_tied_head(&plan);
         if self.args.dry_run {
+            let plan = loader.dry_run(&model)?;
             let text =
                 if self.args.json { serde_json::to_string(&plan)? } else { plan.to_string() };
             return Ok(writeln!(io::stdout(), "{text}")?);
@@ -115,19 +114,6 @@ impl Run<'_> {
             "streamed_bytes": 0,
         });
         print_json(result, report)
-    }
-
-    /// A table does not count towards the smallest budget, since lookups need only its rows.
-    fn warn_of_tied_head(&self, plan: &DryRun) {
-        let table = &plan.weights[0];
-        if self.config.tie_word_embeddings && plan.budget_bytes < room_for(table) {
-            eprintln!(
-                "The head is tied to `{}` and needs all {} MiB of it for each token. A smaller \
-                 budget is exceeded for that op.",
-                table.path,
-                room_for(table).div_ceil(1 << 20)
-            );
-        }
     }
 
     fn prompt(&self) -> Result<(Vocabulary, Vec<u32>)> {

@@ -1,4 +1,4 @@
-//! Generates text with a Llama-architecture model whose weights stream through a small budget.
+//! Generates text with a language model whose weights stream through a small budget.
 
 mod chat;
 mod checkpoint;
@@ -20,7 +20,7 @@ use shared::{AllowUnused, Compute, Storage};
 /// Generates text, greedily, with a model whose weights stream through a small memory budget.
 #[derive(Parser)]
 struct Args {
-    /// A Llama-architecture model: its id on the Hugging Face hub, or a folder
+    /// A `llama` or `granitemoe` model: its id on the Hugging Face hub, or a folder
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
     /// What to ask

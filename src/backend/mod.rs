@@ -12,7 +12,9 @@ mod operands;
 mod ops;
 mod product;
 mod quantized;
+mod slices;
 mod tensor;
+mod tiles;
 mod view;
 mod weight;
 

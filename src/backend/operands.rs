@@ -6,6 +6,7 @@ use burn_offload_core::runtime::{OpKind, Request};
 use burn_offload_core::tensor::Axes;
 
 use super::lease::{self, isolate};
+use super::slices::{self, Narrowed};
 use super::{
     Lazy, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, QuantizedRepr, QuantizedResident,
     Repr,
@@ -131,7 +132,14 @@ impl<B: Backend> LeasedOperands<B> {
     }
 
     fn of_weights(operands: &[Operand<B>], aliasing: Aliasing, kind: OpKind) -> Self {
-        let handles: Vec<_> = operands.iter().filter_map(|operand| operand.as_lazy()).collect();
+        let mut handles: Vec<_> = operands.iter().filter_map(|operand| operand.as_lazy()).collect();
+        let mut narrowed: Vec<_> = handles.iter().map(|handle| slices::narrow(handle)).collect();
+        let mut wholes = vec![None; handles.len()];
+        for (index, narrowed) in narrowed.iter_mut().enumerate() {
+            if let Some(Narrowed { handle, tensor }) = narrowed {
+                (handles[index], wholes[index]) = (handle, tensor.take());
+            }
+        }
         let inputs = operands.iter().filter(|operand| operand.as_lazy().is_none());
         let input_bytes = inputs.map(Operand::bytes).sum::<usize>();
 
@@ -150,7 +158,6 @@ impl<B: Backend> LeasedOperands<B> {
         };
 
         let stored_order = Axes::default();
-        let mut wholes = vec![None; handles.len()];
         let (mut is_copied, mut leases) = (vec![false; handles.len()], Vec::new());
         for first in 0..handles.len() {
             if wholes[first].is_some() {
@@ -164,6 +171,7 @@ impl<B: Backend> LeasedOperands<B> {
             };
             // One lease serves every operand from the same `Offload`.
             let (indices, requests): (Vec<_>, Vec<_>) = (first..handles.len())
+                .filter(|&index| wholes[index].is_none())
                 .filter_map(|index| {
                     let handle = handles[index];
                     let other = handle.weight.registration().filter(|_| is_leased(handle))?;

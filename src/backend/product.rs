@@ -2,11 +2,12 @@
 
 use burn_backend::ops::FloatTensorOps;
 use burn_backend::tensor::FloatTensor;
-use burn_backend::{Backend, TensorMetadata, TensorPrimitive};
+use burn_backend::{Backend, Slice, TensorMetadata, TensorPrimitive};
 
+use super::tiles::{self, Outputs};
 use super::{
     Aliasing, LeasedOperands, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, Operand,
-    Origin, with_floats, with_kernel,
+    Origin, View, with_floats, with_kernel,
 };
 use crate::kernels::{self, Call};
 
@@ -18,6 +19,15 @@ const LEAST_DEPTH: usize = 2048;
 const LEAST_WORK: u64 = 1 << 33;
 
 pub(super) fn matmul<B: Backend>(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -> OffloadTensor<B> {
+    if let Some(tiles) = tiles::of(&rhs, Outputs::Columns) {
+        return join(
+            tiles.into_iter().map(|(_, tile)| matmul(lhs.clone(), tile)),
+            Outputs::Columns,
+        );
+    }
+    if let Some(tiles) = tiles::of(&lhs, Outputs::Rows) {
+        return join(tiles.into_iter().map(|(_, tile)| matmul(tile, rhs.clone())), Outputs::Rows);
+    }
     if let Some(call) = Call::linear::<B, _>(&lhs.device(), [&lhs, &rhs], None) {
         return with_kernel(call, [lhs, rhs], None);
     }
@@ -54,6 +64,18 @@ pub(super) fn linear<B: Backend>(
     weight: OffloadTensor<B>,
     bias: Option<OffloadTensor<B>>,
 ) -> OffloadTensor<B> {
+    if let Some(tiles) = tiles::of(&weight, Outputs::Columns) {
+        let products = tiles.into_iter().map(|(columns, tile)| {
+            let own = View::Slice(vec![Slice::from(columns)]);
+            // A bias of one value is broadcast.
+            let own = |bias: OffloadTensor<B>| match bias.shape().num_elements() {
+                1 => bias,
+                _ => bias.view(own),
+            };
+            linear(x.clone(), tile, bias.clone().map(own))
+        });
+        return join(products, Outputs::Columns);
+    }
     if let Some(call) = Call::linear::<B, _>(&x.device(), [&x, &weight], bias.as_ref()) {
         return with_kernel(call, [x, weight].into_iter().chain(bias), None);
     }
@@ -81,6 +103,11 @@ pub(super) fn linear_x_backward<B: Backend>(
     weight: OffloadTensor<B>,
     output_grad: OffloadTensor<B>,
 ) -> OffloadTensor<B> {
+    if let Some(tiles) = tiles::of(&weight, Outputs::Rows) {
+        let products =
+            tiles.into_iter().map(|(_, tile)| linear_x_backward(tile, output_grad.clone()));
+        return join(products, Outputs::Columns);
+    }
     let has_vector = rows(&output_grad) == Some(1) || rows(&weight) == Some(1);
     let stays_alone = has_vector && is_fused::<B>(&weight.device());
     let product = with_floats([weight, output_grad], Aliasing::Never, |[weight, grad]| {
@@ -105,6 +132,16 @@ pub(super) fn linear_weight_backward<B: Backend>(
     let products = matmul(OffloadBackend::float_transpose(x), output_grad);
     let sum = (0..products.rank() - 2).fold(products, OffloadBackend::float_sum_dim);
     OffloadBackend::float_reshape(sum, shape.into())
+}
+
+/// Joins the products with a matrix's tiles.
+fn join<B: Backend>(
+    products: impl Iterator<Item = OffloadTensor<B>>,
+    along: Outputs,
+) -> OffloadTensor<B> {
+    let products = Vec::from_iter(products);
+    let axis = products[0].rank() + along as usize - 2;
+    OffloadBackend::float_cat(products, axis)
 }
 
 /// Burn 0.21's autotune can pick `fused_gemv_unit_perpendicular` for any product with a vector,

@@ -9,6 +9,8 @@ use burn_offload_core::tensor::Axes;
 use parking_lot::Mutex;
 
 use super::lease::without_stealing;
+use super::slices::Slices;
+use super::tiles::Tiles;
 use crate::Error;
 use crate::convert::{ToBurn, ToCore};
 use crate::device::{arrange, upload};
@@ -23,18 +25,30 @@ pub(crate) struct Weight<B: Backend> {
     /// A tensor that is loaded but joins no model, such as a plain field, becomes an ordinary
     /// resident one when it is first used.
     unregistered_copy: Mutex<Option<TensorPrimitive<B>>>,
+    pub(super) slices: Slices<B>,
+    pub(super) tiles: Tiles<B>,
 }
 
 impl<B: Backend> Weight<B> {
-    pub fn new(host: HostWeight, device: &B::Device) -> Self {
-        let (dtype, host, device) = (host.layout().dtype.to_burn(), Arc::new(host), device.clone());
+    pub fn new(host: impl Into<Arc<HostWeight>>, device: &B::Device) -> Self {
+        let (host, device) = (host.into(), device.clone());
+        let dtype = host.layout().dtype.to_burn();
         Self {
             host,
             dtype,
             device,
             registration: OnceLock::new(),
             unregistered_copy: Mutex::new(None),
+            slices: Slices::default(),
+            tiles: Tiles::default(),
         }
+    }
+
+    /// For a slice or a tile that the runtime has made.
+    pub(super) fn registered(registration: Registration<B>, device: &B::Device) -> Arc<Self> {
+        let weight = Self::new(registration.host().clone(), device);
+        weight.register(registration);
+        Arc::new(weight)
     }
 
     /// Copies `data` into `store`. An error calls it `name`.

@@ -151,6 +151,7 @@ impl<B: Backend> Visitor<B> {
             device_bytes,
             form,
             is_table: self.position.is_in("Struct:Embedding"),
+            is_filter: self.position.last().is_some_and(|(_, holder)| holder.contains("Conv")),
             block: self.position.block(),
             original: *self.originals.entry(identity).or_insert(self.entries.len()),
         };

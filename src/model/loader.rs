@@ -245,9 +245,9 @@ impl<B: Backend> Loader<B> {
         };
         let groups = arrangement.groups.iter().map(|group| GroupContents {
             weights: group.members.iter().map(weight).collect(),
-            scratch_bytes: group.scratch_bytes(),
             name: group.name.clone(),
-            is_table: group.is_table,
+            demand: group.demand,
+            divisible: group.divisible,
         });
         ModelContents {
             name: self.name::<M>(),

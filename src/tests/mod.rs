@@ -14,6 +14,7 @@ mod races;
 mod rig;
 mod simulated;
 mod soak;
+mod subjects;
 mod tiers;
 mod training;
 #[cfg(feature = "wgpu")]

@@ -4,15 +4,13 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use burn::prelude::Backend;
-use burn::tensor::quantization::QuantValue;
 use burn_flex::Flex;
-use burn_offload_models::Zoo;
-use burn_offload_support::testing::{Weights, formats, is_same, quantize_blocks, scheme, zoo};
+use burn_offload_support::testing::{Weights, formats, is_same};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, TestRunner};
 
+use super::subjects::{Dense, Divided, PICKS, Subject};
 use super::{Behaviour, Offloaded, budget, simulated};
 use crate::{Checkpoint, Error, Grouping, MemorySize, ModelOptions, Offload, StorageFormat};
 
@@ -50,7 +48,7 @@ struct Case {
     host_budget: u64,
     /// The budget beyond the smallest that works.
     spare: u64,
-    /// For each thread and step, the blocks that it runs.
+    /// For each thread and step, the blocks or experts that it runs.
     threads: Vec<Vec<Vec<usize>>>,
 }
 
@@ -72,8 +70,7 @@ fn cases() -> impl Strategy<Value = Case> {
         prop_oneof![Just(Source::Store), Just(Source::Checkpoint)],
         prop_oneof![Just(1 << 24), LEAST_HOST_BUDGET..140_000],
     );
-    let blocks = Zoo::<Flex>::BLOCKS;
-    let step = prop_oneof![3 => Just(Vec::from_iter(0..blocks)), 1 => vec(0..blocks, 0..10)];
+    let step = prop_oneof![3 => Just(Vec::from_iter(0..PICKS)), 1 => vec(0..PICKS, 0..10)];
     (
         behaviour,
         grouping,
@@ -96,20 +93,19 @@ fn cases() -> impl Strategy<Value = Case> {
 }
 
 impl Case {
-    fn load(
+    fn load<S: Subject>(
         &self,
         storage: Storage,
         offload: &Offload<Flex>,
         weights: &Weights,
         folder: &Path,
-    ) -> Result<Zoo<Offloaded>, Error> {
+    ) -> Result<S::On<Offloaded>, Error> {
         let options =
             ModelOptions::new().with_grouping(self.grouping.clone()).with_default_exemptions(false);
         let loader = |offload: &Offload<Flex>, format| {
             offload.with_options(options.clone().with_storage(format))
         };
-        let (model, native) =
-            (|| Zoo::new(&Default::default()), loader(offload, StorageFormat::Native));
+        let (model, native) = (S::init::<Offloaded>, loader(offload, StorageFormat::Native));
         match (storage, self.source) {
             (Storage::Format(it), Source::Store) => {
                 loader(offload, it).load(model(), &mut weights.store())
@@ -127,17 +123,22 @@ impl Case {
                 )?;
                 native.load(model(), Checkpoint::open(path)?)
             }
-            (Storage::QuantizedByBurn, _) => Ok(native.apply(quantized(weights.fill(model())))?),
+            (Storage::QuantizedByBurn, _) => Ok(native.apply(S::quantized(weights.fill(model())))?),
         }
     }
 
-    fn run(mut self, storage: Storage, sabotage: fn(&mut Behaviour)) -> Result<(), TestCaseError> {
+    fn run<S: Subject>(
+        mut self,
+        storage: Storage,
+        sabotage: fn(&mut Behaviour),
+    ) -> Result<(), TestCaseError> {
         sabotage(&mut self.behaviour);
-        let (reference, weights) = zoo::<Flex>(&Default::default());
+        let weights = S::weights::<Flex>();
+        let reference = weights.fill(S::init::<Flex>());
         let folder = tempfile::tempdir().unwrap();
         let (too_small, _) = simulated(&budget(1), Behaviour::default());
         let Err(Error::BudgetTooSmall { smallest_budget, .. }) =
-            self.load(storage, &too_small, &weights, folder.path())
+            self.load::<S>(storage, &too_small, &weights, folder.path())
         else {
             panic!("one byte cannot be enough");
         };
@@ -150,11 +151,11 @@ impl Case {
             .with_host_budget(MemorySize::bytes(self.host_budget))
             .with_spill_folder(folder.path());
         let (offload, device) = simulated(&config, self.behaviour.clone());
-        let model = self.load(storage, &offload, &weights, folder.path()).unwrap();
+        let model = self.load::<S>(storage, &offload, &weights, folder.path()).unwrap();
         let reference = match storage {
             NATIVE | Storage::Format(StorageFormat::Lossless) => reference,
-            Storage::QuantizedByBurn => quantized(reference),
-            _ => Weights::of(&model).fill(Zoo::new(&Default::default())),
+            Storage::QuantizedByBurn => S::quantized(reference),
+            _ => Weights::of(&model).fill(S::init()),
         };
 
         let agrees = |steps: &Vec<Vec<usize>>| {
@@ -162,10 +163,7 @@ impl Case {
             let steps = steps.clone();
             thread::spawn(move || {
                 steps.iter().enumerate().all(|(step, blocks)| {
-                    is_same(
-                        model.forward_through(step, blocks),
-                        reference.forward_through(step, blocks),
-                    )
+                    is_same(S::run(&model, step, blocks), S::run(&reference, step, blocks))
                 })
             })
         };
@@ -187,11 +185,7 @@ impl Case {
     }
 }
 
-fn quantized<B: Backend>(model: Zoo<B>) -> Zoo<B> {
-    quantize_blocks(model, scheme(QuantValue::Q8S, Some(4)))
-}
-
-fn run_cases(
+fn run_cases<S: Subject>(
     cases_to_run: u32,
     storage: Storage,
     sabotage: fn(&mut Behaviour),
@@ -202,25 +196,38 @@ fn run_cases(
         failure_persistence: None,
         ..Config::default()
     };
-    let outcome = TestRunner::new(config).run(&cases(), |case| case.run(storage, sabotage));
+    let outcome = TestRunner::new(config).run(&cases(), |case| case.run::<S>(storage, sabotage));
     outcome.map_err(|failure| format!("{storage:?}: {failure}"))
 }
 
 #[test]
 fn threads_get_the_resident_numbers_in_any_order_within_the_budget() {
-    run_cases(CASES, NATIVE, |_| ()).unwrap();
+    run_cases::<Dense>(CASES, NATIVE, |_| ()).unwrap();
 }
 
 #[test]
 fn they_do_in_every_storage_format() {
-    packed().for_each(|storage| run_cases(CASES_FOR_A_FORMAT, storage, |_| ()).unwrap());
+    packed().for_each(|storage| run_cases::<Dense>(CASES_FOR_A_FORMAT, storage, |_| ()).unwrap());
+}
+
+#[test]
+fn they_do_with_slices_tiles_and_the_cache() {
+    run_cases::<Divided>(CASES / 2, NATIVE, |_| ()).unwrap();
+    for storage in packed().filter(|&storage| storage != Storage::QuantizedByBurn) {
+        run_cases::<Divided>(CASES_FOR_A_FORMAT / 3, storage, |_| ()).unwrap();
+    }
+}
+
+/// What goes wrong with each kind of weight.
+fn failures(sabotage: fn(&mut Behaviour)) -> impl Iterator<Item = String> {
+    let dense = packed().chain([NATIVE]).map(move |it| run_cases::<Dense>(CASES, it, sabotage));
+    let divided = [NATIVE, Storage::Format(StorageFormat::Lossless)];
+    dense.chain(divided.map(|it| run_cases::<Divided>(CASES, it, sabotage))).map(Result::unwrap_err)
 }
 
 #[test]
 fn they_do_not_without_the_release_fence() {
-    for storage in packed().chain([NATIVE]) {
-        let failure =
-            run_cases(CASES, storage, |device| device.has_release_fence = false).unwrap_err();
+    for failure in failures(|device| device.has_release_fence = false) {
         assert!(failure.contains("under a queued kernel"), "{failure}");
     }
 }
@@ -228,11 +235,9 @@ fn they_do_not_without_the_release_fence() {
 /// For a packed weight, this is an expansion that runs unordered against its copy.
 #[test]
 fn they_do_not_without_the_ready_fence() {
-    for storage in packed().chain([NATIVE]) {
-        let failure = run_cases(CASES, storage, |device| {
-            device.has_ready_fence = false;
-            device.copy_delay = Duration::from_millis(20);
-        });
-        assert!(failure.as_ref().unwrap_err().contains("wrong numbers"), "{failure:?}");
-    }
+    let sabotage = |device: &mut Behaviour| {
+        device.has_ready_fence = false;
+        device.copy_delay = Duration::from_millis(20);
+    };
+    failures(sabotage).for_each(|failure| assert!(failure.contains("wrong numbers"), "{failure}"));
 }

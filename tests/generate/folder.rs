@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use burn::tensor::TensorData;
 use burn_offload_support::testing::File;
 use serde_json::{Map, Value, json};
+use tempfile::TempDir;
 
 use crate::{Outcome, generate, run};
 
@@ -106,13 +107,18 @@ impl Folder {
         texts.chain([("model.safetensors".to_owned(), weights.bytes())]).collect()
     }
 
-    pub fn run(&self, prompt: &str, flags: &[&str]) -> Outcome {
+    pub fn write(&self) -> TempDir {
         let folder = tempfile::tempdir().unwrap();
         for (name, bytes) in self.files() {
             let path = folder.path().join(name);
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
             std::fs::write(path, bytes).unwrap();
         }
+        folder
+    }
+
+    pub fn run(&self, prompt: &str, flags: &[&str]) -> Outcome {
+        let folder = self.write();
         run(generate(folder.path()).args(["--prompt", prompt]).args(flags))
     }
 

@@ -7,8 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::MemorySize;
 use crate::device::Tensor;
-use crate::engine::GroupSpec;
-use crate::grouping::{Choices, WeightInfo, ancestry, originals, parent};
+use crate::grouping::{Choices, Unit, WeightInfo, ancestry, originals, parent};
 use crate::runtime::Runtime;
 use crate::size::Rounded;
 use crate::storage::Form;
@@ -33,7 +32,8 @@ pub struct DryRun {
     /// The budget that was planned for.
     pub budget_bytes: u64,
     /// The least budget that would be accepted, with the models that are loaded already.
-    /// `Embedding` tables do not count, since a lookup needs only rows.
+    /// `Embedding` tables do not count, since a lookup needs only rows. A matrix counts as one tile,
+    /// and a stack of matrices as one slice.
     pub smallest_budget_bytes: u64,
     /// The device memory that streamed weights would take turns in.
     pub window_bytes: u64,
@@ -84,7 +84,7 @@ pub enum Placement {
     Kept,
     /// On the device for as long as the plan has room for it.
     Resident,
-    /// On the host, and copied in for each use.
+    /// On the host, and copied in when it is used: whole, in slices or in tiles.
     Streamed,
     /// On the host, where rows are looked up in it.
     Lookup,
@@ -101,14 +101,11 @@ pub fn describe<T: Tensor>(
     let smallest_budget_bytes = choices.smallest_budget(&others);
     let arrangement = choices.pick(&others);
     let groups = &arrangement.groups;
-    let specs: Vec<_> =
-        groups.iter().map(|it| GroupSpec { bytes: it.bytes, is_table: it.is_table }).collect();
-    let joined = arrangement.joining(&others);
-    let preview = runtime.preview(&specs, &joined);
+    let preview = runtime.preview(&arrangement, others.kept_bytes + arrangement.kept_bytes);
 
     let mut placements = HashMap::new();
     for (group, resident) in groups.iter().zip(preview.resident) {
-        let placement = match (resident, group.is_table) {
+        let placement = match (resident, group.demand.unit == Unit::Rows) {
             (true, _) => Placement::Resident,
             (false, true) => Placement::Lookup,
             (false, false) => Placement::Streamed,
@@ -136,7 +133,7 @@ pub fn describe<T: Tensor>(
         budget_bytes: preview.budget_bytes,
         smallest_budget_bytes,
         window_bytes: preview.window_bytes,
-        scratch_bytes: joined.scratch_bytes,
+        scratch_bytes: preview.scratch_bytes,
         modules: modules(&weights),
         weights,
     }

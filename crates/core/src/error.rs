@@ -65,9 +65,9 @@ pub enum Error {
         smallest_budget: MemorySize,
     },
 
-    /// The budget cannot hold the largest group beside the kept weights.
+    /// The budget cannot hold the largest group, tile or slice beside the kept weights.
     #[error(
-        "a weight budget of {} is too small: `{weight}` takes {} and {} is kept on the device{}. \
+        "a weight budget of {} is too small: `{weight}` takes at least {} and {} is kept on the device{}. \
          The smallest budget that works is {smallest_budget}",
         Rounded(*budget_bytes), Rounded(*weight_bytes), Rounded(*kept_bytes), scratch(*scratch_bytes)
     )]
@@ -77,7 +77,7 @@ pub enum Error {
         budget_bytes: u64,
         /// The path of the largest weight or group.
         weight: String,
-        /// Its size on the device.
+        /// Its size on the device, or that of one tile or slice of it.
         weight_bytes: u64,
         /// The size of the weights that never leave the device.
         kept_bytes: u64,

@@ -39,6 +39,9 @@ pub struct Report {
     pub resident_bytes: u64,
     /// The device memory that the plan has for the others to take turns in.
     pub window_bytes: u64,
+    /// Weights that the data chooses, such as experts, which the device's cache holds now.
+    #[serde(default)]
+    pub cache_bytes: u64,
     /// The part of the budget that packed weights are expanded into.
     pub scratch_bytes: u64,
     /// The host budget in force.
@@ -61,9 +64,15 @@ pub struct Report {
     pub direct_read_bytes: u64,
     /// All that has gone from the host to the device, kept weights aside.
     pub streamed_bytes: u64,
-    /// Copies of a group.
+    /// What a step copies to the device, as the mean of the last sixteen. Row lookups are left out.
+    #[serde(default)]
+    pub step_streamed_bytes: Option<u64>,
+    /// If the data chooses weights: the share of their uses that the cache has served, from 0 to 1.
+    #[serde(default)]
+    pub cache_hit_rate: Option<f64>,
+    /// Copies of a group, a slice or a tile.
     pub transfers: u64,
-    /// Lookups that moved rows of a table and not the table.
+    /// Lookups that moved rows of a weight and not the weight.
     pub row_lookups: u64,
     /// Uses of a group whose copy had been started ahead of time.
     pub prefetch_hits: u64,
@@ -88,7 +97,8 @@ pub struct Report {
     pub device_used_bytes: Option<u64>,
     /// The device's memory.
     pub device_total_bytes: Option<u64>,
-    /// What the planner expects of a step, from the measured link and compute times.
+    /// What the planner expects of a step, from the measured link and compute times. It expects
+    /// nothing where the data chooses the weights.
     pub predicted_step_seconds: Option<f64>,
     /// The median of the last few steps. A step is one pass round the learned order.
     pub measured_step_seconds: Option<f64>,
@@ -249,6 +259,16 @@ impl Report {
             (
                 "streamed",
                 Some(format!("{streamed} in {transfers} transfers and {row_lookups} row lookups")),
+            ),
+            (
+                "each step",
+                self.step_streamed_bytes.map(|bytes| format!("{} streamed", Rounded(bytes))),
+            ),
+            (
+                "cache",
+                self.cache_hit_rate.map(|rate| {
+                    format!("{} held, {:.0}% hits", Rounded(self.cache_bytes), 100.0 * rate)
+                }),
             ),
             ("link", self.link_bytes_per_second.map(|speed| format!("{:.1} GB/s", speed / 1e9))),
             ("prefetch", Some(format!("{prefetch_hits} hits, {prefetch_misses} misses"))),

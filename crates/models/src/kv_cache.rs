@@ -75,7 +75,11 @@ impl<B: Backend> KvCache<B> {
         let queries =
             span.rotate(queries).reshape([1, kv_heads, heads / kv_heads * tokens, head_size]);
         let (keys, values, mask) = (keys.unsqueeze(), values.unsqueeze(), span.is_future.clone());
-        let mixed = attention(queries, keys, values, Some(mask), None, options(head_size));
+        let mut options = options(head_size);
+        if self.config.is_granite() {
+            options.scale = Some(self.config.attention_multiplier);
+        }
+        let mixed = attention(queries, keys, values, Some(mask), None, options);
         mixed.reshape([heads, tokens, head_size]).swap_dims(0, 1).reshape([tokens, width])
     }
 

@@ -1,4 +1,5 @@
-//! A Llama-architecture decoder. Its fields are named as in a Hugging Face checkpoint.
+//! A Llama-architecture decoder, or Granite's with experts. Its fields are named as in a Hugging
+//! Face checkpoint.
 
 use burn::nn::{
     Embedding, EmbeddingConfig, Linear, LinearConfig, LinearLayout, RmsNorm, RmsNormConfig,
@@ -6,6 +7,7 @@ use burn::nn::{
 use burn::prelude::*;
 use burn::tensor::activation::silu;
 
+use crate::granite_moe::GraniteMoe;
 use crate::product::{product, project};
 use crate::{KvCache, LlamaConfig};
 
@@ -16,6 +18,9 @@ pub struct Llama<B: Backend> {
     norm: RmsNorm<B>,
     /// Absent when the embedding table serves as the head.
     lm_head: Option<Linear<B>>,
+    embedding_factor: f64,
+    residual_factor: f64,
+    logits_factor: f64,
 }
 
 #[derive(Module, Debug)]
@@ -23,7 +28,9 @@ struct Layer<B: Backend> {
     input_layernorm: RmsNorm<B>,
     self_attn: Attention<B>,
     post_attention_layernorm: RmsNorm<B>,
-    mlp: Mlp<B>,
+    /// A layer has one of these two.
+    mlp: Option<Mlp<B>>,
+    block_sparse_moe: Option<GraniteMoe<B>>,
 }
 
 #[derive(Module, Debug)]
@@ -60,17 +67,22 @@ impl LlamaConfig {
                 o_proj: linear(query_width, width, self.attention_bias),
             },
             post_attention_layernorm: norm(),
-            mlp: Mlp {
+            mlp: (!self.is_granite()).then(|| Mlp {
                 gate_proj: linear(width, hidden, self.mlp_bias),
                 up_proj: linear(width, hidden, self.mlp_bias),
                 down_proj: linear(hidden, width, self.mlp_bias),
-            },
+            }),
+            block_sparse_moe: self.is_granite().then(|| GraniteMoe::new(self, device)),
         };
+        let factor = |granites| if self.is_granite() { granites } else { 1.0 };
         Llama {
             embed_tokens: EmbeddingConfig::new(self.vocab_size, width).init(device),
             layers: (0..self.num_hidden_layers).map(layer).collect(),
             norm: norm(),
             lm_head: (!self.tie_word_embeddings).then(|| linear(width, self.vocab_size, false)),
+            embedding_factor: factor(self.embedding_multiplier),
+            residual_factor: factor(self.residual_multiplier),
+            logits_factor: factor(self.logits_scaling.recip()),
         }
     }
 
@@ -98,33 +110,48 @@ impl<B: Backend> Llama<B> {
     fn run_layers(&self, tokens: &[u32], cache: &mut KvCache<B>) -> Tensor<B, 2> {
         let ids = TensorData::new(tokens.to_vec(), [1, tokens.len()]);
         let ids = Tensor::from_data(ids, &self.embed_tokens.weight.device());
-        let mut x = self.embed_tokens.forward(ids).squeeze_dim::<2>(0);
+        let mut x = scaled(self.embed_tokens.forward(ids).squeeze_dim(0), self.embedding_factor);
         let span = cache.advance(tokens.len());
 
         for (index, layer) in self.layers.iter().enumerate() {
             let Attention { q_proj, k_proj, v_proj, o_proj } = &layer.self_attn;
             let normed = layer.input_layernorm.forward(x.clone());
             let projections = [q_proj, k_proj, v_proj].map(|it| project(it, normed.clone()));
-            x = x + project(o_proj, cache.attend(index, &span, projections));
+            x = x + scaled(
+                project(o_proj, cache.attend(index, &span, projections)),
+                self.residual_factor,
+            );
 
-            let Mlp { gate_proj, up_proj, down_proj } = &layer.mlp;
             let normed = layer.post_attention_layernorm.forward(x.clone());
-            let gated = silu(project(gate_proj, normed.clone())) * project(up_proj, normed);
-            x = x + project(down_proj, gated);
+            x = x + scaled(layer.feed_forward(normed), self.residual_factor);
         }
         x
     }
 
     fn logits(&self, x: Tensor<B, 2>) -> Tensor<B, 2> {
         let x = self.norm.forward(x);
-        match &self.lm_head {
+        let logits = match &self.lm_head {
             Some(head) => project(head, x),
             None => product(x, self.embed_tokens.weight.val().transpose()),
-        }
+        };
+        scaled(logits, self.logits_factor)
     }
 
     /// The likeliest token after `tokens`.
     pub fn next_token(&self, tokens: &[u32], cache: &mut KvCache<B>) -> u32 {
         self.forward(tokens, cache).argmax(0).into_scalar().elem()
     }
+}
+
+impl<B: Backend> Layer<B> {
+    fn feed_forward(&self, x: Tensor<B, 2>) -> Tensor<B, 2> {
+        let Some(Mlp { gate_proj, up_proj, down_proj }) = &self.mlp else {
+            return self.block_sparse_moe.as_ref().expect("a layer has one of the two").forward(x);
+        };
+        project(down_proj, silu(project(gate_proj, x.clone())) * project(up_proj, x))
+    }
+}
+
+fn scaled<B: Backend>(x: Tensor<B, 2>, factor: f64) -> Tensor<B, 2> {
+    if factor == 1.0 { x } else { x * factor }
 }

@@ -1,4 +1,4 @@
-//! The `config.json` of a Llama-architecture checkpoint.
+//! The `config.json` of a Llama-architecture checkpoint, or of Granite's mixture of experts.
 
 use serde::Deserialize;
 
@@ -23,6 +23,13 @@ pub struct LlamaConfig {
     /// Where transformers 5 puts the rotary settings, and where version 4 did.
     pub rope_parameters: Option<Rope>,
     pub rope_scaling: Option<Rope>,
+    /// Only Granite reads these.
+    pub num_local_experts: usize,
+    pub num_experts_per_tok: usize,
+    pub embedding_multiplier: f64,
+    pub attention_multiplier: f64,
+    pub residual_multiplier: f64,
+    pub logits_scaling: f64,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -54,6 +61,12 @@ impl Default for LlamaConfig {
             rope_theta: 10_000.0,
             rope_parameters: None,
             rope_scaling: None,
+            num_local_experts: 8,
+            num_experts_per_tok: 2,
+            embedding_multiplier: 1.0,
+            attention_multiplier: 1.0,
+            residual_multiplier: 1.0,
+            logits_scaling: 1.0,
         }
     }
 }
@@ -62,8 +75,13 @@ impl LlamaConfig {
     /// Refuses what this model would compute wrongly.
     pub fn check(&self) -> Result<(), String> {
         let rope_type = self.rope().and_then(|it| it.rope_type.as_ref().or(it.older_type.as_ref()));
+        if self.model_type != "llama" && !self.is_granite() {
+            return Err(format!(
+                "`model_type` is `{}`, and only `llama` and `granitemoe` are supported",
+                self.model_type
+            ));
+        }
         let settings = [
-            ("model_type", &*self.model_type, "llama"),
             ("hidden_act", &*self.hidden_act, "silu"),
             ("rope_type", rope_type.map_or("default", String::as_str), "default"),
         ];
@@ -81,7 +99,17 @@ impl LlamaConfig {
         if self.head_size() == 0 || !self.head_size().is_multiple_of(2) {
             return Err("the size of a head must be even and above zero".to_owned());
         }
+        if self.is_granite() && !(1..=self.num_local_experts).contains(&self.num_experts_per_tok) {
+            return Err("`num_experts_per_tok` must be from 1 to `num_local_experts`".to_owned());
+        }
+        if self.is_granite() && self.logits_scaling == 0.0 {
+            return Err("`logits_scaling` must not be zero".to_owned());
+        }
         Ok(())
+    }
+
+    pub fn is_granite(&self) -> bool {
+        self.model_type == "granitemoe"
     }
 
     pub fn kv_heads(&self) -> usize {

@@ -3,6 +3,7 @@
 mod files;
 mod hub;
 mod memory;
+pub mod routing;
 mod terminal;
 pub mod testing;
 pub mod timing;

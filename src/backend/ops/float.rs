@@ -201,13 +201,7 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
         dim: usize,
         indices: IntTensor<B>,
     ) -> OffloadTensor<B> {
-        let select = |tensor, indices| B::float_select(tensor, dim, indices);
-        if dim == 0 {
-            return lookup::rows(tensor, indices, select);
-        }
-        OffloadTensor::from_inner(with_floats([tensor], Aliasing::Never, |[it]| {
-            select(it, indices)
-        }))
+        lookup::select(tensor, dim, indices)
     }
 
     fn float_transpose(tensor: OffloadTensor<B>) -> OffloadTensor<B> {

@@ -170,7 +170,7 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
     }
 
     fn embedding(weights: OffloadTensor<B>, indices: IntTensor<B>) -> OffloadTensor<B> {
-        lookup::rows(weights, indices, B::embedding)
+        lookup::embedding(weights, indices)
     }
 
     fn deform_conv2d_backward(

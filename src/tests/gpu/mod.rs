@@ -39,6 +39,7 @@ mod formats;
 mod memory;
 mod numbers;
 mod races;
+mod slices;
 mod spy;
 mod transport;
 

@@ -4,12 +4,15 @@
 //! | Part | Holds |
 //! |---|---|
 //! | `groups` | Each group's size and planned residency |
-//! | `memory` | What is on the device, and when that memory may be reused |
+//! | `families` | Which groups the data chooses |
+//! | `memory` | What is on the device, the cache of chosen groups, and when memory may be reused |
 //! | `streams` | The order in which each stream uses groups, and its prefetches |
 //! | `timing` | How long uses and copies take |
+//! | `traffic` | How many bytes a step copies |
 //! | `planner` | Which groups should stay, and when to ask that again |
 
 mod action;
+mod families;
 mod groups;
 mod memory;
 mod planner;
@@ -17,19 +20,27 @@ mod streams;
 #[cfg(test)]
 mod tests;
 mod timing;
+mod traffic;
 
 use std::time::Duration;
 
 pub use action::{Action, BlockId, CopyId, FenceId, GroupId, Location, ModelId, Stream};
-pub use groups::GroupSpec;
+pub use families::Family;
+pub use groups::{GroupSpec, Kind};
+pub use memory::{CacheSummary, Ranking};
 pub use planner::{Prediction, SearchJob, SearchResult};
 pub use timing::Span;
 
+use families::Families;
 use groups::Groups;
 use memory::Memory;
 use planner::{Decision, Inputs, Replanner};
 use streams::{Observed, Streams};
 use timing::Timing;
+use traffic::Traffic;
+
+/// How many chosen groups that are sure to follow one are copied with it.
+const MOST_FOLLOWERS: usize = 3;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counters {
@@ -69,10 +80,16 @@ pub enum Streaming {
 pub struct Engine {
     streaming: Streaming,
     groups: Groups,
+    families: Families,
     memory: Memory,
     streams: Streams,
     timing: Timing,
+    traffic: Traffic,
     replanner: Replanner,
+    /// Whether the budget holds every group whole.
+    everything_fits: bool,
+    largest_slice: u64,
+    copied_bytes: u64,
 }
 
 /// What the planner reads. A method would borrow the planner too.
@@ -97,13 +114,52 @@ impl Engine {
     pub fn add_model(&mut self, model: ModelId, specs: &[GroupSpec]) -> Vec<GroupId> {
         self.purge();
         self.replanner.invalidate();
-        self.groups.add(model, specs)
+        self.add_groups(model, specs)
+    }
+
+    /// Adds a slice of a group. It is cached until its family's order is seen to repeat.
+    pub fn add_slice(&mut self, whole: GroupId, bytes: u64) -> GroupId {
+        self.purge();
+        let is_cached = self.streaming != Streaming::OnDemand;
+        let family = self.groups[whole].family.filter(|_| is_cached).map(Family::of_slices);
+        let spec = GroupSpec { bytes, kind: Kind::Slice, family, ..GroupSpec::default() };
+        // The plan must leave the cache room for it.
+        if bytes > self.largest_slice {
+            self.largest_slice = bytes;
+            self.replanner.invalidate();
+        }
+        self.add_groups(self.groups[whole].model, &[spec])[0]
+    }
+
+    /// Adds the tiles of a group, in the order in which a product uses them.
+    pub fn add_tiles(&mut self, whole: GroupId, sizes: &[u64]) -> Vec<GroupId> {
+        let spec = |&bytes| GroupSpec { bytes, kind: Kind::Slice, ..GroupSpec::default() };
+        let tiles =
+            self.add_model(self.groups[whole].model, &Vec::from_iter(sizes.iter().map(spec)));
+        // Nothing says that the first will be needed again soon.
+        tiles.last().into_iter().for_each(|&last| self.groups[last].successor = None);
+        tiles
+    }
+
+    /// An op takes a slice of the group, which is then no longer expected to be needed whole.
+    pub fn note_sliced(&mut self, group: GroupId) {
+        if !std::mem::replace(&mut self.groups[group].is_sliced, true) {
+            self.groups.request_purge();
+            self.replanner.invalidate_after_lap();
+        }
+    }
+
+    /// Call [`set_budget`](Self::set_budget) afterwards.
+    pub fn set_oversized(&mut self, group: GroupId, is_oversized: bool) {
+        self.groups[group].is_oversized = is_oversized;
     }
 
     /// The group must not be leased.
     pub fn remove_group(&mut self, group: GroupId) {
         self.memory.remove(group);
+        self.families.remove(group, &self.groups);
         self.groups.remove(group);
+        self.largest_slice = 0;
         self.replanner.invalidate();
     }
 
@@ -111,6 +167,9 @@ impl Engine {
     pub fn set_budget(&mut self, budget: u64) {
         self.memory.set_budget(budget);
         self.replanner.invalidate();
+        if !self.groups.iter().all(|group| group.is_planned()) {
+            self.groups.request_purge();
+        }
         self.purge();
         self.replan_if_invalid();
         self.memory.trim(&[], &self.groups);
@@ -120,9 +179,15 @@ impl Engine {
     /// then call [`review`](Self::review).
     pub fn announce(&mut self, stream: Stream, needed: &[GroupId], now: Duration) {
         self.wake(stream, now);
+        self.replan_if_invalid();
+        needed.iter().for_each(|&group| self.classify(stream, group));
+        self.purge();
         self.replanner.note_op(needed, inputs!(self));
         self.replan_if_invalid();
         for &group in needed {
+            if self.groups[group].is_chosen {
+                continue;
+            }
             // With nothing to stream there is nothing to plan, and so no need of exact times.
             let may_probe = self.memory.window_bytes() > 0;
             let Some(observed) = self.streams.advance(stream, group, may_probe, &mut self.groups)
@@ -134,6 +199,7 @@ impl Engine {
                 Observed::Diverged => self.timing.step_began(stream, now),
                 Observed::StepEnded => {
                     self.timing.step_ended(stream, now, &mut self.groups);
+                    self.traffic.step_ended(self.copied_bytes);
                     self.replanner.note_step(self.timing.typical_step());
                 }
             }
@@ -190,6 +256,9 @@ impl Engine {
         if will_stall || self.streams.must_fence_for_others(stream) {
             self.memory.fence(stream);
         }
+        if self.streaming == Streaming::Overlapped {
+            needed.last().into_iter().for_each(|&group| self.prefetch_followers(group));
+        }
         if self.streaming != Streaming::OnDemand {
             let has_slack = self.replanner.link_has_slack();
             self.streams.prefetch(stream, now, has_slack, &mut self.groups, &mut self.memory);
@@ -234,9 +303,13 @@ impl Engine {
     pub fn take_actions(&mut self, now: Duration) -> Vec<Action> {
         let actions = self.memory.take_actions();
         for action in &actions {
-            if let Action::Fence { stream, fence } = *action {
-                self.timing.fenced(stream, fence);
-                self.streams.fenced(stream, now);
+            match *action {
+                Action::Fence { stream, fence } => {
+                    self.timing.fenced(stream, fence);
+                    self.streams.fenced(stream, now);
+                }
+                Action::Fill { group, .. } => self.copied_bytes += self.groups[group].bytes,
+                Action::Allocate { .. } | Action::Free { .. } => {}
             }
         }
         actions
@@ -290,11 +363,47 @@ impl Engine {
         self.replanner.prediction(inputs!(self))
     }
 
-    /// Whether the group is on the device, or is planned to stay there.
-    pub fn is_on_device_or_resident(&mut self, group: GroupId) -> bool {
+    /// Whether an op that needs only a slice of the group can have all of it at no cost. A copy
+    /// that was made on a guess counts only if `trusts_guesses`, as using it would confirm the guess.
+    pub fn is_at_hand(&mut self, group: GroupId, trusts_guesses: bool) -> bool {
         self.purge();
         self.replan_if_invalid();
-        self.groups[group].resident || self.memory.contains(group)
+        let is_there = self.groups[group].resident || self.memory.contains(group);
+        self.everything_fits || (is_there && (trusts_guesses || self.groups[group].was_used_whole))
+    }
+
+    pub fn everything_fits(&self) -> bool {
+        self.everything_fits
+    }
+
+    pub fn is_chosen(&self, group: GroupId) -> bool {
+        self.groups[group].is_chosen
+    }
+
+    /// Whether it is chosen, or its slices may be.
+    pub fn is_cacheable(&self, group: GroupId) -> bool {
+        self.groups[group].is_cacheable()
+    }
+
+    /// Whether plans and prefetches take it in.
+    pub fn is_planned(&self, group: GroupId) -> bool {
+        self.groups[group].is_planned()
+    }
+
+    /// The cache's clock, which advances about once a step.
+    pub fn lap(&self) -> u64 {
+        self.memory.cache().lap()
+    }
+
+    /// Absent unless the data chooses a good part of the weights.
+    pub fn cache_summary(&self) -> Option<CacheSummary> {
+        let is_in_use = self.groups.iter().any(|group| group.is_chosen && !group.resident)
+            && self.groups.cacheable_bytes() >= self.groups.total_bytes() / 8;
+        self.memory.cache().summary().filter(|_| is_in_use)
+    }
+
+    pub fn bytes_per_step(&self) -> Option<u64> {
+        self.traffic.bytes_per_step()
     }
 
     pub fn is_resident(&self, group: GroupId) -> bool {
@@ -346,6 +455,49 @@ impl Engine {
         self.apply(decision);
     }
 
+    fn add_groups(&mut self, model: ModelId, specs: &[GroupSpec]) -> Vec<GroupId> {
+        let added = self.groups.add(model, specs);
+        added.iter().for_each(|&group| self.families.add(group, &mut self.groups));
+        added
+    }
+
+    /// Learns from a use whether the data chooses the group, and if so counts it for the cache.
+    fn classify(&mut self, stream: Stream, group: GroupId) {
+        if self.everything_fits && self.groups[group].resident {
+            return;
+        }
+        self.groups[group].was_used_whole = true;
+        if self.streaming == Streaming::OnDemand {
+            return;
+        }
+        let Some(has_changed) = self.families.note_use(stream, group, &mut self.groups) else {
+            return;
+        };
+        if has_changed {
+            self.groups.request_purge();
+            self.replanner.invalidate();
+        }
+        if self.groups[group].is_chosen && self.memory.note_choice(group, &self.groups) {
+            self.replanner.note_lap();
+            if !self.streams.is_looping(stream) {
+                self.traffic.step_ended(self.copied_bytes);
+            }
+        }
+    }
+
+    fn prefetch_followers(&mut self, group: GroupId) {
+        if !self.groups[group].is_chosen {
+            return;
+        }
+        let mut chain = vec![group];
+        while chain.len() <= MOST_FOLLOWERS
+            && let Some(next) = self.families.sure_follower(chain[chain.len() - 1], &self.groups)
+            && self.memory.prefetch_chosen(next, &chain, &self.groups)
+        {
+            chain.push(next);
+        }
+    }
+
     fn replan_if_invalid(&mut self) {
         if let Some(decision) = self.replanner.replan_if_invalid(inputs!(self)) {
             self.apply(decision);
@@ -354,25 +506,30 @@ impl Engine {
 
     /// Memory follows a new plan as ops need it.
     fn apply(&mut self, decision: Decision) {
-        let window_bytes = decision.assign(&mut self.groups, self.memory.budget(), self.streaming);
+        let (budget, is_on_demand) = (self.budget(), self.streaming == Streaming::OnDemand);
+        self.everything_fits = !is_on_demand && self.groups.total_bytes() <= budget;
+        let window_bytes =
+            decision.assign(&mut self.groups, budget, is_on_demand, self.everything_fits);
         self.memory.follow_plan(window_bytes, &self.groups);
         self.streams.cancel_prefetches(&mut self.groups);
-        tracing::debug!(budget = self.budget(), window = window_bytes, "new residency plan");
+        tracing::debug!(budget, window = window_bytes, "new residency plan");
     }
 
     fn wake(&mut self, stream: Stream, now: Duration) {
         self.purge();
         if let Some(forgotten) = self.streams.wake(stream, now, &mut self.groups) {
             self.timing.forget_stream(forgotten);
+            self.families.forget_stream(forgotten);
             // Resident groups would otherwise list every thread that ever read them.
             self.memory.fence(forgotten);
         }
     }
 
-    /// Takes removed groups out of every history. Dropping a model removes its groups one by one,
-    /// so this waits for the next call that needs it.
+    /// Takes removed and unplanned groups out of the histories. Dropping a model removes its groups
+    /// one by one, so this waits for the next call that needs it.
     fn purge(&mut self) {
-        if self.groups.has_unpurged_removals() {
+        if self.groups.needs_purge() {
+            self.families.purge(&self.groups);
             self.streams.purge(&mut self.groups);
             self.groups.purge();
             self.timing.forget_spans();

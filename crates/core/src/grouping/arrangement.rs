@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::slice;
 
-use super::{Grouping, Patterns, WeightInfo, originals, parent};
+use super::{Demand, Grouping, Patterns, Unit, WeightInfo, originals, parent};
 use crate::Error;
 use crate::runtime::Requirements;
 use crate::tensor::DType;
@@ -15,17 +15,9 @@ pub struct Group {
     pub name: String,
     /// Indices into the list of weights.
     pub members: Vec<usize>,
-    pub bytes: u64,
-    pub is_table: bool,
-    /// What its largest weight expands to, and what all its vectors do.
-    expansions: (u64, u64),
-}
-
-impl Group {
-    /// An op takes one matrix, and perhaps vectors with it. Of a table it takes only rows.
-    pub fn scratch_bytes(&self) -> u64 {
-        if self.is_table { 0 } else { self.expansions.0 + self.expansions.1 }
-    }
+    pub demand: Demand,
+    /// The place among the members of the one that can move in slices or tiles.
+    pub divisible: Option<usize>,
 }
 
 #[derive(Default)]
@@ -39,15 +31,12 @@ pub struct Arrangement {
 impl Arrangement {
     /// What the budget must cover once this model has joined `others`.
     pub fn joining(&self, others: &Requirements) -> Requirements {
-        let needed_whole = self.groups.iter().filter(|group| !group.is_table);
-        // Of equals the first is named, as the one a reader would look for.
-        let largest = needed_whole.rev().max_by_key(|group| group.bytes);
-        let largest = largest.map(|group| (group.bytes, group.name.clone()));
-        others.and(self.kept_bytes, self.scratch_bytes(), largest.unwrap_or_default())
+        others.and(self.kept_bytes, self.demands())
     }
 
-    fn scratch_bytes(&self) -> u64 {
-        self.groups.iter().map(Group::scratch_bytes).max().unwrap_or(0)
+    /// Each group's, with its name.
+    pub(crate) fn demands(&self) -> impl Iterator<Item = (Demand, &str)> + Clone {
+        self.groups.iter().map(|group| (group.demand, &*group.name))
     }
 }
 
@@ -86,19 +75,21 @@ impl Choices {
         needs(&self.keeping).min(needs(&self.streaming))
     }
 
-    /// Keeps the small weights unless the budget is too tight. If neither way fits, picks the one
-    /// that comes closest.
+    /// Keeps the small weights unless the budget is too tight, or that would put a matrix in
+    /// tiles. If neither way fits, picks the one that comes closest.
     pub fn pick(self, others: &Requirements) -> Arrangement {
         let Some(budget) = others.budget else { return self.keeping };
-        let room = budget.saturating_sub(
-            others.kept_bytes + others.scratch_bytes.max(self.keeping.scratch_bytes()),
-        );
+        let needs = [&self.keeping, &self.streaming].map(|it| it.joining(others));
+        let avoids_tiles = needs.iter().any(|it| it.kept_bytes + it.untiled.total() <= budget);
+        let [(keeping_needs, scratch), (streaming_needs, _)] = needs.map(|it| {
+            let footprint = if avoids_tiles { it.untiled } else { it.least };
+            (it.kept_bytes + footprint.total(), footprint.scratch)
+        });
+        let room = budget.saturating_sub(others.kept_bytes + scratch);
         let small_bytes = self.keeping.kept_bytes - self.streaming.kept_bytes;
-        let group_bytes: u64 = self.keeping.groups.iter().map(|group| group.bytes).sum();
+        let group_bytes: u64 = self.keeping.groups.iter().map(|it| it.demand.whole.bytes).sum();
         let is_cheap = small_bytes <= room / SMALL_SHARE_DIVISOR
             || self.keeping.kept_bytes + group_bytes <= room;
-        let keeping_needs = self.keeping.joining(others).smallest_budget();
-        let streaming_needs = self.streaming.joining(others).smallest_budget();
         let keeps = match (keeping_needs <= budget, streaming_needs <= budget) {
             (true, true) => is_cheap,
             _ => keeping_needs <= streaming_needs,
@@ -113,6 +104,8 @@ enum Role {
     Small,
     Large,
     Table,
+    /// Several matrices in one tensor, of which an op may want only some.
+    Stack,
 }
 
 impl Role {
@@ -120,9 +113,13 @@ impl Role {
         let Some(form) = &entry.form else { return Self::Kept };
         if entry.is_small() {
             Self::Small
-        // Burn dequantizes all of a table for a lookup.
-        } else if entry.is_table && !form.is_quantized() {
+        // Burn dequantizes all of a tensor for a lookup or a slice.
+        } else if form.is_quantized() {
+            Self::Large
+        } else if entry.is_table {
             Self::Table
+        } else if entry.shape.len() > 2 && entry.shape[0] > 1 && !entry.is_filter {
+            Self::Stack
         } else {
             Self::Large
         }
@@ -160,13 +157,15 @@ impl Sorter<'_> {
         for (index, entry) in originals(self.entries) {
             let (role, path, module) = (self.roles[index], &*entry.path, parent(&entry.path));
             let is_kept = role == Role::Kept || (role == Role::Small && keeps_small);
-            let Some(form) = entry.form.as_ref().filter(|_| !is_kept) else {
+            if is_kept {
                 arrangement.kept.push(index);
                 arrangement.kept_bytes += entry.device_bytes;
                 continue;
-            };
+            }
             let key = match (role, self.blocks[index], self.grouping) {
-                (Role::Table, ..) | (Role::Large, _, Grouping::Auto) => Key::Alone(path),
+                (Role::Table | Role::Stack, ..) | (Role::Large, _, Grouping::Auto) => {
+                    Key::Alone(path)
+                }
                 (_, _, Grouping::Auto) => {
                     first_large.get(module).map_or(Key::Module(module), |&path| Key::Alone(path))
                 }
@@ -177,25 +176,42 @@ impl Sorter<'_> {
             let group = *group_of.entry(key).or_insert_with(|| {
                 let (Key::Alone(name) | Key::Module(name) | Key::Blocks(name)) = key;
                 let name = if name.is_empty() { path } else { name }.to_owned();
-                groups.push(Group {
-                    name,
-                    members: Vec::new(),
-                    bytes: 0,
-                    is_table: role == Role::Table,
-                    expansions: (0, 0),
-                });
+                let (members, demand) = Default::default();
+                groups.push(Group { name, members, demand, divisible: None });
                 groups.len() - 1
             });
-            let Group { members, bytes, expansions: (largest, vectors), .. } = &mut groups[group];
-            members.push(index);
-            *bytes += form.device_bytes();
+            groups[group].members.push(index);
+        }
+        arrangement.groups.iter_mut().for_each(|group| self.measure(group));
+        arrangement
+    }
+
+    fn measure(&self, Group { members, demand, divisible, .. }: &mut Group) {
+        let (mut large, mut vector_scratch) = (Vec::new(), 0);
+        for (place, &index) in members.iter().enumerate() {
+            let form = self.entries[index].form.as_ref().expect("a weight without a form is kept");
             let scratch = form.scratch_bytes(self.float);
-            match role {
-                Role::Small => *vectors += scratch,
-                _ => *largest = scratch.max(*largest),
+            demand.whole.bytes += form.device_bytes();
+            if self.roles[index] == Role::Small {
+                vector_scratch += scratch;
+            } else {
+                demand.whole.scratch = demand.whole.scratch.max(scratch);
+                large.push((place, self.roles[index], form));
             }
         }
-        arrangement
+        // An op takes one matrix, and perhaps vectors with it.
+        demand.whole.scratch += vector_scratch;
+
+        let [(place, role, form)] = large[..] else { return };
+        demand.unit = match role {
+            Role::Table => Unit::Rows,
+            Role::Stack => Unit::slice_of(form, self.float),
+            _ if form.layout.shape.len() == 2 && !form.is_quantized() => {
+                Unit::tile_of(form, self.float)
+            }
+            _ => Unit::Whole,
+        };
+        *divisible = (demand.unit != Unit::Whole).then_some(place);
     }
 }
 
@@ -254,6 +270,7 @@ mod tests {
                 device_bytes,
                 form: Some(form),
                 is_table: false,
+                is_filter: false,
                 block: None,
                 original,
             }

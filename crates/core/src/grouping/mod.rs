@@ -1,20 +1,25 @@
 //! From a list of a model's weights to the groups that they are copied in.
 
 mod arrangement;
+mod demand;
 mod patterns;
+mod specs;
 
 use serde::{Deserialize, Serialize};
 
 pub use arrangement::{Arrangement, Choices, Group};
+pub use demand::{Demand, Fit, Footprint, Unit};
 pub use patterns::{Patterns, ancestry, parent};
+pub(crate) use specs::specs;
 
 use crate::storage::Form;
 use crate::tensor::Shape;
 
 /// Which weights travel to the device together.
 ///
-/// Small tensors such as biases stay on the device where the budget allows, and an `Embedding`
-/// table always travels alone. Weights outside any block are grouped by leaf module.
+/// Small tensors such as biases stay on the device where the budget allows. An `Embedding` table
+/// always travels alone, and so does a stack of matrices such as `[experts, in, out]`. Weights
+/// outside any block are grouped by leaf module.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 #[non_exhaustive]
@@ -49,6 +54,8 @@ pub struct WeightInfo {
     pub form: Option<Form>,
     /// Whether ops look rows up in it.
     pub is_table: bool,
+    /// Whether it belongs to a convolution, which always needs all of it.
+    pub is_filter: bool,
     /// Its element of the outermost list of modules.
     pub block: Option<String>,
     /// The index of the first parameter with the same weight, which is its own unless it is tied.

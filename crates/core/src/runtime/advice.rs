@@ -1,7 +1,7 @@
 //! Says what limits a run, and what would lift that.
 
 use super::registry::Tiers;
-use crate::engine::{Prediction, Streaming};
+use crate::engine::{CacheSummary, Prediction, Streaming};
 use crate::storage::Host;
 use crate::{MemorySize, Report};
 
@@ -53,5 +53,40 @@ pub(super) fn describe_limit(
         "The link limits the run. A budget of {} would bring a step to about {:.1} ms.{advice}",
         MemorySize::at_least(set_aside + for_groups),
         compute * 1e3
+    )
+}
+
+/// For a model whose data chooses its weights.
+pub(super) fn describe_cache(
+    report: &Report,
+    cache: CacheSummary,
+    tiers: &Tiers,
+    group_bytes: u64,
+) -> String {
+    let everything = report.kept_bytes + report.scratch_bytes + group_bytes;
+    let more = |bytes: u64| MemorySize::at_least((report.budget_bytes + bytes).min(everything));
+    let device = if report.budget_bytes >= everything {
+        "Compute limits the run: the cache has room for every weight.".to_owned()
+    } else if tiers.streamed > 0 {
+        format!(
+            "Weights that every step uses leave the cache little room. A budget of {} would hold \
+             them, and the cache would get the rest of a larger one.",
+            more(tiers.streamed.saturating_sub(report.window_bytes))
+        )
+    } else {
+        format!(
+            "The data chooses which weights a step uses. A budget of {} would spare about {:.0}% of \
+             the cache's misses.",
+            more(cache.capacity),
+            100.0 * cache.spared_by_doubling
+        )
+    };
+    if tiers.lacking_for_chosen == 0 || report.budget_bytes >= everything {
+        return device;
+    }
+    let enough = report.host_budget_bytes + tiers.lacking_for_chosen + Host::LARGEST_WORKSPACE;
+    format!(
+        "{device} A host budget of {} would keep misses off the disk.",
+        MemorySize::at_least(enough)
     )
 }

@@ -14,6 +14,8 @@ const HEADROOM_DIVISOR: u64 = 8;
 const LEAST_HEADROOM: u64 = 256 << 20;
 /// Unknown work leaves the weights this part of the spare memory.
 const CAUTION_DIVISOR: u64 = 8;
+/// Without a named budget, no smaller matrix runs in tiles, however full the card is.
+const LEAST_ROOM: u64 = 256 << 20;
 /// The driver is asked at most this often, and for at most this part of the time.
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 const POLL_COST_DIVISOR: u32 = 200;
@@ -84,6 +86,17 @@ impl Budget {
     /// What the weights would get once their work is known, if `held` bytes are theirs now.
     pub fn attainable(&self, memory: Option<DeviceMemory>, held: u64) -> Option<u64> {
         self.fixed.or(memory.map(|it| (it.free + held).saturating_sub(self.headroom)))
+    }
+
+    /// What groups and their scratch memory can ever have beside the kept weights, if that is
+    /// known. `attainable` is asked only if the driver has not been yet.
+    pub fn room(&self, kept_bytes: u64, attainable: impl FnOnce() -> Option<u64>) -> Option<u64> {
+        match self.fixed {
+            Some(fixed) => Some(fixed.saturating_sub(kept_bytes)),
+            None => {
+                Some(self.spare.or_else(attainable)?.saturating_sub(kept_bytes).max(LEAST_ROOM))
+            }
+        }
     }
 
     /// Bounds the groups' share a little below `bytes`, which a full device could not give.

@@ -3,10 +3,12 @@
 
 use std::sync::Arc;
 
+use super::registry::HostGroup;
 use super::state::RegisteredGroup;
 use super::{ModelContents, Runtime};
 use crate::device::Tensor;
 use crate::engine::{GroupId, ModelId};
+use crate::grouping::Unit;
 use crate::storage::{Form, HostWeight};
 
 /// Held by a model's weights. It keeps the runtime alive.
@@ -25,6 +27,7 @@ impl<T: Tensor> Drop for ModelHandle<T> {
 pub(super) struct GroupHandle<T: Tensor> {
     model: Arc<ModelHandle<T>>,
     id: GroupId,
+    on_host: Arc<HostGroup>,
 }
 
 impl<T: Tensor> GroupHandle<T> {
@@ -51,6 +54,8 @@ pub struct Registration<T: Tensor> {
     weight: Arc<HostWeight>,
     scratch_bytes: u64,
     path: Arc<str>,
+    /// The least of it that can move.
+    unit: Unit,
 }
 
 /// A model's handle, and a registration for each weight of its groups, in their order.
@@ -64,16 +69,16 @@ pub(super) fn of_model<T: Tensor>(
 ) -> Registered<T> {
     let (model, mut weights) = (Arc::new(ModelHandle { runtime: runtime.clone(), id }), Vec::new());
     for ((id, on_host), listed) in groups.into_iter().zip(&contents.groups) {
-        let group = Arc::new(GroupHandle { model: model.clone(), id });
-        weights.extend(listed.weights.iter().zip(on_host.members()).map(
-            |((path, weight), member)| Registration {
-                group: group.clone(),
-                offset: member.offset(),
-                weight: weight.clone(),
-                scratch_bytes: weight.form().scratch_bytes(contents.float),
-                path: path.as_str().into(),
-            },
-        ));
+        let group = Arc::new(GroupHandle { model: model.clone(), id, on_host });
+        let members = listed.weights.iter().zip(group.on_host.members()).enumerate();
+        weights.extend(members.map(|(place, ((path, weight), member))| Registration {
+            group: group.clone(),
+            offset: member.offset(),
+            weight: weight.clone(),
+            scratch_bytes: weight.form().scratch_bytes(contents.float),
+            path: path.as_str().into(),
+            unit: if listed.divisible == Some(place) { listed.demand.unit } else { Unit::Whole },
+        }));
     }
     (model, weights)
 }
@@ -92,11 +97,18 @@ impl<T: Tensor> Registration<T> {
         self.runtime().capabilities.copies_in_place
     }
 
-    /// Whether fetching `bytes` of rows on the host beats copying the weight's group in.
-    pub fn prefers_lookup(&self, bytes: u64) -> bool {
-        // On the device, a packed table would be expanded whole for each lookup.
-        self.form().codec().is_some()
-            || self.runtime().state.lock().prefers_lookup(self.group.id, bytes)
+    pub fn host(&self) -> &Arc<HostWeight> {
+        &self.weight
+    }
+
+    /// Whether it can move in slices or tiles.
+    pub fn is_divisible(&self) -> bool {
+        self.unit != Unit::Whole
+    }
+
+    /// Whether leasing it would go beyond the budget.
+    pub fn is_in_oversized_group(&self) -> bool {
+        self.group.on_host.is_oversized()
     }
 
     pub fn count_lookup(&self, bytes: u64) {
@@ -106,6 +118,23 @@ impl<T: Tensor> Registration<T> {
     /// Counts a short-lived copy of the weight outside the budget.
     pub fn count_temporary_copy(&self) {
         self.runtime().state.lock().stats().made_temporary_copy();
+    }
+
+    pub(super) fn is_table(&self) -> bool {
+        self.unit == Unit::Rows
+    }
+
+    /// For a group that holds one slice of this weight.
+    pub(super) fn of_slice(&self, (id, on_host): RegisteredGroup) -> Self {
+        let (weight, path) = (on_host.members()[0].weight().clone(), on_host.name().clone());
+        Self {
+            group: Arc::new(GroupHandle { model: self.group.model.clone(), id, on_host }),
+            offset: 0,
+            scratch_bytes: weight.form().scratch_bytes(weight.layout().dtype),
+            weight,
+            path,
+            unit: Unit::Whole,
+        }
     }
 
     pub(super) fn runtime(&self) -> &Runtime<T> {

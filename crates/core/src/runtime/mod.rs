@@ -8,6 +8,8 @@
 //! 3. The readers' queue, and under it the staging ring. Only readers take these.
 //! 4. Locks under which no other is taken: a weight's cache, the workers' progress, and the list
 //!    of ended threads.
+//!
+//! A front end may hold a lock of its own while it adds or drops slices, which takes the state's.
 
 mod advice;
 mod budget;
@@ -19,6 +21,7 @@ mod op_pool;
 mod registry;
 mod reporting;
 mod scratch;
+mod slices;
 mod state;
 mod stats;
 mod trace;
@@ -33,11 +36,13 @@ pub use handles::{ModelHandle, Registered, Registration};
 pub use lease::{Lease, Request};
 pub use op_pool::{OpKind, is_rayon_worker, run_on_op_pool};
 pub use registry::{GroupContents, ModelContents, Requirements};
+pub use slices::Route;
 pub use trace::Trace;
 
 use crate::device::{Capabilities, Device, Stream, Tensor};
-use crate::engine::{Engine, GroupSpec, ModelId};
+use crate::engine::{Engine, ModelId};
 use crate::error::NewError;
+use crate::grouping::{Arrangement, specs};
 use crate::storage::{Host, WeightStore};
 use crate::{Error, MemorySize, OffloadConfig, Report};
 use ended_threads::EndedThreads;
@@ -60,6 +65,7 @@ pub struct Runtime<T: Tensor> {
 pub(crate) struct Preview {
     pub budget_bytes: u64,
     pub window_bytes: u64,
+    pub scratch_bytes: u64,
     pub resident: Vec<bool>,
 }
 
@@ -98,17 +104,23 @@ impl<T: Tensor> Runtime<T> {
         self.state.lock().requirements()
     }
 
-    /// Plans for a model as if it alone were looping, in the order of `specs`. `joined` is what
-    /// the budget must cover with it.
-    pub(crate) fn preview(&self, specs: &[GroupSpec], joined: &Requirements) -> Preview {
-        let (attainable, streaming) = self.state.lock().attainable_budget();
-        let (mut engine, set_aside) =
-            (Engine::new(0, streaming), joined.kept_bytes + joined.scratch_bytes);
-        let groups = engine.add_model(ModelId(0), specs);
+    /// Plans for a model as if it alone were looping, in the order of its groups. `kept_bytes` are
+    /// those of all models.
+    pub(crate) fn preview(&self, model: &Arrangement, kept_bytes: u64) -> Preview {
+        let (state, demands) = (self.state.lock(), model.groups.iter().map(|it| it.demand));
+        let ((attainable, streaming), fit) =
+            (state.attainable_budget(), state.fit_with(model.kept_bytes, demands.clone()));
+        drop(state);
+        let (mut engine, scratch_bytes) = (Engine::new(0, streaming), fit.footprint.scratch);
+        let groups = engine.add_model(ModelId(0), &specs(model.demands()));
+        for (&group, demand) in groups.iter().zip(demands) {
+            engine.set_oversized(group, fit.is_oversized(demand));
+        }
+        let set_aside = kept_bytes + scratch_bytes;
         let budget_bytes = attainable.unwrap_or(set_aside + engine.least_streaming_budget());
         engine.set_budget(budget_bytes.saturating_sub(set_aside));
         let resident = groups.into_iter().map(|group| engine.is_resident(group)).collect();
-        Preview { budget_bytes, window_bytes: engine.window_bytes(), resident }
+        Preview { budget_bytes, window_bytes: engine.window_bytes(), scratch_bytes, resident }
     }
 
     /// Adds a model, and makes room for the weights that the caller will keep on the device.

@@ -6,7 +6,7 @@ use super::registry::{Registry, Tiers};
 use super::scratch::Scratch;
 use super::stats::Stats;
 use crate::device::{DeviceMemory, Tensor};
-use crate::engine::{Engine, Prediction, Streaming};
+use crate::engine::{CacheSummary, Engine, Prediction, Streaming};
 use crate::{ModelReport, Report};
 
 pub(super) struct Parts<'a, T: Tensor> {
@@ -21,6 +21,7 @@ pub(super) struct Parts<'a, T: Tensor> {
 pub(super) struct Snapshot {
     report: Report,
     prediction: Option<Prediction>,
+    cache: Option<CacheSummary>,
     streaming: Streaming,
     tiers: Tiers,
     group_bytes: u64,
@@ -38,6 +39,7 @@ impl Snapshot {
         let (models, tiers, kept_bytes) =
             (registry.model_reports(engine), registry.tiers(engine), registry.kept_bytes());
         let sum = |field: fn(&ModelReport) -> u64| models.iter().map(field).sum();
+        let cache = engine.cache_summary();
         let report = Report {
             transport: executor.capabilities().transport,
             model_bytes: sum(|model| model.model_bytes),
@@ -51,6 +53,7 @@ impl Snapshot {
             resident_bytes: sum(|model| model.resident_bytes),
             scratch_bytes: scratch.reserved(),
             window_bytes: engine.window_bytes(),
+            cache_bytes: cache.map_or(0, |cache| cache.held_bytes),
             host_bytes: sum(|model| model.host_bytes),
             host_budget_bytes: host.budget,
             peak_host_bytes: host.quota.peak() + staging.bytes(),
@@ -61,6 +64,8 @@ impl Snapshot {
             read_bytes: host.reads.bytes(),
             direct_read_bytes: host.reads.direct_bytes(),
             streamed_bytes: totals.streamed_bytes,
+            step_streamed_bytes: engine.bytes_per_step(),
+            cache_hit_rate: cache.map(|cache| cache.hit_rate),
             transfers: totals.transfers,
             row_lookups: totals.lookups,
             prefetch_hits: counters.hits,
@@ -83,7 +88,9 @@ impl Snapshot {
         };
         Self {
             report,
-            prediction,
+            // It knows nothing of the cache's misses.
+            prediction: prediction.filter(|_| cache.is_none()),
+            cache,
             streaming: engine.streaming(),
             tiers,
             group_bytes: registry.device_bytes(),
@@ -91,10 +98,14 @@ impl Snapshot {
     }
 
     pub fn into_report(self) -> Report {
-        let Self { mut report, prediction, streaming, tiers, group_bytes } = self;
+        let Self { mut report, prediction, cache, streaming, tiers, group_bytes } = self;
         report.predicted_step_seconds = prediction.as_ref().map(|it| it.step().as_secs_f64());
-        report.limit =
-            advice::describe_limit(&report, prediction.as_ref(), streaming, &tiers, group_bytes);
+        report.limit = match cache {
+            Some(cache) => advice::describe_cache(&report, cache, &tiers, group_bytes),
+            None => {
+                advice::describe_limit(&report, prediction.as_ref(), streaming, &tiers, group_bytes)
+            }
+        };
         report
     }
 }

@@ -9,10 +9,13 @@ use super::executor::{Executor, Source};
 use super::registry::{HostGroup, ModelContents, Registry, Requirements};
 use super::reporting::{Parts, Snapshot};
 use super::scratch::Scratch;
+use super::slices::{Route, Wanted};
 use super::stats::Stats;
 use super::trace::Trace;
 use crate::device::{DeviceMemory, Fault, Tensor};
 use crate::engine::{BlockId, Engine, Grant, GroupId, ModelId, Stream, Streaming};
+use crate::grouping::{Demand, Fit};
+use crate::storage::HostWeight;
 use crate::tensor::Axes;
 use crate::{Error, MemorySize, OffloadConfig};
 
@@ -24,6 +27,7 @@ pub(super) type RegisteredGroup = (GroupId, Arc<HostGroup>);
 pub(super) struct State<T: Tensor> {
     engine: Engine,
     budget: Budget,
+    fit: Fit,
     registry: Registry,
     scratch: Scratch,
     stats: Stats,
@@ -42,6 +46,7 @@ impl<T: Tensor> State<T> {
         Ok(Self {
             engine: Engine::new(0, streaming),
             budget: Budget::new(config, executor.device().memory())?,
+            fit: Fit::default(),
             registry: Registry::default(),
             scratch: Scratch::default(),
             stats: Stats::new(config.trace),
@@ -76,6 +81,17 @@ impl<T: Tensor> State<T> {
         (self.budget.attainable(self.executor.device().memory(), held), self.engine.streaming())
     }
 
+    pub fn fit(&self) -> Fit {
+        self.fit
+    }
+
+    /// What would be oversized with more kept weights and more groups.
+    pub fn fit_with(&self, kept_bytes: u64, more: impl Iterator<Item = Demand>) -> Fit {
+        let kept_bytes = kept_bytes + self.registry.kept_bytes();
+        let room = self.budget.room(kept_bytes, || self.attainable_budget().0);
+        Fit::of(room, self.registry.demands().chain(more))
+    }
+
     pub fn register(
         &mut self,
         model: &ModelContents,
@@ -88,6 +104,24 @@ impl<T: Tensor> State<T> {
         self.execute_or_defer();
         self.note_peak();
         Ok(registered)
+    }
+
+    /// Adds slices of a group, each with its name. Tiles are used in their order on every step.
+    pub fn add_slices(
+        &mut self,
+        whole: GroupId,
+        slices: &[(Arc<str>, Arc<HostWeight>)],
+        are_tiles: bool,
+    ) -> Vec<RegisteredGroup> {
+        let sizes = Vec::from_iter(slices.iter().map(|(_, weight)| weight.form().device_bytes()));
+        let ids = match are_tiles {
+            true => self.engine.add_tiles(whole, &sizes),
+            false => sizes.iter().map(|&bytes| self.engine.add_slice(whole, bytes)).collect(),
+        };
+        let add = |(id, (name, weight)): (_, &(Arc<str>, _))| {
+            self.registry.add_slice((whole, id), name, weight)
+        };
+        ids.into_iter().zip(slices).map(add).collect()
     }
 
     pub fn remove_model(&mut self, model: ModelId) {
@@ -120,13 +154,30 @@ impl<T: Tensor> State<T> {
         self.execute_or_defer();
     }
 
-    /// Whether fetching `bytes` of a table's rows on the host beats copying its group in.
-    pub fn prefers_lookup(&mut self, group: GroupId, bytes: u64) -> bool {
-        let (capabilities, group_bytes) =
-            (self.executor.capabilities(), self.registry.group_bytes(group));
-        let cost = capabilities.lookup_latency_bytes + capabilities.lookup_slowdown * bytes;
-        !self.engine.is_on_device_or_resident(group)
-            && (cost < group_bytes || group_bytes > self.engine.budget())
+    /// How an op gets some rows of one of the group's weights.
+    pub fn route(&mut self, group: GroupId, wanted: Wanted) -> Route {
+        let Wanted { bytes, is_cacheable, is_divisible, is_packed } = wanted;
+        // On the device, a packed weight would be expanded whole for each op.
+        if self.engine.is_at_hand(group, !is_divisible) && !is_packed {
+            return Route::Whole;
+        }
+        let (capabilities, on_host) =
+            (self.executor.capabilities(), self.registry.host_group(group));
+        let lookup_cost = capabilities.lookup_latency_bytes + capabilities.lookup_slowdown * bytes;
+        let route = if is_cacheable && is_divisible {
+            Route::Slices { budget: self.engine.budget() }
+        } else if is_packed
+            || on_host.is_oversized()
+            || self.registry.group_bytes(group) > lookup_cost.min(self.engine.budget())
+        {
+            Route::Lookup
+        } else {
+            return Route::Whole;
+        };
+        if is_divisible {
+            self.engine.note_sliced(group);
+        }
+        route
     }
 
     pub fn note_lookup(&mut self, group: GroupId, bytes: u64) {
@@ -140,6 +191,7 @@ impl<T: Tensor> State<T> {
         let start = self.executor.now();
         self.follow_free_memory(groups, input_bytes);
         self.engine.announce(stream, groups, self.executor.now());
+        self.make_room_to_stream(groups);
         self.stats.upkeep("plan", start..self.executor.now());
         self.execute_or_defer();
 
@@ -157,8 +209,7 @@ impl<T: Tensor> State<T> {
     pub fn should_grow_scratch(&self, groups: &[GroupId], bytes: u64) -> bool {
         let is_affordable = |budget| {
             let own: u64 = groups.iter().map(|&group| self.registry.group_bytes(group)).sum();
-            let Requirements { kept_bytes, largest: (largest, _), .. } = self.requirements();
-            kept_bytes + bytes + own.max(largest) <= budget
+            self.registry.kept_bytes() + bytes + own.max(self.fit.footprint.bytes) <= budget
         };
         bytes > self.scratch.reserved() && self.budget.fixed().is_none_or(is_affordable)
     }
@@ -291,15 +342,35 @@ impl<T: Tensor> State<T> {
 
     /// This also forgets the scratch memory that ops have asked for beyond their groups' needs.
     fn requirements_changed(&mut self) {
-        self.scratch.reserve(self.requirements().scratch_bytes);
+        self.refit();
+        self.scratch.reserve(self.fit.footprint.scratch);
         self.apply_budget();
     }
 
-    /// Gives the engine what the budget leaves after the kept weights and the scratch memory.
+    fn refit(&mut self) {
+        self.fit = self.fit_with(0, std::iter::empty());
+        self.registry.follow_fit(&self.fit, &mut self.engine);
+    }
+
+    /// Raises an automatic budget for a slice or a whole stack, which set-up could not count on.
+    fn make_room_to_stream(&mut self, groups: &[GroupId]) {
+        let is_large = |&group| self.registry.group_bytes(group) > self.engine.budget() / 4;
+        if self.budget.fixed().is_none()
+            && groups.iter().any(is_large)
+            && self.budget_for_groups() > self.engine.budget()
+        {
+            self.apply_budget();
+        }
+    }
+
     fn apply_budget(&mut self) {
+        self.engine.set_budget(self.budget_for_groups());
+    }
+
+    /// What the budget leaves after the kept weights and the scratch memory.
+    fn budget_for_groups(&self) -> u64 {
         let set_aside = self.registry.kept_bytes() + self.scratch.reserved();
-        self.engine
-            .set_budget(self.budget.for_groups(set_aside, self.engine.least_streaming_budget()));
+        self.budget.for_groups(set_aside, self.engine.least_streaming_budget())
     }
 
     /// Moves an automatic budget, ahead of an op on `groups`.
@@ -307,9 +378,14 @@ impl<T: Tensor> State<T> {
         if self.budget.fixed().is_some() {
             return;
         }
-        let new_work = self.registry.note_input(groups, input_bytes);
+        let new_work = self.registry.note_input(groups, input_bytes, &self.engine);
         let (held, executor) = (self.registry.kept_bytes() + self.block_bytes(), &self.executor);
         if self.budget.follow(new_work, held, || executor.now(), || executor.device().memory()) {
+            let footprint = self.fit.footprint;
+            self.refit();
+            if self.fit.footprint != footprint {
+                self.scratch.reserve(self.fit.footprint.scratch);
+            }
             self.apply_budget();
         }
     }

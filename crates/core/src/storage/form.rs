@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::Pages;
-use super::codec::Codec;
+use super::codec::{Cast, Codec, Grid, Lossless};
 use crate::tensor::{
     Buffer, DType, HostTensor, Layout, Padding, QuantScheme, QuantStore, QuantValue, Shape,
 };
@@ -92,6 +92,34 @@ impl Form {
             DType::QFloat(scheme) => Self::quantized(shape, scheme, padding),
             _ => Some(Self::plain(Layout::new(shape, dtype, padding))),
         }
+    }
+
+    /// The form of a slice that is `len` long on `axis`, which is the first or a matrix's second.
+    /// A lossless slice may turn out smaller. The weight must not be quantized.
+    pub fn narrowed(&self, axis: usize, len: usize) -> Self {
+        let layout = self.layout.with_length(axis, len);
+        let elements = layout.shape.num_elements();
+        let clipped = |it: Grid| Grid::new(&layout.shape, it.block_height, it.block_width);
+        let codec = match self.codec {
+            None => return Self::plain(layout),
+            Some(Codec::Cast(it)) => {
+                Codec::Cast(Cast { elements, grid: it.grid.map(clipped), ..it })
+            }
+            Some(Codec::Lossless(it)) => {
+                Codec::Lossless(Lossless { elements, escapes: it.escapes.min(elements), ..it })
+            }
+        };
+        Self::packed(layout, codec)
+    }
+
+    /// A slice of `axis` must start at a multiple of this, to keep the blocks that share a scale.
+    pub fn granule(&self, axis: usize) -> usize {
+        let Some(Codec::Cast(Cast { grid: Some(grid), .. })) = self.codec else { return 1 };
+        let (blocks, len) = match axis {
+            0 => (grid.rows(), grid.block_height),
+            _ => (grid.columns(), grid.block_width),
+        };
+        if blocks > 1 { len } else { 1 }
     }
 
     pub fn codec(&self) -> Option<Codec> {

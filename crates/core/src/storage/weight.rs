@@ -11,6 +11,7 @@ use rayon::prelude::*;
 
 use super::codec::Source;
 use super::extent::Extent;
+use super::slice::Slice;
 use super::{Form, Pages};
 use crate::tensor::{Buffer, DType, HostTensor, Layout, Padding};
 
@@ -34,7 +35,11 @@ pub(super) enum Backing {
     Memory(Arc<Pages>),
     /// One extent for each part of the form.
     File(Vec<Extent>),
+    Slice(Slice),
 }
+
+/// The pages that a weight lies in, and its bytes there as a few chunks, each with its offset.
+pub type InMemory = (Arc<Pages>, Vec<(usize, Bytes)>);
 
 impl HostWeight {
     pub(super) fn new(form: Form, backing: Backing) -> Self {
@@ -49,12 +54,32 @@ impl HostWeight {
         &self.form.layout
     }
 
-    /// Absent if it is in a file.
+    /// A range of its first axis, or of a matrix's second, that starts at a multiple of
+    /// [`Form::granule`]. It must not be quantized.
+    pub fn slice(self: &Arc<Self>, axis: usize, range: Range<usize>) -> io::Result<Self> {
+        let (form, slice) = Slice::new(self, axis, range)?;
+        Ok(Self::new(form, Backing::Slice(slice)))
+    }
+
+    /// Absent if it is in a file, or is a slice.
     pub fn pages(&self) -> Option<&Arc<Pages>> {
         match &self.backing {
             Backing::Memory(pages) => Some(pages),
-            Backing::File(_) => None,
+            Backing::File(_) | Backing::Slice(_) => None,
         }
+    }
+
+    /// Absent if its bytes must be read or gathered first.
+    pub fn in_memory(&self) -> Option<InMemory> {
+        let Backing::Slice(slice) = &self.backing else {
+            return self.pages().map(|pages| (pages.clone(), vec![(0, pages.share())]));
+        };
+        let pages = slice.whole.pages()?;
+        Some((pages.clone(), slice.chunks(&pages.share())?))
+    }
+
+    pub fn is_in_file(&self) -> bool {
+        self.extent().is_some()
     }
 
     /// Empty if it is in memory.
@@ -62,6 +87,7 @@ impl HostWeight {
         match &self.backing {
             Backing::Memory(_) => &[],
             Backing::File(extents) => extents,
+            Backing::Slice(slice) => slice.whole.extents(),
         }
     }
 
@@ -92,6 +118,7 @@ impl HostWeight {
                 into.copy_from_slice(&pages[start..][..into.len()]);
                 return Ok(());
             }
+            Backing::Slice(slice) => return slice.read_into(start, into),
             Backing::File(extents) => extents,
         };
         for (part, extent) in self.form.parts.iter().zip(extents) {
@@ -174,18 +201,20 @@ impl HostWeight {
         })
     }
 
-    /// Some rows of a matrix of floats.
+    /// Some indices of the first axis, of floats with two axes or more.
     pub fn rows(&self, rows: &[usize]) -> io::Result<HostTensor> {
-        let layout = self.layout();
-        let mut elements = vec![0; rows.len() * layout.row_bytes()];
-        for (row, into) in rows.iter().zip(elements.chunks_exact_mut(layout.row_bytes())) {
+        let (layout, own) = (self.layout(), self.layout().with_length(0, rows.len()));
+        // An index of a stack has several rows, each with its own padding.
+        let each = layout.data_bytes() / layout.shape[0] / layout.row_bytes();
+        let rows = rows.iter().flat_map(|index| index * each..(index + 1) * each);
+        let mut elements = vec![0; own.data_bytes()];
+        for (row, into) in rows.zip(elements.chunks_exact_mut(layout.row_bytes())) {
             match self.form.codec() {
                 Some(codec) => codec.unpack(self, row * layout.width(), layout.dtype, into)?,
                 None => self.read_into(row * layout.pitch, into)?,
             }
         }
-        let shape = [rows.len(), layout.width()].into();
-        Ok(HostTensor { bytes: Buffer::Owned(elements), shape, dtype: layout.dtype })
+        Ok(own.tensor(Buffer::Owned(elements)))
     }
 
     pub fn equals(&self, other: &Self) -> io::Result<bool> {

@@ -45,6 +45,12 @@ impl Layout {
         Self::new(self.shape.clone(), dtype, self.padding)
     }
 
+    pub fn with_length(&self, axis: usize, len: usize) -> Self {
+        let mut shape = self.shape.clone();
+        shape[axis] = len;
+        Self::new(shape, self.dtype, self.padding)
+    }
+
     pub fn width(&self) -> usize {
         self.shape.last().copied().unwrap_or(1)
     }

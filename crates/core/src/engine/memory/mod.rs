@@ -1,15 +1,28 @@
 //! Finds room for groups within the budget, and chooses what to evict for them.
 
+mod cache;
+mod ranking;
 mod tracker;
 mod window;
 
 use std::collections::BTreeSet;
 
+pub use cache::CacheSummary;
+pub use ranking::Ranking;
 pub(super) use window::Window;
 
 use super::groups::Groups;
 use super::{Action, CopyId, Counters, Grant, GroupId, Stream};
+use cache::Cache;
 use tracker::Tracker;
+
+/// A miss takes over the block of one of the cache's coldest groups: the coldest, and one more for
+/// each so many that are cached, up to a limit. The choice spares most misses a fence, and spares
+/// groups of several sizes a call to the driver.
+const CACHED_FOR_A_CANDIDATE: usize = 32;
+const MOST_CANDIDATES: usize = 12;
+/// A block is taken over if no more than this part of it would be wasted.
+const WASTE_DIVISOR: u64 = 8;
 
 /// What may be evicted to make room. Nothing that is leased or `needed` by the op ever is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,6 +46,8 @@ pub(super) struct Memory {
     /// Groups with an allocation of their own that the plan does not give them. They stay until
     /// their memory is needed.
     unplanned: BTreeSet<GroupId>,
+    /// Chosen groups, each with an allocation of its own, in whatever memory the plan leaves free.
+    cache: Cache,
     is_trimmed: bool,
     last_finished_copy: CopyId,
     counters: Counters,
@@ -83,6 +98,16 @@ impl Memory {
         Counters { wasted_copies: self.tracker.wasted_copies(), ..self.counters }
     }
 
+    pub fn cache(&self) -> &Cache {
+        &self.cache
+    }
+
+    /// Counts a use of a chosen group, and says whether that begins a new lap of the cache.
+    pub fn note_choice(&mut self, group: GroupId, groups: &Groups) -> bool {
+        let is_hit = self.tracker.placement(group).is_some_and(|placed| placed.ever_leased);
+        self.cache.note_use(group, groups[group].bytes, is_hit)
+    }
+
     pub fn copy_finished(&mut self, copy: CopyId) {
         self.last_finished_copy = copy;
     }
@@ -102,7 +127,11 @@ impl Memory {
     /// Takes note of a new plan, whose residents `groups` has already. Nothing moves yet.
     pub fn follow_plan(&mut self, window_bytes: u64, groups: &Groups) {
         self.window_bytes = window_bytes;
-        self.unplanned = self.tracker.block_owners().filter(|&id| !groups[id].resident).collect();
+        for group in self.tracker.block_owners().collect::<Vec<_>>() {
+            self.note_block_owner(group, groups);
+        }
+        let residents: u64 = groups.iter().filter(|it| it.resident).map(|it| it.bytes).sum();
+        self.cache.set_capacity(self.budget.saturating_sub(residents + window_bytes));
         self.is_trimmed = false;
     }
 
@@ -146,7 +175,13 @@ impl Memory {
         groups: &Groups,
     ) -> bool {
         let bytes = groups[group].bytes;
-        if groups[group].resident || bytes > self.window_bytes {
+        if groups[group].is_chosen
+            && !self.unplanned.iter().any(|&it| self.may_evict(it, evictable, needed, groups))
+            && self.take_over_block(group, needed, groups)
+        {
+            return true;
+        }
+        if groups[group].resident || groups[group].is_chosen || bytes > self.window_bytes {
             let fits = self.make_room(bytes, evictable, needed, groups);
             if fits {
                 self.fill_own_block(group, groups);
@@ -162,6 +197,15 @@ impl Memory {
         let may_evict = |other| self.may_evict(other, evictable, needed, groups);
         let slot = self.tracker.window().and_then(|window| window.find_slot(bytes, may_evict));
         slot.map(|slot| self.tracker.fill_window(group, bytes, slot)).is_some()
+    }
+
+    /// Starts copying a chosen group in, if that evicts none but the coldest, and none of `needed`.
+    pub fn prefetch_chosen(&mut self, group: GroupId, needed: &[GroupId], groups: &Groups) -> bool {
+        self.contains(group)
+            || match self.has_room(groups[group].bytes) {
+                true => self.place(group, Evictable::FencedOnly, needed, groups),
+                false => self.take_over_block(group, needed, groups),
+            }
     }
 
     /// Frees what the plan has no place for, as far as leases allow.
@@ -192,6 +236,7 @@ impl Memory {
     /// Evicts a group for good, and frees the window if that leaves it empty.
     pub fn remove(&mut self, group: GroupId) {
         self.evict(group);
+        self.cache.forget(group);
         if self.tracker.window().is_some_and(|window| window.groups().next().is_none()) {
             self.tracker.close_window();
         }
@@ -200,6 +245,48 @@ impl Memory {
     fn evict(&mut self, group: GroupId) {
         self.tracker.evict(group);
         self.unplanned.remove(&group);
+        self.cache.contents.remove(group);
+    }
+
+    fn has_room(&self, bytes: u64) -> bool {
+        self.tracker.allocated() + bytes <= self.budget
+    }
+
+    /// Gives a chosen group that finds the budget full the block of a cold one.
+    fn take_over_block(&mut self, group: GroupId, needed: &[GroupId], groups: &Groups) -> bool {
+        let bytes = groups[group].bytes;
+        if groups[group].resident || self.has_room(bytes) {
+            return false;
+        }
+        let suits = |&other: &GroupId| {
+            let sizes = bytes..=bytes + bytes / WASTE_DIVISOR;
+            self.tracker.placement(other).is_some_and(|placed| sizes.contains(&placed.bytes))
+                && self.may_evict(other, Evictable::Unwanted, needed, groups)
+        };
+        let coldest = self.cache.contents.coldest();
+        let count = (1 + coldest.len() / CACHED_FOR_A_CANDIDATE).min(MOST_CANDIDATES);
+        let evicted =
+            coldest.take(count).filter(suits).min_by_key(|&it| self.tracker.needs_fence(it));
+        let Some(evicted) = evicted else { return false };
+        self.cache.contents.remove(evicted);
+        self.tracker.replace(evicted, group, bytes);
+        self.note_block_owner(group, groups);
+        true
+    }
+
+    /// Files a group that has an allocation of its own as resident, cached or unplanned.
+    fn note_block_owner(&mut self, group: GroupId, groups: &Groups) {
+        self.unplanned.remove(&group);
+        self.cache.contents.remove(group);
+        let bytes = self.tracker.placement(group).expect("it is on the device").bytes;
+        match (groups[group].resident, groups[group].is_chosen) {
+            (true, _) => {}
+            (false, true) => self.cache.contents.insert(group, bytes),
+            (false, false) => {
+                self.unplanned.insert(group);
+                self.is_trimmed = false;
+            }
+        }
     }
 
     fn admit(&mut self, needed: &[GroupId], may_wait: bool, groups: &Groups) -> bool {
@@ -237,10 +324,7 @@ impl Memory {
 
     fn fill_own_block(&mut self, group: GroupId, groups: &Groups) {
         self.tracker.fill_own_block(group, groups[group].bytes);
-        if !groups[group].resident {
-            self.unplanned.insert(group);
-            self.is_trimmed = false;
-        }
+        self.note_block_owner(group, groups);
     }
 
     /// Frees allocations until `bytes` more fit the budget, and says whether they do.
@@ -251,13 +335,20 @@ impl Memory {
         needed: &[GroupId],
         groups: &Groups,
     ) -> bool {
-        let fits = |memory: &Self| memory.tracker.allocated() + bytes <= memory.budget;
+        let fits = |memory: &Self| memory.has_room(bytes);
         if fits(self) {
             return true;
         }
         let mut candidates: Vec<_> = self.unplanned.iter().copied().collect();
         // The runtime can reuse a freed block for a group of the same size, with no driver call.
         candidates.sort_by_key(|&group| groups[group].bytes != bytes);
+        let may_go = |&group: &GroupId| self.may_evict(group, evictable, needed, groups);
+        let mut lacking = self.tracker.allocated() + bytes - self.budget;
+        let is_lacking = |&group: &GroupId| {
+            let rest = lacking.saturating_sub(groups[group].bytes);
+            std::mem::replace(&mut lacking, rest) > 0
+        };
+        candidates.extend(self.cache.contents.coldest().filter(may_go).take_while(is_lacking));
         if evictable == Evictable::Anything {
             let owners = self.tracker.block_owners().rev();
             candidates.extend(owners.filter(|&group| groups[group].resident));

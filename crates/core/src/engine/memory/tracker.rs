@@ -22,6 +22,7 @@ use crate::engine::{Action, BlockId, CopyId, FenceId, GroupId, Location, Stream}
 
 pub(super) struct Placement {
     pub location: Location,
+    /// Of its block, if it has one to itself.
     pub bytes: u64,
     pub copy: CopyId,
     pub in_window: bool,
@@ -142,15 +143,16 @@ impl Tracker {
         self.last_window_copy = self.last_copy;
     }
 
+    /// Evicts a group that has a block to itself, and puts one that is no larger in that block.
+    pub fn replace(&mut self, evicted: GroupId, group: GroupId, bytes: u64) {
+        let placed = self.take(evicted).expect("the evicted group is on the device");
+        assert!(!placed.in_window && bytes <= placed.bytes, "the block must hold the group");
+        self.fill(group, placed.bytes, placed.location, false);
+    }
+
     /// Takes the group off the device, if it is there.
     pub fn evict(&mut self, group: GroupId) {
-        while let Some(&reader) = self.placement(group).and_then(|placed| placed.unfenced.first()) {
-            self.fence(reader);
-        }
-        let Some(placed) = self.placements.get_mut(group.0).and_then(Option::take) else { return };
-        assert_eq!(placed.leases, 0, "a leased group must not be evicted");
-        self.barrier = self.barrier.max(placed.fenced_by);
-        self.wasted_copies += u64::from(!placed.ever_leased);
+        let Some(placed) = self.take(group) else { return };
         match &mut self.window {
             Some((_, window)) if placed.in_window => window.remove(group),
             _ => self.free(placed.location.block, placed.bytes, placed.copy),
@@ -182,6 +184,18 @@ impl Tracker {
                 self.free(block, window.bytes, self.last_window_copy);
             }
         }
+    }
+
+    /// Raises the barrier over the group's reads, after which its memory may be filled or freed.
+    fn take(&mut self, group: GroupId) -> Option<Placement> {
+        while let Some(&reader) = self.placement(group)?.unfenced.first() {
+            self.fence(reader);
+        }
+        let placed = self.placements[group.0].take()?;
+        assert_eq!(placed.leases, 0, "a leased group must not be evicted");
+        self.barrier = self.barrier.max(placed.fenced_by);
+        self.wasted_copies += u64::from(!placed.ever_leased);
+        Some(placed)
     }
 
     fn placed(&mut self, group: GroupId) -> &mut Placement {

@@ -29,7 +29,10 @@ const STEP_DRIFT: f64 = 0.15;
 #[derive(Default)]
 pub(in crate::engine) struct Replanner {
     is_valid: bool,
+    is_stale: bool,
     is_review_due: bool,
+    /// What plans may spend: the budget, less what they must leave to the cache.
+    budget: u64,
     /// The observed cycle that was last planned for.
     cycle: Cycle,
     last_search: SearchBasis,
@@ -68,17 +71,28 @@ impl Replanner {
         self.is_valid = false;
     }
 
-    /// Forgets the groups that have been removed.
+    /// For a change that many groups may go through within one step, and that does no harm meanwhile.
+    pub fn invalidate_after_lap(&mut self) {
+        self.is_stale = true;
+    }
+
+    /// A step has ended, or a lap of the cache.
+    pub fn note_lap(&mut self) {
+        self.is_valid &= !std::mem::take(&mut self.is_stale);
+    }
+
+    /// Forgets the groups that have been removed, or are no longer planned.
     pub fn purge(&mut self, groups: &Groups) {
-        self.cycle.uses.retain(|&group| groups.contains(group));
+        self.cycle.uses.retain(|&group| groups.is_planned(group));
     }
 
     /// Makes sure that the window will hold an op that needs several groups.
     pub fn note_op(&mut self, needed: &[GroupId], Inputs { groups, memory, .. }: Inputs) {
-        let streamed = needed.iter().map(|&id| &groups[id]).filter(|group| !group.resident);
+        let streamed =
+            needed.iter().map(|&id| &groups[id]).filter(|it| !it.resident && !it.is_chosen);
         let width: u64 = streamed.map(|group| group.bytes).sum();
         let is_too_wide = width > memory.window_bytes().max(self.widest_op);
-        if needed.len() > 1 && is_too_wide && width <= memory.budget() {
+        if needed.len() > 1 && is_too_wide && width <= self.budget {
             self.widest_op = width;
             self.invalidate();
         }
@@ -86,6 +100,7 @@ impl Replanner {
 
     /// Takes the time of recent steps, ahead of [`note_use`](Self::note_use).
     pub fn note_step(&mut self, typical: Option<Duration>) {
+        self.note_lap();
         let has_moved = |(now, then): (Duration, _)| now.abs_diff(then) > then.mul_f64(STEP_DRIFT);
         if typical.zip(self.step_at_last_review).is_some_and(has_moved) {
             (self.reviews, self.steps_to_next_review) = (0, 0);
@@ -119,16 +134,17 @@ impl Replanner {
         }
         (self.reviews, self.steps_to_next_review, self.link_has_slack) = (0, 0, false);
         let (mut uses, groups) = (self.cycle.uses.clone(), inputs.groups);
+        self.budget = inputs.memory.budget() - groups.cache_reserve(inputs.memory.budget());
         if uses.is_empty() {
             self.cycle.models.clear();
             self.last_search = SearchBasis::default();
             // A lone model will probably loop. Among several, wait and see which does.
             if BTreeSet::from_iter(groups.iter().map(|group| group.model)).len() == 1 {
-                uses = groups.ids().filter(|&id| !groups[id].is_table).collect();
+                uses = groups.ids().filter(|&id| groups[id].is_guessed()).collect();
             }
         }
         let (workload, members) = inputs.workload(&uses, self.widest_op);
-        let plan = choose(&workload, inputs.memory.budget(), &inputs.plan_over(&members));
+        let plan = choose(&workload, self.budget, &inputs.plan_over(&members));
         Some(self.decide(members, plan))
     }
 
@@ -145,11 +161,16 @@ impl Replanner {
         let (workload, members) = inputs.workload(&self.cycle.uses, self.widest_op);
         // A streamed group that is larger than the window would evict residents on every step.
         let lacks_room = |&id: &GroupId| {
-            let too_large = memory.window_bytes() + 1..=memory.budget();
+            let too_large = memory.window_bytes() + 1..=self.budget;
             !groups[id].resident && too_large.contains(&groups[id].bytes)
         };
-        let must_change =
-            members.iter().any(lacks_room) || looped_before != groups.models_of(&members);
+        // Even if its copies are hidden, it would take more of the link than the cache saves.
+        let streams_beside_a_cache = self.budget < memory.budget()
+            && workload.sizes.iter().sum::<u64>() <= self.budget
+            && members.iter().any(|&id| !groups[id].resident);
+        let must_change = members.iter().any(lacks_room)
+            || streams_beside_a_cache
+            || looped_before != groups.models_of(&members);
         let (present, present_cost) =
             (inputs.plan_over(&members), present_cost(inputs, &workload, &members));
 
@@ -164,14 +185,10 @@ impl Replanner {
             self.background.take_result(&members, self.plans).filter(|_| !is_urgent);
         if is_urgent || (has_drifted && candidate.is_none()) {
             match is_urgent || workload.uses.len() < USES_OF_A_LONG_SEARCH {
-                true => candidate = Some(choose(&workload, memory.budget(), &present)),
-                false => self.background.request(
-                    &workload,
-                    memory.budget(),
-                    &present,
-                    &members,
-                    self.plans,
-                ),
+                true => candidate = Some(choose(&workload, self.budget, &present)),
+                false => {
+                    self.background.request(&workload, self.budget, &present, &members, self.plans)
+                }
             }
             let is_complete = workload.uses.iter().all(|used| used.compute > 0.0);
             self.last_search =
@@ -216,7 +233,13 @@ impl Replanner {
         groups: &Groups,
     ) -> Decision {
         let cycle = Cycle { uses: Vec::new(), models: groups.models_of(members) };
-        *self = Self { is_valid: true, cycle, steps_to_next_review: u32::MAX, ..Self::default() };
+        *self = Self {
+            is_valid: true,
+            budget: self.budget,
+            cycle,
+            steps_to_next_review: u32::MAX,
+            ..Self::default()
+        };
         self.decide(members.to_vec(), Plan { resident, window })
     }
 

@@ -41,10 +41,10 @@ impl Lookahead {
         self.window_bytes_held
     }
 
-    /// Forgets the groups that have been removed.
+    /// Forgets the groups that have been removed, or are no longer planned.
     pub fn purge(&mut self, groups: &mut Groups) {
         self.deactivate(groups);
-        self.order.retain(|group| groups.contains(group));
+        self.order.retain(|group| groups.is_planned(group));
     }
 
     pub fn is_active(&self) -> bool {
@@ -82,7 +82,8 @@ impl Lookahead {
             return None;
         }
         let last = self.prefetched.back().map(|&(group, _)| group).or(self.current);
-        self.order.predict(self.prefetched.len()).or_else(|| groups[last?].successor)
+        let next = self.order.predict(self.prefetched.len()).or_else(|| groups[last?].successor);
+        next.filter(|&group| groups[group].is_planned())
     }
 
     pub fn note_prefetched(&mut self, group: GroupId, window_bytes: u64, groups: &mut Groups) {

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 pub(super) use lookahead::FARTHEST;
-pub(super) use order::Observed;
+pub(super) use order::{Observed, Order};
 
 use super::groups::Groups;
 use super::memory::{Evictable, Memory};
@@ -198,7 +198,7 @@ impl Streams {
         self.by_id.values_mut().for_each(|it| it.lookahead.deactivate(groups));
     }
 
-    /// Forgets the groups that have been removed.
+    /// Forgets the groups that have been removed, or are no longer planned.
     pub fn purge(&mut self, groups: &mut Groups) {
         self.by_id.values_mut().for_each(|it| it.lookahead.purge(groups));
     }

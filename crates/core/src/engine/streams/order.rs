@@ -33,7 +33,7 @@ pub(in crate::engine) enum Observed {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Order {
+pub(in crate::engine) struct Order {
     history: VecDeque<Use>,
     /// Uses that have left `history`. Positions count them, so they never shift.
     forgotten: usize,
@@ -98,6 +98,9 @@ impl Order {
 
     /// Forgets the groups that `keep` rejects.
     pub fn retain(&mut self, keep: impl Fn(GroupId) -> bool) {
+        if self.last_use.keys().all(|&group| keep(group)) {
+            return;
+        }
         let history = std::mem::take(self).history;
         for used in history.into_iter().filter(|used| keep(used.group)) {
             if self.last() != Some(used.group) {

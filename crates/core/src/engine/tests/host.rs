@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::device::{Device, Kernel, MIB};
-use crate::engine::{Engine, Grant, GroupId, GroupSpec, ModelId, SearchJob, Stream, Streaming};
+use crate::engine::{
+    Engine, Family, Grant, GroupId, GroupSpec, ModelId, SearchJob, Stream, Streaming,
+};
 
 const POLL: Duration = Duration::from_micros(500);
 const LAUNCH_TIME: Duration = Duration::from_micros(5);
@@ -74,12 +76,26 @@ impl Host {
     }
 
     pub fn add_model(&mut self, sizes: &[u64]) -> Vec<GroupId> {
-        let specs: Vec<_> =
-            sizes.iter().map(|size| GroupSpec { bytes: size * MIB, is_table: false }).collect();
+        self.add_families(sizes.iter().map(|&size| (size, Some(Family::List(0)))))
+    }
+
+    pub fn add_families(
+        &mut self,
+        groups: impl Iterator<Item = (u64, Option<Family>)>,
+    ) -> Vec<GroupId> {
+        let specs: Vec<_> = groups
+            .map(|(size, family)| GroupSpec { bytes: size * MIB, family, ..GroupSpec::default() })
+            .collect();
         self.models += 1;
         let groups = self.engine.add_model(ModelId(self.models), &specs);
         self.device.sizes.extend(groups.iter().copied().zip(specs.iter().map(|spec| spec.bytes)));
         groups
+    }
+
+    pub fn add_slice(&mut self, whole: GroupId, size: u64) -> GroupId {
+        let slice = self.engine.add_slice(whole, size * MIB);
+        self.device.sizes.insert(slice, size * MIB);
+        slice
     }
 
     pub fn drop_model(&mut self, groups: &[GroupId]) {

@@ -23,6 +23,8 @@ enum Pass {
     Swapping(Index, Index),
     EndingAt(Index),
     Reversed,
+    /// As a router would choose.
+    Drawing(Vec<Index>),
     AfterNewBudget(u64),
     AfterVacating,
 }
@@ -37,6 +39,8 @@ struct Script {
 #[derive(Clone, Debug)]
 struct Case {
     models: Vec<Vec<u64>>,
+    /// Of the first group. They start out in the cache.
+    slices: Vec<u64>,
     /// The budget beyond what the widest op needs.
     spare: u64,
     streaming: Streaming,
@@ -52,6 +56,7 @@ fn cases() -> impl Strategy<Value = Case> {
         1 => any::<(Index, Index)>().prop_map(|(a, b)| Pass::Swapping(a, b)),
         1 => any::<Index>().prop_map(Pass::EndingAt),
         1 => Just(Pass::Reversed),
+        2 => vec(any::<Index>(), 1..40).prop_map(Pass::Drawing),
         1 => (0..40u64).prop_map(Pass::AfterNewBudget),
         1 => Just(Pass::AfterVacating),
     ];
@@ -68,9 +73,11 @@ fn cases() -> impl Strategy<Value = Case> {
         1 => Just(Streaming::OnDemand),
     ];
     let models = vec(vec(1..=LARGEST_GROUP, 1..12), 1..3);
-    (models, 0..30u64, streaming, vec(script, 1..4), schedule).prop_map(
-        |(models, spare, streaming, threads, schedule)| Case {
+    let slices = prop_oneof![Just(Vec::new()), vec(1..=3u64, 1..16)];
+    (models, slices, 0..30u64, streaming, vec(script, 1..4), schedule).prop_map(
+        |(models, slices, spare, streaming, threads, schedule)| Case {
             models,
+            slices,
             spare,
             streaming,
             threads,
@@ -82,7 +89,7 @@ fn cases() -> impl Strategy<Value = Case> {
 impl Case {
     /// Runs the case, on a host that `sabotage` may have robbed of a fence.
     fn run(&self, sabotage: fn(&mut Host)) -> Result<(), TestCaseError> {
-        let sizes = self.models.concat();
+        let sizes = [self.models.concat(), self.slices.clone()].concat();
         let operands = |picks: &[Index]| {
             let mut operands: Vec<_> = picks.iter().map(|pick| pick.index(sizes.len())).collect();
             operands.sort_unstable();
@@ -97,7 +104,10 @@ impl Case {
         host.engine = Engine::new((least + self.spare) * MIB, self.streaming);
         host.device.schedule = self.schedule;
         sabotage(&mut host);
-        let groups: Vec<_> = self.models.iter().flat_map(|sizes| host.add_model(sizes)).collect();
+        let mut groups: Vec<_> =
+            self.models.iter().flat_map(|sizes| host.add_model(sizes)).collect();
+        let first = groups[0];
+        groups.extend(self.slices.iter().map(|&size| host.add_slice(first, size)));
         let program = |script: &Script| {
             let usual = script.order.iter().map(|(picks, micros)| Command::Op {
                 groups: operands(picks).into_iter().map(|it| groups[it]).collect(),
@@ -129,6 +139,7 @@ impl Pass {
             Self::Swapping(a, b) => ops.swap(a.index(count), b.index(count)),
             Self::EndingAt(at) => ops.truncate(at.index(count)),
             Self::Reversed => ops.reverse(),
+            Self::Drawing(picks) => ops = picks.iter().map(|it| it.get(&ops).clone()).collect(),
             Self::AfterNewBudget(spare) => ops.insert(0, Command::SetBudget(least_budget + spare)),
             Self::AfterVacating => ops.insert(0, Command::EvictAll),
         }

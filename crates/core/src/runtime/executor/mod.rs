@@ -133,7 +133,7 @@ impl<T: Tensor> Executor<T> {
                     self.workers.watch(fence, made.unwrap_or_else(|fault| Box::new(|| Err(fault))));
                 }
                 Action::Fill { copy, group, location, after } => {
-                    registry.plan_caches(engine, self.host.quota.capacity());
+                    registry.plan_caches(group, engine, self.host.quota.capacity());
                     registry.note_streamed(group, registry.host_group(group).bytes());
                     let (on_host, streams) =
                         (registry.host_group(group), !engine.is_resident(group));
@@ -142,6 +142,11 @@ impl<T: Tensor> Executor<T> {
                     if chunks.is_first && is_in_place {
                         engine.expect_pinning(copy);
                     }
+                    // A cached group can take over another's block.
+                    let block = self.blocks.get_mut(&location.block).map(|held| {
+                        held.tensors.clear();
+                        held.block.clone()
+                    });
                     self.workers.copy(CopyJob {
                         copy,
                         after,
@@ -150,7 +155,7 @@ impl<T: Tensor> Executor<T> {
                             && (is_in_place || chunks.is_from_file)
                             && !chunks.is_first,
                         chunks,
-                        block: self.blocks.get(&location.block).map(|held| held.block.clone()),
+                        block,
                         offset: location.offset,
                     });
                 }

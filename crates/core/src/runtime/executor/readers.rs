@@ -47,7 +47,8 @@ impl PendingChunks {
 }
 
 enum Work {
-    Pin(Arc<Pages>),
+    /// Pin the pages that these bytes lie in.
+    Pin(Arc<Pages>, Bytes),
     /// Read the weight into RAM, where it stays.
     Cache(Pages),
     /// Read it into memory that lasts as long as its place on the device.
@@ -94,36 +95,48 @@ impl Readers {
     pub fn request(&self, group: &HostGroup, streams: bool) -> PendingChunks {
         let mut pending = PendingChunks { parts: Vec::new(), is_first: false, is_from_file: false };
         for member in group.members() {
-            let pages = member.pages();
-            let work = match pages.as_ref().map(|pages| (pages, pages.pinning())) {
-                Some((pages, None)) if streams && self.stages => vec![Work::Pin(pages.clone())],
-                Some((_, Some(Pinning::Refused))) => self.pieces(member),
-                Some((pages, _)) => {
-                    pending.parts.push((member.offset(), Part::Ready(pages.share())));
-                    continue;
+            // Only a device that copies in place takes a weight in several chunks.
+            let in_memory = member.in_memory().filter(|(pages, chunks)| match self.stages {
+                true => !matches!(pages.pinning(), Some(Pinning::Refused)),
+                false => chunks[0].1.len() as u64 == member.bytes(),
+            });
+            let Some((pages, chunks)) = in_memory else {
+                pending.is_from_file |= member.weight().is_in_file() && member.pages().is_none();
+                match self.room_to_cache(member) {
+                    Some(pages) => self.ask(&mut pending, member, 0, Work::Cache(pages)),
+                    None if self.stages => self.ask_for_pieces(&mut pending, member),
+                    None => self.ask(&mut pending, member, 0, Work::Whole),
                 }
-                None => match self.room_to_cache(member) {
-                    Some(pages) => vec![Work::Cache(pages)],
-                    None if self.stages => self.pieces(member),
-                    None => vec![Work::Whole],
-                },
+                continue;
             };
-            pending.is_first |= matches!(work[..], [Work::Pin(_) | Work::Cache(_)]);
-            pending.is_from_file |= pages.is_none();
-            for work in work {
-                let start = if let Work::Piece(range) = &work { range.start as u64 } else { 0 };
-                let (reply, part) = sync_channel(1);
-                let task = Task { member: member.clone(), work, reply };
-                self.tasks.send(task).expect("the readers outlive their queue");
-                pending.parts.push((member.offset() + start, Part::Coming(part)));
+            let mut unpinned =
+                (streams && self.stages && pages.pinning().is_none()).then_some(pages);
+            for (start, bytes) in chunks {
+                match unpinned.take() {
+                    Some(pages) => self.ask(&mut pending, member, start, Work::Pin(pages, bytes)),
+                    None => {
+                        pending.parts.push((member.offset() + start as u64, Part::Ready(bytes)))
+                    }
+                }
             }
         }
         pending
     }
 
-    fn pieces(&self, member: &Member) -> Vec<Work> {
+    /// `work` gives the weight's bytes from `start` on.
+    fn ask(&self, pending: &mut PendingChunks, member: &Arc<Member>, start: usize, work: Work) {
+        pending.is_first |= matches!(work, Work::Pin(..) | Work::Cache(_));
+        let (reply, part) = sync_channel(1);
+        let task = Task { member: member.clone(), work, reply };
+        self.tasks.send(task).expect("the readers outlive their queue");
+        pending.parts.push((member.offset() + start as u64, Part::Coming(part)));
+    }
+
+    fn ask_for_pieces(&self, pending: &mut PendingChunks, member: &Arc<Member>) {
         let (len, piece) = (member.bytes() as usize, self.host.reads.piece_bytes());
-        (0..len).step_by(piece).map(|start| Work::Piece(start..len.min(start + piece))).collect()
+        for start in (0..len).step_by(piece) {
+            self.ask(pending, member, start, Work::Piece(start..len.min(start + piece)));
+        }
     }
 
     fn room_to_cache(&self, member: &Member) -> Option<Pages> {
@@ -162,9 +175,9 @@ fn perform<T: Tensor>(
     slot: Option<io::Result<Slot>>,
 ) -> io::Result<Bytes> {
     match work {
-        Work::Pin(pages) => {
+        Work::Pin(pages, bytes) => {
             device.pin(&pages);
-            Ok(pages.share())
+            Ok(bytes)
         }
         Work::Cache(mut pages) => {
             member.weight().read_all_into(&mut pages)?;

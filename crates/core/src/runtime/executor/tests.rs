@@ -8,6 +8,7 @@ use super::*;
 use crate::OffloadConfig;
 use crate::device::{Chunk, DeviceMemory, Signal, Stream, TransportKind, signalled};
 use crate::engine::{FenceId, GroupId, Streaming};
+use crate::grouping::Demand;
 use crate::runtime::{GroupContents, ModelContents};
 use crate::storage::{Form, Pages, WeightStore};
 use crate::tensor::{DType, Padding};
@@ -80,8 +81,8 @@ impl Setting {
         let mut store = WeightStore::new(host.clone(), Padding::None, 0);
         let weight = store.store("w", [WEIGHT_BYTES].into(), DType::U8, &[1; WEIGHT_BYTES]);
         let weights = vec![("w".to_owned(), Arc::new(weight.unwrap()))];
-        let group =
-            GroupContents { name: "w".to_owned(), weights, is_table: false, scratch_bytes: 0 };
+        let demand = Demand::whole(WEIGHT_BYTES as u64);
+        let group = GroupContents { name: "w".to_owned(), weights, demand, divisible: None };
         let model = ModelContents {
             name: "model".to_owned(),
             groups: vec![group],

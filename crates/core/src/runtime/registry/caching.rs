@@ -1,10 +1,112 @@
 //! Spends the host budget on RAM copies of weights that are in files.
 
-use super::HostGroup;
+use super::{GroupRecords, HostGroup};
+use crate::engine::{Engine, GroupId, Ranking};
+
+/// In laps. Filling and pinning RAM takes long, so it follows a change of topic only slowly.
+const HALF_LIFE: f64 = 64.0;
+/// A chosen group takes another's RAM only if it is copied this many times as often.
+const CLEARLY_MORE: f64 = 1.4;
+
+pub(super) struct Caching {
+    /// The count of plans when the caches last followed one.
+    plans: u64,
+    /// Counts copies and not uses, since a group that stays on the device needs no RAM.
+    chosen: Ranking,
+    room_for_chosen: u64,
+}
+
+impl Default for Caching {
+    fn default() -> Self {
+        Self { plans: 0, chosen: Ranking::new(HALF_LIFE), room_for_chosen: 0 }
+    }
+}
+
+impl Caching {
+    /// Call it before a group is copied to the device. The groups may take `capacity` bytes of RAM.
+    pub fn note_copy(
+        &mut self,
+        group: GroupId,
+        groups: &GroupRecords,
+        engine: &Engine,
+        capacity: u64,
+    ) {
+        let plans = engine.counters().plans;
+        if std::mem::replace(&mut self.plans, plans) != plans {
+            self.follow_plan(groups, engine, capacity);
+        }
+        let (on_host, bytes) = (&groups[&group].on_host, groups[&group].on_host.file_bytes());
+        if !engine.is_chosen(group) || engine.everything_fits() || bytes == 0 {
+            return;
+        }
+        self.chosen.note_use(group, engine.lap());
+        let is_colder = |chosen: &Ranking, other| chosen.ratio(group, other) >= CLEARLY_MORE;
+        if !self.chosen.holds(group) && self.make_room(bytes, groups, is_colder) {
+            self.chosen.insert(group, bytes);
+            on_host.set_cached(true);
+        }
+    }
+
+    pub fn forget(&mut self, group: GroupId) {
+        self.chosen.forget(group);
+    }
+
+    pub fn room_for_chosen(&self) -> u64 {
+        self.room_for_chosen
+    }
+
+    /// A resident group needs no copy in RAM. Groups that stream on every step come first, then
+    /// chosen ones, and then those of models that run once.
+    fn follow_plan(&mut self, groups: &GroupRecords, engine: &Engine, capacity: u64) {
+        let (mut looping, mut others, mut room) = (Vec::new(), Vec::new(), capacity);
+        for (&id, record) in groups {
+            let on_host = &*record.on_host;
+            if !record.is_slice {
+                room = room.saturating_sub(on_host.bytes() - on_host.file_bytes());
+            }
+            self.chosen.remove(id);
+            match (engine.is_resident(id), engine.is_planned(id)) {
+                (false, true) if engine.is_in_cycle(id) => looping.push(on_host),
+                (false, true) => others.push(on_host),
+                (false, false) if engine.is_chosen(id) && on_host.is_cached() => {
+                    self.chosen.insert(id, on_host.file_bytes());
+                }
+                _ => on_host.set_cached(false),
+            }
+        }
+        let room = spread(&looping, room);
+        self.room_for_chosen = room.min(chosen_file_bytes(groups, engine));
+        self.make_room(0, groups, |_, _| true);
+        spread(&others, room - self.room_for_chosen);
+    }
+
+    /// Drops the coldest chosen groups while `may_drop` allows it, and says whether `bytes` now fit.
+    fn make_room(
+        &mut self,
+        bytes: u64,
+        groups: &GroupRecords,
+        may_drop: impl Fn(&Ranking, GroupId) -> bool,
+    ) -> bool {
+        while self.chosen.held_bytes() + bytes > self.room_for_chosen {
+            let coldest = self.chosen.coldest().next().filter(|&it| may_drop(&self.chosen, it));
+            let Some(coldest) = coldest else { return false };
+            self.chosen.remove(coldest);
+            groups[&coldest].on_host.set_cached(false);
+        }
+        true
+    }
+}
+
+/// The RAM that would keep every chosen group and slice off the disk.
+pub(super) fn chosen_file_bytes(groups: &GroupRecords, engine: &Engine) -> u64 {
+    let wholes = groups.iter().filter(|&(&id, it)| !it.is_slice && engine.is_cacheable(id));
+    // Each packed slice has some bytes that its whole weight has only once.
+    wholes.map(|(_, it)| it.on_host.file_bytes()).sum::<u64>() / 16 * 17
+}
 
 /// Caches up to `room` bytes, evenly through the step so that the disk is never long idle, and
 /// returns what is left. Copies that exist stay if they can.
-pub(super) fn spread(groups: &[&HostGroup], mut room: u64) -> u64 {
+fn spread(groups: &[&HostGroup], mut room: u64) -> u64 {
     let (cached, mut open): (Vec<_>, Vec<_>) = groups.iter().partition(|group| group.is_cached());
     open.extend(cached.into_iter().filter(|group: &&HostGroup| !cache_within(group, &mut room)));
 

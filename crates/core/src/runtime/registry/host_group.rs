@@ -1,16 +1,18 @@
 //! A group's weights on the host, and the copies in RAM of those that are in files.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use super::GroupContents;
-use crate::storage::{HostWeight, Pages};
+use crate::storage::{HostWeight, InMemory, Pages};
 
 pub(in crate::runtime) struct HostGroup {
     name: Arc<str>,
     members: Vec<Arc<Member>>,
     device_bytes: u64,
+    /// Every op on a weight asks this, so it is kept outside the state's lock.
+    is_oversized: AtomicBool,
 }
 
 pub(in crate::runtime) struct Member {
@@ -35,7 +37,7 @@ impl Member {
         self.offset
     }
 
-    pub fn weight(&self) -> &HostWeight {
+    pub fn weight(&self) -> &Arc<HostWeight> {
         &self.weight
     }
 
@@ -43,11 +45,19 @@ impl Member {
         self.weight.form().byte_len() as u64
     }
 
-    /// Absent if it is only in a file.
+    /// The memory that it has to itself, if any.
     pub fn pages(&self) -> Option<Arc<Pages>> {
         match &*self.cache.lock() {
             Cache::Held(pages) => Some(pages.clone()),
             _ => self.weight.pages().cloned(),
+        }
+    }
+
+    /// Absent if its bytes must be read or gathered first.
+    pub fn in_memory(&self) -> Option<InMemory> {
+        match &*self.cache.lock() {
+            Cache::Held(pages) => Some((pages.clone(), vec![(0, pages.share())])),
+            _ => self.weight.in_memory(),
         }
     }
 
@@ -65,15 +75,15 @@ impl Member {
 
 impl HostGroup {
     /// Lays the weights end to end.
-    pub(super) fn new(contents: &GroupContents) -> Self {
+    pub(super) fn new<'a>(name: &str, weights: impl Iterator<Item = &'a Arc<HostWeight>>) -> Self {
         let mut device_bytes = 0;
-        let place = |(_, weight): &(String, Arc<HostWeight>)| {
+        let place = |weight: &Arc<HostWeight>| {
             let offset = device_bytes;
             device_bytes += weight.form().device_bytes();
             Arc::new(Member { offset, weight: weight.clone(), cache: Mutex::default() })
         };
-        let members = contents.weights.iter().map(place).collect();
-        Self { name: contents.name.as_str().into(), members, device_bytes }
+        let members = weights.map(place).collect();
+        Self { name: name.into(), members, device_bytes, is_oversized: false.into() }
     }
 
     pub fn name(&self) -> &Arc<str> {
@@ -82,6 +92,14 @@ impl HostGroup {
 
     pub fn members(&self) -> &[Arc<Member>] {
         &self.members
+    }
+
+    pub fn is_oversized(&self) -> bool {
+        self.is_oversized.load(Relaxed)
+    }
+
+    pub(super) fn set_oversized(&self, is_oversized: bool) {
+        self.is_oversized.store(is_oversized, Relaxed);
     }
 
     pub(super) fn device_bytes(&self) -> u64 {
@@ -112,6 +130,6 @@ impl HostGroup {
     }
 
     fn in_files(&self) -> impl Iterator<Item = &Arc<Member>> {
-        self.members.iter().filter(|member| member.weight.pages().is_none())
+        self.members.iter().filter(|member| member.weight.is_in_file())
     }
 }

@@ -1,54 +1,39 @@
 //! The models that share a runtime, and their groups' weights on the host.
 
 mod caching;
+mod contents;
 mod host_group;
 mod requirements;
+mod totals;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+pub use contents::{GroupContents, ModelContents};
 pub(super) use host_group::{HostGroup, Member};
 pub use requirements::Requirements;
+pub(super) use totals::Tiers;
 
 use super::state::RegisteredGroup;
-use crate::engine::{Engine, GroupId, GroupSpec, ModelId};
-use crate::storage::{HostWeight, Pinning};
-use crate::tensor::DType;
+use crate::engine::{Engine, Family, GroupId, ModelId};
+use crate::grouping::{Demand, Fit, specs};
+use crate::storage::HostWeight;
 use crate::{Error, ModelReport};
+use caching::Caching;
 
 /// An op's input counts as new work when it is this many times the largest that its group has had.
 const SURPRISING_GROWTH: u64 = 2;
 
-pub struct GroupContents {
-    pub name: String,
-    /// Each with its path.
-    pub weights: Vec<(String, Arc<HostWeight>)>,
-    pub is_table: bool,
-    /// The most that one op is expected to expand.
-    pub scratch_bytes: u64,
-}
-
-pub struct ModelContents {
-    pub name: String,
-    pub groups: Vec<GroupContents>,
-    /// The size of the weights that never leave the device, without padding and with it.
-    pub kept_data_bytes: u64,
-    pub kept_bytes: u64,
-    /// The type that its quantized weights are expanded to.
-    pub float: DType,
-    pub has_native_storage: bool,
-    pub unused_tensors: Vec<String>,
-}
+type GroupRecords = BTreeMap<GroupId, GroupRecord>;
 
 #[derive(Default)]
 pub(super) struct Registry {
     models: BTreeMap<ModelId, ModelRecord>,
-    groups: BTreeMap<GroupId, GroupRecord>,
+    groups: GroupRecords,
     last_model: u64,
     /// The weights of all models that never leave the device.
     kept_bytes: u64,
-    /// The count of plans when the caches last followed one.
-    cached_for_plan: u64,
+    caching: Caching,
 }
 
 struct ModelRecord {
@@ -59,29 +44,20 @@ struct ModelRecord {
     streamed_bytes: u64,
     has_native_storage: bool,
     unused_tensors: Vec<String>,
+    /// Like a group's `known_input`. One expert's first use is no new work after its neighbours'.
+    known_inputs: HashMap<Option<Family>, u64>,
 }
 
 struct GroupRecord {
     model: ModelId,
-    spec: GroupSpec,
-    scratch_bytes: u64,
+    /// A slice has its whole weight's.
+    family: Option<Family>,
+    demand: Demand,
+    /// Whether its bytes are those of another group too. A tile is a slice.
+    is_slice: bool,
     on_host: Arc<HostGroup>,
     /// The size of the inputs that its ops are known to get.
     known_input: Option<u64>,
-}
-
-/// Where the groups' bytes are on the host.
-#[derive(Default)]
-pub(super) struct Tiers {
-    pub pinned: u64,
-    pub refused: u64,
-    pub disk: u64,
-    pub spilled: u64,
-    /// The weights that every step copies in.
-    pub streamed: u64,
-    /// The part of them that lossless packing would shrink.
-    pub packable: u64,
-    pub reads_every_step: bool,
 }
 
 impl Registry {
@@ -92,18 +68,9 @@ impl Registry {
         budget: Option<u64>,
         engine: &mut Engine,
     ) -> Result<(ModelId, Vec<RegisteredGroup>), Error> {
-        let on_host = Vec::from_iter(model.groups.iter().map(|it| Arc::new(HostGroup::new(it))));
-        let spec = |(group, on_host): (&GroupContents, &Arc<HostGroup>)| GroupSpec {
-            bytes: on_host.device_bytes(),
-            is_table: group.is_table,
-        };
-        let specs = Vec::from_iter(model.groups.iter().zip(&on_host).map(spec));
-        let needed_whole = specs.iter().zip(&model.groups).filter(|(spec, _)| !spec.is_table);
-        let largest = needed_whole.map(|(spec, group)| (spec.bytes, group.name.clone())).max();
-        let scratch_bytes = model.groups.iter().map(|it| it.scratch_bytes).max().unwrap_or(0);
-        self.requirements(budget)
-            .and(model.kept_bytes, scratch_bytes, largest.unwrap_or_default())
-            .check()?;
+        let named = || model.groups.iter().map(|group| (group.demand, &*group.name));
+        self.requirements(budget).and(model.kept_bytes, named()).check()?;
+        let specs = specs(named());
 
         self.last_model += 1;
         self.kept_bytes += model.kept_bytes;
@@ -116,19 +83,40 @@ impl Registry {
             streamed_bytes: 0,
             has_native_storage: model.has_native_storage,
             unused_tensors: model.unused_tensors.clone(),
+            known_inputs: HashMap::new(),
         };
         self.models.insert(id, record);
-        let groups = Vec::from_iter(engine.add_model(id, &specs).into_iter().zip(on_host));
-        for (((group, on_host), spec), contents) in
-            groups.iter().cloned().zip(specs).zip(&model.groups)
-        {
-            let scratch_bytes = contents.scratch_bytes;
-            self.groups.insert(
-                group,
-                GroupRecord { model: id, spec, scratch_bytes, on_host, known_input: None },
-            );
-        }
-        Ok((id, groups))
+        let ids = engine.add_model(id, &specs).into_iter().zip(specs);
+        let groups = ids.zip(&model.groups).map(|((group, spec), contents)| {
+            let GroupContents { name, weights, demand, .. } = contents;
+            let record = GroupRecord {
+                model: id,
+                family: spec.family,
+                demand: *demand,
+                is_slice: false,
+                on_host: Arc::new(HostGroup::new(name, weights.iter().map(|it| &it.1))),
+                known_input: None,
+            };
+            self.insert(group, record)
+        });
+        Ok((id, groups.collect()))
+    }
+
+    /// For a group that the engine has been told of.
+    pub fn add_slice(
+        &mut self,
+        (whole, slice): (GroupId, GroupId),
+        name: &str,
+        weight: &Arc<HostWeight>,
+    ) -> RegisteredGroup {
+        let record = GroupRecord {
+            demand: Demand::default(),
+            is_slice: true,
+            on_host: Arc::new(HostGroup::new(name, [weight].into_iter())),
+            known_input: None,
+            ..self.groups[&whole]
+        };
+        self.insert(slice, record)
     }
 
     pub fn remove_model(&mut self, model: ModelId) {
@@ -137,6 +125,7 @@ impl Registry {
 
     pub fn remove_group(&mut self, group: GroupId) {
         self.groups.remove(&group);
+        self.caching.forget(group);
     }
 
     pub fn kept_bytes(&self) -> u64 {
@@ -144,17 +133,30 @@ impl Registry {
     }
 
     pub fn group_bytes(&self, group: GroupId) -> u64 {
-        self.groups[&group].spec.bytes
+        self.host_group(group).device_bytes()
     }
 
     /// What all groups would take on the device.
     pub fn device_bytes(&self) -> u64 {
-        self.groups.values().map(|it| it.spec.bytes).sum()
+        self.wholes().map(|it| it.on_host.device_bytes()).sum()
     }
 
     /// What they would take in RAM.
     pub fn host_bytes(&self) -> u64 {
-        self.groups.values().map(|it| it.on_host.bytes()).sum()
+        self.wholes().map(|it| it.on_host.bytes()).sum()
+    }
+
+    pub fn demands(&self) -> impl Iterator<Item = Demand> {
+        self.wholes().map(|it| it.demand)
+    }
+
+    /// Tells the engine and the ops which groups are oversized.
+    pub fn follow_fit(&self, fit: &Fit, engine: &mut Engine) {
+        for (&id, record) in &self.groups {
+            let is_oversized = fit.is_oversized(record.demand);
+            record.on_host.set_oversized(is_oversized);
+            engine.set_oversized(id, is_oversized);
+        }
     }
 
     pub fn host_group(&self, group: GroupId) -> &HostGroup {
@@ -168,105 +170,60 @@ impl Registry {
     }
 
     pub fn requirements(&self, budget: Option<u64>) -> Requirements {
-        let needed_whole = self.groups.values().filter(|record| !record.spec.is_table);
-        let largest = needed_whole.map(|record| (record.spec.bytes, record.on_host.name())).max();
-        let largest = largest.map(|(bytes, name)| (bytes, name.to_string())).unwrap_or_default();
-        let scratch_bytes = self.groups.values().map(|it| it.scratch_bytes).max().unwrap_or(0);
-        Requirements { budget, kept_bytes: self.kept_bytes, scratch_bytes, largest }
+        let named = self.wholes().map(|it| (it.demand, &**it.on_host.name()));
+        Requirements { budget, ..Requirements::default() }.and(self.kept_bytes, named)
     }
 
     /// If an op's input is new work for one of its groups, returns the number of groups in that
     /// group's model.
-    pub fn note_input(&mut self, groups: &[GroupId], input_bytes: u64) -> Option<usize> {
+    pub fn note_input(
+        &mut self,
+        groups: &[GroupId],
+        input_bytes: u64,
+        engine: &Engine,
+    ) -> Option<usize> {
+        let is_new =
+            |known: Option<u64>| known.is_none_or(|it| input_bytes > SURPRISING_GROWTH * it);
         let mut group_count = None;
-        for group in groups {
-            let record = self.groups.get_mut(group).expect("a requested group is registered");
-            if record.known_input.is_none_or(|known| input_bytes > SURPRISING_GROWTH * known) {
-                record.known_input = Some(input_bytes);
-                group_count = Some(self.models[&record.model].group_count);
+        for &group in groups {
+            let record = self.groups.get_mut(&group).expect("a requested group is registered");
+            if !is_new(record.known_input) {
+                continue;
+            }
+            record.known_input = Some(input_bytes);
+            let model = self.models.get_mut(&record.model).expect("a model outlives its groups");
+            let is_new_to_family = is_new(model.known_inputs.get(&record.family).copied());
+            if is_new_to_family {
+                model.known_inputs.insert(record.family, input_bytes);
+            }
+            if is_new_to_family || !(record.is_slice || engine.is_chosen(group)) {
+                group_count = Some(model.group_count);
             }
         }
         group_count
     }
 
-    /// Spends `capacity` bytes of RAM by the engine's latest plan. A resident group needs no copy
-    /// there, and groups that stream on every step come before those of models that run once.
-    pub fn plan_caches(&mut self, engine: &Engine, capacity: u64) {
-        let plans = engine.counters().plans;
-        if std::mem::replace(&mut self.cached_for_plan, plans) == plans {
-            return;
-        }
-        let (mut looping, mut others, mut in_memory) = (Vec::new(), Vec::new(), 0);
-        for (&id, GroupRecord { on_host, .. }) in &self.groups {
-            in_memory += on_host.bytes() - on_host.file_bytes();
-            if engine.is_resident(id) {
-                on_host.set_cached(false);
-            } else if engine.is_in_cycle(id) {
-                looping.push(&**on_host);
-            } else {
-                others.push(&**on_host);
-            }
-        }
-        caching::spread(&others, caching::spread(&looping, capacity.saturating_sub(in_memory)));
+    /// Spends `capacity` bytes of RAM on copies of weights, ahead of a copy of `group` to the device.
+    pub fn plan_caches(&mut self, group: GroupId, engine: &Engine, capacity: u64) {
+        self.caching.note_copy(group, &self.groups, engine, capacity);
     }
 
     pub fn model_reports(&self, engine: &Engine) -> Vec<ModelReport> {
-        let report = |(&id, model): (&ModelId, &ModelRecord)| {
-            let mut report = ModelReport {
-                name: model.name.clone(),
-                model_bytes: model.kept_data_bytes,
-                stored_bytes: model.kept_data_bytes,
-                saturated_values: 0,
-                kept_bytes: model.kept_bytes,
-                resident_bytes: 0,
-                offloaded_bytes: 0,
-                host_bytes: 0,
-                streamed_bytes: model.streamed_bytes,
-                groups: 0,
-                unused_tensors: model.unused_tensors.clone(),
-            };
-            for (&group, record) in self.groups.iter().filter(|(_, record)| record.model == id) {
-                for member in record.on_host.members() {
-                    report.model_bytes += member.weight().form().ordinary_bytes().0;
-                    report.stored_bytes += member.weight().form().stored_bytes();
-                    report.saturated_values += member.weight().saturated;
-                    report.host_bytes += member.pages().map_or(0, |_| member.bytes());
-                }
-                report.groups += 1;
-                match engine.is_resident(group) {
-                    true => report.resident_bytes += record.spec.bytes,
-                    false => report.offloaded_bytes += record.spec.bytes,
-                }
-            }
-            report
-        };
-        self.models.iter().map(report).collect()
+        self.models.iter().map(|model| totals::model_report(model, &self.groups, engine)).collect()
     }
 
     pub fn tiers(&self, engine: &Engine) -> Tiers {
-        let mut tiers = Tiers::default();
-        for (&id, GroupRecord { model, on_host, .. }) in &self.groups {
-            for member in on_host.members() {
-                let (pages, bytes) = (member.pages(), member.bytes());
-                tiers.spilled += if member.weight().is_spilled() { bytes } else { 0 };
-                match pages.as_ref().map(|pages| pages.pinning()) {
-                    Some(Some(Pinning::Pinned { .. })) => tiers.pinned += bytes,
-                    Some(Some(Pinning::Refused)) => tiers.refused += bytes,
-                    Some(_) => {}
-                    None => tiers.disk += bytes,
-                }
-                if engine.is_in_cycle(id) && !engine.is_resident(id) {
-                    tiers.streamed += bytes;
-                    if self.models[model].has_native_storage
-                        && member.weight().suits_lossless_packing()
-                    {
-                        tiers.packable += bytes;
-                    }
-                    tiers.reads_every_step |= pages.is_none() && !on_host.is_cached();
-                }
-            }
-        }
-        tiers
+        totals::tiers(&self.models, &self.groups, self.caching.room_for_chosen(), engine)
+    }
+
+    fn insert(&mut self, group: GroupId, record: GroupRecord) -> RegisteredGroup {
+        let on_host = record.on_host.clone();
+        self.groups.insert(group, record);
+        (group, on_host)
+    }
+
+    fn wholes(&self) -> impl Iterator<Item = &GroupRecord> {
+        self.groups.values().filter(|record| !record.is_slice)
     }
 }
 
@@ -275,7 +232,7 @@ mod tests {
     use super::*;
     use crate::OffloadConfig;
     use crate::storage::{Host, WeightStore};
-    use crate::tensor::Padding;
+    use crate::tensor::{DType, Padding};
 
     /// With one group of `bytes`, beside ten that are kept.
     fn model(bytes: usize) -> ModelContents {
@@ -288,8 +245,8 @@ mod tests {
             groups: vec![GroupContents {
                 name: "weight".to_owned(),
                 weights,
-                is_table: false,
-                scratch_bytes: 0,
+                demand: Demand::whole(bytes as u64),
+                divisible: None,
             }],
             kept_data_bytes: 10,
             kept_bytes: 10,
@@ -313,10 +270,10 @@ mod tests {
 
     #[test]
     fn an_input_is_new_work_at_first_and_once_it_has_more_than_doubled() {
-        let mut registry = Registry::default();
-        let (_, groups) = registry.add(&model(8), None, &mut Engine::default()).unwrap();
-        let is_new =
-            [100, 200, 201].map(|bytes| registry.note_input(&[groups[0].0], bytes).is_some());
+        let (mut registry, mut engine) = (Registry::default(), Engine::default());
+        let (_, groups) = registry.add(&model(8), None, &mut engine).unwrap();
+        let is_new = [100, 200, 201]
+            .map(|bytes| registry.note_input(&[groups[0].0], bytes, &engine).is_some());
         assert_eq!(is_new, [true, false, true]);
     }
 }

@@ -1,5 +1,6 @@
 //! What a budget has to cover, whatever the plan.
 
+use crate::grouping::{Demand, Footprint};
 use crate::{Error, MemorySize};
 
 #[derive(Clone, Debug, Default)]
@@ -7,24 +8,35 @@ pub struct Requirements {
     /// Absent when it is automatic.
     pub budget: Option<u64>,
     pub kept_bytes: u64,
-    pub scratch_bytes: u64,
-    /// The size and name of the largest group that is needed whole.
-    pub largest: (u64, String),
+    /// Enough for any one op, if large matrices run in tiles.
+    pub least: Footprint,
+    /// The same if none does.
+    pub untiled: Footprint,
+    /// The name of the group that takes `least.bytes`.
+    pub largest: String,
 }
 
 impl Requirements {
-    /// The same with one more model.
-    pub fn and(&self, kept_bytes: u64, scratch_bytes: u64, largest: (u64, String)) -> Self {
-        Self {
-            budget: self.budget,
-            kept_bytes: self.kept_bytes + kept_bytes,
-            scratch_bytes: self.scratch_bytes.max(scratch_bytes),
-            largest: if largest.0 >= self.largest.0 { largest } else { self.largest.clone() },
+    /// The same with more kept weights, and more groups with their names.
+    pub fn and<'a>(
+        &self,
+        kept_bytes: u64,
+        groups: impl Iterator<Item = (Demand, &'a str)>,
+    ) -> Self {
+        let mut joined = Self { kept_bytes: self.kept_bytes + kept_bytes, ..self.clone() };
+        for (demand, name) in groups {
+            // Of equals the first is named, as the one a reader would look for.
+            if demand.least().bytes > joined.least.bytes {
+                name.clone_into(&mut joined.largest);
+            }
+            joined.least = joined.least.or(demand.least());
+            joined.untiled = joined.untiled.or(demand.untiled());
         }
+        joined
     }
 
     pub fn smallest_budget(&self) -> u64 {
-        self.kept_bytes + self.scratch_bytes + self.largest.0
+        self.kept_bytes + self.least.total()
     }
 
     pub fn check(&self) -> Result<(), Error> {
@@ -32,10 +44,10 @@ impl Requirements {
             Some(budget_bytes) if budget_bytes < self.smallest_budget() => {
                 Err(Error::BudgetTooSmall {
                     budget_bytes,
-                    weight: self.largest.1.clone(),
-                    weight_bytes: self.largest.0,
+                    weight: self.largest.clone(),
+                    weight_bytes: self.least.bytes,
                     kept_bytes: self.kept_bytes,
-                    scratch_bytes: self.scratch_bytes,
+                    scratch_bytes: self.least.scratch,
                     smallest_budget: MemorySize::at_least(self.smallest_budget()),
                 })
             }

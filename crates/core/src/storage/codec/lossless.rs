@@ -92,6 +92,41 @@ impl Lossless {
         words.zip(rest.as_chunks_mut().0).for_each(|(word, bytes)| *bytes = word.to_le_bytes());
     }
 
+    /// The escapes of the spans that `elements` touch: each one's element and exponent.
+    pub(in crate::storage) fn read_escapes(
+        self,
+        stored: &impl Source,
+        elements: Range<usize>,
+    ) -> io::Result<Vec<(usize, u8)>> {
+        let words = |at: usize, words: Range<usize>| {
+            let mut found = vec![0; words.len()];
+            let bytes = stored.fetch(at + 4 * words.start..at + 4 * words.end)?;
+            decode(&bytes, &mut found, |word| u32::from_le_bytes(word) as usize);
+            io::Result::Ok(found)
+        };
+        let spans = elements.start / SPAN..elements.end.div_ceil(SPAN);
+        let index = words(self.index_at(), spans.start..spans.end + 1)?;
+        let escapes = words(self.escapes_at(), index[0]..index[spans.len()])?;
+        let of_span = |(span, ends): (usize, &[usize])| {
+            let own = &escapes[ends[0] - index[0]..ends[1] - index[0]];
+            own.iter().map(move |&escape| (span * SPAN + (escape >> 8), escape as u8))
+        };
+        Ok(spans.zip(index.windows(2)).flat_map(of_span).collect())
+    }
+
+    /// Takes each escape's element and exponent, in order. Returns all the bytes that follow the
+    /// codes, and their offset.
+    pub(in crate::storage) fn set_escapes(&mut self, escapes: &[(usize, u8)]) -> (usize, Vec<u8>) {
+        self.escapes = escapes.len();
+        let before = |span| escapes.partition_point(|&(element, _)| element < span * SPAN) as u32;
+        let index = (0..=self.elements.div_ceil(SPAN)).map(before);
+        let words = escapes.iter().map(|&(at, value)| ((at % SPAN) << 8) as u32 | u32::from(value));
+        // A kernel reads codes a little past the last, and must find no escape there.
+        let start = self.codes_at() + self.elements.div_ceil(2);
+        let gap = std::iter::repeat_n(0, self.index_at() - start);
+        (start, gap.chain(index.chain(words).flat_map(u32::to_le_bytes)).collect())
+    }
+
     pub(super) fn unpack(
         self,
         stored: &(impl Source + ?Sized),

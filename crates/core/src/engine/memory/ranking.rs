@@ -1,0 +1,115 @@
+//! A cache's contents, ordered by a count of uses that fades.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use crate::engine::GroupId;
+
+/// A use counts as `2^(lap / half-life)`. Later uses weighing more is the same as earlier ones
+/// fading, and leaves the ranks of unused groups as they are.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    /// The bits of the count's logarithm, which is positive, or zero if there has been no use.
+    count: u64,
+    /// Of equals, the one that was just used will be needed last.
+    last_use: Reverse<u64>,
+}
+
+#[derive(Clone)]
+pub struct Ranking {
+    /// In laps.
+    half_life: f64,
+    /// By id, for groups that are not held too.
+    ranks: Vec<Rank>,
+    /// With their sizes.
+    held: BTreeMap<(Rank, GroupId), u64>,
+    held_bytes: u64,
+    uses: u64,
+}
+
+impl Ranking {
+    pub fn new(half_life: f64) -> Self {
+        Self { half_life, ranks: Vec::new(), held: BTreeMap::new(), held_bytes: 0, uses: 0 }
+    }
+
+    pub fn held_bytes(&self) -> u64 {
+        self.held_bytes
+    }
+
+    /// The groups that are held, least used first.
+    pub fn coldest(&self) -> impl ExactSizeIterator<Item = GroupId> + '_ {
+        self.held.keys().map(|&(_, group)| group)
+    }
+
+    pub fn holds(&self, group: GroupId) -> bool {
+        self.held.contains_key(&(self.rank(group), group))
+    }
+
+    /// How many times as much the first is used as the second.
+    pub fn ratio(&self, first: GroupId, second: GroupId) -> f64 {
+        let [first, second] = [first, second].map(|it| f64::from_bits(self.rank(it).count));
+        (first - second).exp2()
+    }
+
+    pub fn note_use(&mut self, group: GroupId, lap: u64) {
+        let now = 1.0 + lap as f64 / self.half_life;
+        let count = match self.rank(group).count {
+            0 => now,
+            earlier => now + (1.0 + (f64::from_bits(earlier) - now).exp2()).log2(),
+        };
+        self.uses += 1;
+        self.set_rank(group, Rank { count: count.to_bits(), last_use: Reverse(self.uses) });
+    }
+
+    pub fn insert(&mut self, group: GroupId, bytes: u64) {
+        self.remove(group);
+        self.held.insert((self.rank(group), group), bytes);
+        self.held_bytes += bytes;
+    }
+
+    /// Returns its size, if it was held.
+    pub fn remove(&mut self, group: GroupId) -> Option<u64> {
+        self.held.remove(&(self.rank(group), group)).inspect(|bytes| self.held_bytes -= bytes)
+    }
+
+    /// For a group whose id may be reused.
+    pub fn forget(&mut self, group: GroupId) {
+        self.remove(group);
+        self.set_rank(group, Rank::default());
+    }
+
+    /// The same contents, with the counts and the half-life of `other`.
+    pub(super) fn ranked_as(&self, other: &Self) -> Self {
+        let held = self.held.iter().map(|(&(_, id), &bytes)| ((other.rank(id), id), bytes));
+        Self { held: held.collect(), held_bytes: self.held_bytes, ..other.clone() }
+    }
+
+    fn rank(&self, group: GroupId) -> Rank {
+        self.ranks.get(group.0).copied().unwrap_or_default()
+    }
+
+    fn set_rank(&mut self, group: GroupId, rank: Rank) {
+        let bytes = self.remove(group);
+        self.ranks.resize(self.ranks.len().max(group.0 + 1), Rank::default());
+        self.ranks[group.0] = rank;
+        bytes.into_iter().for_each(|bytes| self.insert(group, bytes));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn three_uses_outweigh_one_until_they_are_two_half_lives_older() {
+        let [often, once] = [0, 1].map(GroupId);
+        let coldest = |later| {
+            let mut ranking = Ranking::new(10.0);
+            [often, once].into_iter().for_each(|group| ranking.insert(group, 1));
+            (0..3).for_each(|_| ranking.note_use(often, 0));
+            ranking.note_use(once, later);
+            ranking.coldest().next()
+        };
+        assert_eq!([10, 20].map(coldest), [Some(once), Some(often)]);
+    }
+}

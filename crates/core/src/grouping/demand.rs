@@ -1,0 +1,171 @@
+//! How much of a group one op needs on the device, and which matrices must run in tiles.
+
+use crate::storage::Form;
+use crate::tensor::DType;
+
+/// For the smallest budget, a tile has this many rows or columns, or fewer if that would be more
+/// than `SMALL_TILE` bytes.
+const LINES_OF_A_LEAST_TILE: usize = 64;
+/// Below this size, a tile's launch and fence cost more than its copy.
+const SMALL_TILE: u64 = 1 << 20;
+const LARGEST_TILE: u64 = 256 << 20;
+/// Small tiles leave the planner most of the budget to keep others resident in.
+const TILES_IN_A_BUDGET: u64 = 8;
+/// One in use and two on their way.
+const TILES_IN_A_WINDOW: u64 = 3;
+
+/// Stored bytes on the device, and the memory that they are expanded into.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Footprint {
+    pub bytes: u64,
+    pub scratch: u64,
+}
+
+impl Footprint {
+    /// `float` is the type that a quantized weight is expanded to.
+    pub fn of(form: &Form, float: DType) -> Self {
+        Self { bytes: form.device_bytes(), scratch: form.scratch_bytes(float) }
+    }
+
+    pub fn total(self) -> u64 {
+        self.bytes + self.scratch
+    }
+
+    /// What serves either, as the scratch memory is set aside for good.
+    pub fn or(self, other: Self) -> Self {
+        Self { bytes: self.bytes.max(other.bytes), scratch: self.scratch.max(other.scratch) }
+    }
+}
+
+/// The least of a group that ops can work with.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Unit {
+    #[default]
+    Whole,
+    /// Rows of a lookup table, which take none of the budget.
+    Rows,
+    /// A matrix moves whole if it fits, and otherwise in tiles.
+    Tile(Footprint),
+    /// One index of a stack's first axis, such as one expert.
+    Slice(Footprint),
+}
+
+impl Unit {
+    /// A product may want either axis of the matrix in tiles. One that is no larger than a tile
+    /// stays whole.
+    pub(super) fn tile_of(form: &Form, float: DType) -> Self {
+        let shape = &form.layout.shape;
+        let lines = |axis: usize, count: usize| {
+            let len = count.next_multiple_of(form.granule(axis)).min(shape[axis]);
+            Footprint::of(&form.narrowed(axis, len), float)
+        };
+        let longer = usize::from(shape[1] > shape[0]);
+        let count = (SMALL_TILE / lines(longer, 1).total()) as usize;
+        let tile = lines(longer, count.clamp(1, LINES_OF_A_LEAST_TILE)).or(lines(1 - longer, 1));
+        if tile == Footprint::of(form, float) { Self::Whole } else { Self::Tile(tile) }
+    }
+
+    pub(super) fn slice_of(form: &Form, float: DType) -> Self {
+        Self::Slice(Footprint::of(&form.narrowed(0, form.granule(0)), float))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Demand {
+    pub whole: Footprint,
+    pub unit: Unit,
+}
+
+impl Demand {
+    #[cfg(test)]
+    pub fn whole(bytes: u64) -> Self {
+        Self { whole: Footprint { bytes, scratch: 0 }, unit: Unit::Whole }
+    }
+
+    /// What the smallest budget must hold.
+    pub fn least(self) -> Footprint {
+        match self.unit {
+            Unit::Whole => self.whole,
+            Unit::Rows => Footprint::default(),
+            Unit::Tile(part) | Unit::Slice(part) => part,
+        }
+    }
+
+    /// The same, if nothing is to run in tiles.
+    pub fn untiled(self) -> Footprint {
+        if matches!(self.unit, Unit::Tile(_)) { self.whole } else { self.least() }
+    }
+}
+
+/// Which groups are too large for the memory that they have. Tiles can round differently, so as
+/// few matrices as possible get them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fit {
+    room: u64,
+    /// Enough for any one op that is expected.
+    pub footprint: Footprint,
+    smallest_tiled: u64,
+}
+
+impl Fit {
+    /// `room` is the budget less the kept weights, where that is known.
+    pub fn of(room: Option<u64>, demands: impl Iterator<Item = Demand>) -> Self {
+        let (mut matrices, room) = (Vec::new(), room.unwrap_or(u64::MAX));
+        let mut fit = Self { room, footprint: Footprint::default(), smallest_tiled: u64::MAX };
+        for demand in demands {
+            fit.footprint = fit.footprint.or(demand.least());
+            matrices.extend(matches!(demand.unit, Unit::Tile(_)).then_some(demand.whole));
+        }
+        matrices.sort_by_key(|whole| whole.total());
+        for whole in matrices {
+            if !fit.holds(whole) {
+                return Self { smallest_tiled: whole.total(), ..fit };
+            }
+            fit.footprint = fit.footprint.or(whole);
+        }
+        fit
+    }
+
+    pub fn is_oversized(&self, demand: Demand) -> bool {
+        match demand.unit {
+            Unit::Whole => false,
+            Unit::Tile(_) => demand.whole.total() >= self.smallest_tiled,
+            Unit::Rows | Unit::Slice(_) => !self.holds(demand.whole),
+        }
+    }
+
+    /// The length on `axis` of an oversized matrix's tiles. It only ever doubles or halves, so that
+    /// a budget which moves a little leaves the tiles as they are.
+    pub fn tile_length(&self, form: &Form, axis: usize, float: DType) -> usize {
+        let suits = |&len: &usize| {
+            let tile = Footprint::of(&form.narrowed(axis, len), float);
+            len < form.layout.shape[axis]
+                && tile.total() <= (self.room / TILES_IN_A_BUDGET).clamp(SMALL_TILE, LARGEST_TILE)
+                && self.holds(Footprint { bytes: TILES_IN_A_WINDOW * tile.bytes, ..tile })
+        };
+        let lengths = std::iter::successors(Some(form.granule(axis)), |len| Some(2 * len));
+        lengths.take_while(suits).last().unwrap_or(form.granule(axis))
+    }
+
+    fn holds(&self, footprint: Footprint) -> bool {
+        self.footprint.or(footprint).total() <= self.room
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_matrix_that_fits_alone_is_tiled_if_anothers_scratch_leaves_it_no_room() {
+        let unit = Unit::Tile(Footprint { bytes: 1, scratch: 2 });
+        let matrix = |bytes, scratch| Demand { whole: Footprint { bytes, scratch }, unit };
+        let demands = [matrix(30, 60), matrix(100, 0)];
+        let tiled = |room| {
+            let fit = Fit::of(Some(room), demands.into_iter());
+            assert!(fit.footprint.total() <= room);
+            demands.map(|it| fit.is_oversized(it))
+        };
+        assert_eq!([160, 159, 89].map(tiled), [[false, false], [false, true], [true, true]]);
+    }
+}
