@@ -10,8 +10,8 @@ use burn_offload_core::error::NewError;
 use crate::device::{failures, pool_advice};
 use crate::runtime::Runtime;
 use crate::{
-    DryRun, Error, Loader, MemorySize, ModelOptions, OffloadBackend, OffloadConfig, Refused,
-    Report, WeightSource, kernels, model,
+    Adapter, AdapterHandle, DryRun, Error, Loader, MemorySize, ModelOptions, OffloadBackend,
+    OffloadConfig, Refused, Report, WeightSource, kernels, model,
 };
 
 /// Owns one device's weight budget, and shares it among any number of models.
@@ -62,6 +62,21 @@ impl<B: Backend> Offload<B> {
     /// [`Loader::dry_run`] with the default options.
     pub fn dry_run<M: Module<OffloadBackend<B>>>(&self, model: &M) -> Result<DryRun, Error> {
         self.with_options(ModelOptions::new()).dry_run(model)
+    }
+
+    /// Adds a LoRA to a loaded model, on top of any others. A `strength` of 1 is what it was
+    /// trained for. If any of its layers fits nothing, the model stays as it was.
+    ///
+    /// The base is neither reloaded nor changed, and is all that saving or reading a weight gives.
+    /// The adapter counts towards the budget, as a model of its own. Products and row lookups
+    /// apply it, and any other op on an adapted weight panics.
+    pub fn add_adapter<M: Module<OffloadBackend<B>>>(
+        &self,
+        model: &mut M,
+        adapter: &Adapter,
+        strength: f64,
+    ) -> Result<AdapterHandle, Error> {
+        model::add_adapter(&self.runtime, model, adapter, strength)
     }
 
     /// Turns the model's weights back into ordinary tensors on the device, outside the budget.

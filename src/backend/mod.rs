@@ -1,5 +1,6 @@
 //! The decorator: a backend that forwards every op, bringing offloaded operands in first.
 
+mod adapted;
 mod attention;
 mod capture;
 mod conv;
@@ -24,6 +25,7 @@ use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, BackendTypes, DType, DTypeUsageSet, ExecutionError, TensorData};
 use burn_offload_core::runtime::OpKind;
 
+pub(crate) use adapted::{Adapted, Strength, Term};
 pub(crate) use capture::{Capture, OnProgress, is_storable_quantization};
 pub(crate) use lazy::Lazy;
 pub use operands::Aliasing;

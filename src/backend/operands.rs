@@ -108,6 +108,7 @@ impl<B: Backend> LeasedOperands<B> {
         match operand.0 {
             Repr::Resident(resident) => resident.inner,
             Repr::Lazy(_) => self.tensors.pop().expect("every handle was listed").tensor(),
+            Repr::Adapted(adapted) => adapted.refuse(),
         }
     }
 

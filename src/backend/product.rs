@@ -19,6 +19,12 @@ const LEAST_DEPTH: usize = 2048;
 const LEAST_WORK: u64 = 1 << 33;
 
 pub(super) fn matmul<B: Backend>(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -> OffloadTensor<B> {
+    if let Some(adapted) = rhs.as_adapted() {
+        return adapted.after_product(matmul(lhs.clone(), adapted.base.clone()), &lhs);
+    }
+    if let Some(adapted) = lhs.as_adapted() {
+        return adapted.times(rhs);
+    }
     if let Some(tiles) = tiles::of(&rhs, Outputs::Columns) {
         return join(
             tiles.into_iter().map(|(_, tile)| matmul(lhs.clone(), tile)),
@@ -64,6 +70,9 @@ pub(super) fn linear<B: Backend>(
     weight: OffloadTensor<B>,
     bias: Option<OffloadTensor<B>>,
 ) -> OffloadTensor<B> {
+    if let Some(adapted) = weight.as_adapted() {
+        return adapted.after_product(linear(x.clone(), adapted.base.clone(), bias), &x);
+    }
     if let Some(tiles) = tiles::of(&weight, Outputs::Columns) {
         let products = tiles.into_iter().map(|(columns, tile)| {
             let own = View::Slice(vec![Slice::from(columns)]);
@@ -103,6 +112,9 @@ pub(super) fn linear_x_backward<B: Backend>(
     weight: OffloadTensor<B>,
     output_grad: OffloadTensor<B>,
 ) -> OffloadTensor<B> {
+    if weight.as_adapted().is_some() {
+        return linear(output_grad, OffloadBackend::float_transpose(weight), None);
+    }
     if let Some(tiles) = tiles::of(&weight, Outputs::Rows) {
         let products =
             tiles.into_iter().map(|(_, tile)| linear_x_backward(tile, output_grad.clone()));

@@ -7,7 +7,7 @@ use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, DType, Shape, TensorMetadata};
 use burn_offload_core::tensor::Axes;
 
-use super::Lazy;
+use super::{Adapted, Lazy};
 use crate::backend::View;
 use crate::runtime::ModelHandle;
 
@@ -20,6 +20,7 @@ pub struct OffloadTensor<B: Backend>(pub(crate) Repr<B>);
 pub(crate) enum Repr<B: Backend> {
     Resident(Resident<B>),
     Lazy(Arc<Lazy<B>>),
+    Adapted(Arc<Adapted<B>>),
 }
 
 #[derive(Clone)]
@@ -58,8 +59,19 @@ impl<B: Backend> OffloadTensor<B> {
     pub(crate) fn as_lazy(&self) -> Option<&Lazy<B>> {
         match &self.0 {
             Repr::Lazy(lazy) => Some(lazy),
-            Repr::Resident(_) => None,
+            _ => None,
         }
+    }
+
+    pub(crate) fn as_adapted(&self) -> Option<&Adapted<B>> {
+        match &self.0 {
+            Repr::Adapted(adapted) => Some(adapted),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn without_adapters(self) -> Self {
+        self.as_adapted().map(|adapted| adapted.base.clone()).unwrap_or(self)
     }
 
     pub(super) fn with_origin(mut self, origin: Origin) -> Self {
@@ -73,6 +85,7 @@ impl<B: Backend> OffloadTensor<B> {
         match &self.0 {
             Repr::Resident(resident) => resident.origin,
             Repr::Lazy(lazy) => lazy.origin(),
+            Repr::Adapted(adapted) => adapted.base.origin(),
         }
     }
 
@@ -80,6 +93,7 @@ impl<B: Backend> OffloadTensor<B> {
         match &self.0 {
             Repr::Resident(resident) => B::float_device(&resident.inner),
             Repr::Lazy(lazy) => lazy.device.clone(),
+            Repr::Adapted(adapted) => adapted.base.device(),
         }
     }
 
@@ -95,6 +109,7 @@ impl<B: Backend> OffloadTensor<B> {
     ) -> Self {
         match self.0 {
             Repr::Lazy(lazy) => Self::lazy(lazy.with_view(view)),
+            Repr::Adapted(adapted) => adapted.view(view),
             Repr::Resident(Resident { inner, axes, mut origin, .. }) => {
                 let axes = view.permutation(inner.rank()).map(|order| axes.then(&order));
                 if axes.is_some() && origin == Origin::Weight {
@@ -110,7 +125,7 @@ impl<B: Backend> OffloadTensor<B> {
     pub(super) fn annotate(self, op: impl FnOnce(FloatTensor<B>) -> FloatTensor<B>) -> Self {
         match self.0 {
             Repr::Resident(it) => Self(Repr::Resident(Resident { inner: op(it.inner), ..it })),
-            Repr::Lazy(_) => self,
+            Repr::Lazy(_) | Repr::Adapted(_) => self,
         }
     }
 }
@@ -120,6 +135,7 @@ impl<B: Backend> TensorMetadata for OffloadTensor<B> {
         match &self.0 {
             Repr::Resident(resident) => resident.inner.dtype(),
             Repr::Lazy(lazy) => lazy.dtype(),
+            Repr::Adapted(adapted) => adapted.base.dtype(),
         }
     }
 
@@ -127,6 +143,7 @@ impl<B: Backend> TensorMetadata for OffloadTensor<B> {
         match &self.0 {
             Repr::Resident(resident) => resident.inner.shape(),
             Repr::Lazy(lazy) => lazy.shape.clone(),
+            Repr::Adapted(adapted) => adapted.base.shape(),
         }
     }
 
@@ -134,6 +151,7 @@ impl<B: Backend> TensorMetadata for OffloadTensor<B> {
         match &self.0 {
             Repr::Resident(resident) => resident.inner.rank(),
             Repr::Lazy(lazy) => lazy.shape.num_dims(),
+            Repr::Adapted(adapted) => adapted.base.rank(),
         }
     }
 }
@@ -143,6 +161,7 @@ impl<B: Backend> fmt::Debug for OffloadTensor<B> {
         match &self.0 {
             Repr::Resident(resident) => resident.inner.fmt(f),
             Repr::Lazy(lazy) => lazy.fmt(f),
+            Repr::Adapted(adapted) => write!(f, "Adapted({:?})", adapted.base),
         }
     }
 }

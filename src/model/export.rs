@@ -11,7 +11,7 @@ use burn_offload_core::storage::{Element, Exported};
 use burn_tensor::{BasicOps, Bool, Int, Tensor};
 
 use super::saving;
-use super::walk::Position;
+use super::walk::{Position, base_of};
 use crate::backend::Lazy;
 use crate::convert::ToCore;
 use crate::{Error, OffloadBackend};
@@ -62,7 +62,7 @@ impl<B: Backend> ModuleVisitor<OffloadBackend<B>> for Lister {
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<OffloadBackend<B>, D>>) {
         let (tensor, name) = (param.transform_for_save().val(), self.position.path());
-        let primitive = tensor.clone().into_primitive();
+        let primitive = base_of(tensor.clone());
         let lazy = Lazy::within(&primitive).filter(|lazy| lazy.views.is_empty());
         match lazy.and_then(|lazy| Exported::of_cast(&name, lazy.weight.host(), &lazy.axes)) {
             Some(tensors) => self.tensors.extend(tensors),

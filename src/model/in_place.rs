@@ -152,7 +152,12 @@ impl<'a, B: Backend> Attacher<'a, B> {
             _ => {
                 let layout = Layout::new(shape.to_core(), self.runtime.float_dtype(), padding);
                 let scale = self.scales.applied_to((key, tensor));
-                tensor.as_weight(layout, scale, &self.checkpoint.quantization.blocks, host)?
+                tensor.as_weight(
+                    layout,
+                    scale,
+                    &self.checkpoint.quantization.blocks,
+                    &host.reads,
+                )?
             }
         };
         let lazy = Lazy::new(Arc::new(Weight::new(stored, device)), Axes::default());

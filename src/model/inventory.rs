@@ -14,7 +14,7 @@ use burn_offload_core::tensor as core;
 use burn_offload_core::tensor::{Axes, Padding};
 use burn_tensor::{Bool, Int, Tensor};
 
-use super::walk::Position;
+use super::walk::{Position, base_of};
 use crate::backend::{Lazy, QuantizedRepr, Repr, Weight};
 use crate::convert::ToCore;
 use crate::{Error, OffloadBackend, OffloadQuantizedTensor, OffloadTensor};
@@ -175,7 +175,7 @@ impl<B: Backend> ModuleVisitor<OffloadBackend<B>> for Visitor<B> {
             let found = Found::ordinary(param.lazy_shape(), dtype.into(), self.padding);
             return self.add(param, Holds::Nothing, found, None);
         }
-        let tensor = param.val().into_primitive();
+        let tensor = base_of(param.val());
         if let Some(Lazy { weight, axes, .. }) = Lazy::within(&tensor) {
             let holds = match weight.registration() {
                 Some(_) => Holds::OffloadedWeight,

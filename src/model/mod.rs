@@ -1,5 +1,6 @@
 //! Walks a `Module`: its paths, sizes and groups, and loading, applying and restoring it.
 
+mod adapter;
 mod export;
 mod format;
 mod in_place;
@@ -17,6 +18,8 @@ mod ties;
 mod transfer;
 mod walk;
 
+pub use adapter::AdapterHandle;
+pub(crate) use adapter::add_adapter;
 pub(crate) use export::export;
 pub use format::StorageFormat;
 pub use loader::{LoadProgress, Loader};

@@ -88,6 +88,7 @@ fn host_copy<B: Backend>(
             return Ok(Lazy::new(lazy.weight.clone(), lazy.axes.clone()));
         }
         Repr::Lazy(lazy) => (lazy.to_data().map_err(Error::load)?, Axes::default()),
+        Repr::Adapted(_) => unreachable!("a walk sees only the base"),
         Repr::Resident(Resident { inner, axes, .. }) => {
             let as_stored = match axes.inverse() {
                 Some(order) => B::float_permute(inner.clone(), &order),

@@ -69,6 +69,16 @@ fn is_list((_, container): &(String, String)) -> bool {
     container == "Vec" || container == "Array"
 }
 
+/// The weight under any adapters.
+pub(super) fn base_of<B: Backend, const D: usize>(
+    tensor: Tensor<OffloadBackend<B>, D>,
+) -> Primitive<B> {
+    match tensor.into_primitive() {
+        TensorPrimitive::Float(float) => TensorPrimitive::Float(float.without_adapters()),
+        quantized => quantized,
+    }
+}
+
 /// Whether it shows its axes in another order than they are stored in.
 pub(super) fn is_permuted<B: Backend>(tensor: &Primitive<B>) -> bool {
     match tensor {
@@ -113,15 +123,14 @@ impl<B: Backend, F: FnMut(&Position, Visited<B>)> ModuleVisitor<OffloadBackend<B
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<OffloadBackend<B>, D>>) {
         if param.is_initialized() {
-            let [value, saved] =
-                [param.val(), param.transform_for_save().val()].map(Tensor::into_primitive);
+            let [value, saved] = [param.val(), param.transform_for_save().val()].map(base_of);
             (self.visit)(&self.position, Visited { id: param.id, value, saved });
         }
     }
 }
 
 /// Replaces each float weight by what `change` makes of it and its path. Lazy parameters are
-/// initialised one at a time on the way.
+/// initialised one at a time on the way, and adapters stay attached.
 pub(super) fn map_weights<B: Backend, M: Module<OffloadBackend<B>>>(
     model: M,
     change: impl FnMut(&str, Primitive<B>) -> Primitive<B>,
@@ -168,6 +177,14 @@ where
         param: Param<Tensor<OffloadBackend<B>, D>>,
     ) -> Param<Tensor<OffloadBackend<B>, D>> {
         let path = self.position.path();
-        param.map(|tensor| Tensor::from_primitive((self.change)(&path, tensor.into_primitive())))
+        param.map(|tensor| {
+            let changed = (self.change)(&path, base_of(tensor.clone()));
+            Tensor::from_primitive(match tensor.into_primitive() {
+                TensorPrimitive::Float(OffloadTensor(Repr::Adapted(adapted))) => {
+                    TensorPrimitive::Float(adapted.with_base(changed.tensor()))
+                }
+                _ => changed,
+            })
+        })
     }
 }

@@ -1,5 +1,7 @@
 //! The public API on the CPU. The topics share one binary, since each would compile Burn anew.
 
+mod adapter_files;
+mod adapters;
 mod cast_files;
 mod casting;
 mod checkpoints;
@@ -10,10 +12,13 @@ mod devices;
 mod embeddings;
 mod experts;
 mod flux;
+mod gguf;
+mod gguf_damaged;
 mod grouping;
 mod layer;
 mod live_files;
 mod loading;
+mod mappings;
 mod numbered;
 mod pipeline_models;
 mod products;

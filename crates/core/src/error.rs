@@ -192,6 +192,24 @@ pub enum Error {
         problems: Vec<String>,
     },
 
+    /// An adapter is of an unsupported kind, or has tensors that fit nothing in the model.
+    #[error(
+        "cannot apply the adapter {}: {}. Use a plain LoRA that was made for this model, or give \
+         it a `Mapping` if only its names differ",
+        path.display(), some_of(problems, "; ", PATHS_SHOWN)
+    )]
+    #[non_exhaustive]
+    Adapter {
+        /// The adapter.
+        path: PathBuf,
+        /// One for each tensor or setting.
+        problems: Vec<String>,
+    },
+
+    /// An adapter's strength is infinite or NaN.
+    #[error("an adapter's strength must be a finite number")]
+    InvalidStrength,
+
     /// Weights beyond the host budget could not be written to disk.
     #[error(
         "could not spill weights to {}: {source}. Choose another folder with \
@@ -295,6 +313,10 @@ pub trait NewError {
 
     fn unfit_weights(path: PathBuf, problems: Vec<String>) -> Error {
         Error::UnfitWeights { path, problems }
+    }
+
+    fn adapter(path: impl Into<PathBuf>, problems: Vec<String>) -> Error {
+        Error::Adapter { path: path.into(), problems }
     }
 
     fn unsupported_scheme(cause: &'static str) -> Error {

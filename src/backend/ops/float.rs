@@ -145,9 +145,10 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
     ) -> impl Future<Output = Result<TensorData, ExecutionError>> + Send {
         // Called here and not inside the future, so that the read joins this thread's stream.
         let device = tensor.device();
-        let read = match tensor.0 {
+        let read = match tensor.without_adapters().0 {
             Repr::Resident(resident) => Ok(B::float_into_data(resident.inner)),
             Repr::Lazy(lazy) => Err(lazy),
+            Repr::Adapted(_) => unreachable!("a base has no adapters"),
         };
         async move {
             match read {
@@ -171,6 +172,7 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
             Repr::Lazy(lazy) => {
                 OffloadTensor::lazy(Lazy { device: device.clone(), ..(*lazy).clone() })
             }
+            Repr::Adapted(adapted) => adapted.refuse(),
         }
     }
 

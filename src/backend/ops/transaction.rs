@@ -11,9 +11,10 @@ impl<B: Backend> TransactionOps<Self> for OffloadBackend<B> {
     ) -> impl Future<Output = Result<TransactionPrimitiveData, ExecutionError>> + Send {
         let (mut on_device, mut on_host) = (Vec::new(), Vec::new());
         for (position, tensor) in transaction.read_floats.into_iter().enumerate() {
-            match tensor.0 {
+            match tensor.without_adapters().0 {
                 Repr::Resident(resident) => on_device.push(resident.inner),
                 Repr::Lazy(lazy) => on_host.push((position, lazy)),
+                Repr::Adapted(_) => unreachable!("a base has no adapters"),
             }
         }
         let quantized: Vec<_> =

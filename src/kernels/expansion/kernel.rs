@@ -4,8 +4,10 @@
 //! writes one vector of the output.
 
 use burn_offload_core::storage::codec::minifloat::{F32_INFINITY, F32_NAN};
-use burn_offload_core::storage::codec::{Code, Minifloat, lossless};
+use burn_offload_core::storage::codec::{BlockType, Code, Minifloat, lossless};
 use cubecl::prelude::*;
+
+use super::blocks::read_blocks;
 
 pub(super) const VECTOR_BYTES: usize = 16;
 const ESCAPE: u32 = lossless::ESCAPE as u32;
@@ -27,6 +29,7 @@ pub(super) struct Recipe {
 pub(super) enum Input {
     Cast(Code),
     Lossless,
+    Blocks(BlockType),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,7 +63,7 @@ impl Recipe {
 
     /// Whether the values are bf16 ones already, and need no rounding to become so.
     fn gives_bf16(self) -> bool {
-        self.scales.is_none() && self.input != Input::Cast(Code::F16)
+        self.scales.is_none() && !matches!(self.input, Input::Cast(Code::F16) | Input::Blocks(_))
     }
 }
 
@@ -115,6 +118,7 @@ pub(super) fn expand<N: Size>(
     match comptime!(recipe.input) {
         Input::Cast(code) => read_cast(stored, first, &mut values, code, recipe),
         Input::Lossless => read_lossless(stored, first, sections, &mut values, recipe),
+        Input::Blocks(kind) => read_blocks(stored, first, &mut values, kind, lanes),
     }
     if comptime!(recipe.scales.is_some()) {
         scale(stored, stored_vectors, first, geometry, sections, &mut values, recipe);
@@ -276,7 +280,7 @@ fn block_of(index: u32, block: u32, #[comptime] cut: Cut) -> u32 {
 
 /// The bits of the `f32` that a code stands for.
 #[cube]
-fn widen(code: u32, #[comptime] float: Minifloat) -> u32 {
+pub(super) fn widen(code: u32, #[comptime] float: Minifloat) -> u32 {
     if comptime!(float == Minifloat::BF16) {
         code << 16
     } else {

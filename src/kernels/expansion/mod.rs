@@ -1,5 +1,6 @@
 //! Launches the kernel that turns a packed weight into an ordinary tensor.
 
+mod blocks;
 mod kernel;
 #[cfg(test)]
 mod tests;
@@ -92,7 +93,7 @@ impl<R: CubeRuntime> Expansion<R> {
     fn grid(&self) -> Option<Grid> {
         match self.codec {
             Codec::Cast(cast) => cast.grid,
-            Codec::Lossless(_) => None,
+            Codec::Lossless(_) | Codec::Blocks(_) => None,
         }
     }
 
@@ -123,6 +124,7 @@ impl<R: CubeRuntime> Expansion<R> {
             input: match self.codec {
                 Codec::Cast(cast) => Input::Cast(cast.code),
                 Codec::Lossless(_) => Input::Lossless,
+                Codec::Blocks(kind) => Input::Blocks(*kind),
             },
             scales,
             output: match self.dtype() {
@@ -154,6 +156,7 @@ impl<R: CubeRuntime> Expansion<R> {
         let word = |byte: usize| (byte / 4) as u32;
         match self.codec {
             Codec::Cast(cast) => SectionsLaunch::new(word(cast.scales_at()), 0, 0, 0, 0),
+            Codec::Blocks(_) => SectionsLaunch::new(0, 0, 0, 0, 0),
             Codec::Lossless(it) => SectionsLaunch::new(
                 0,
                 word(it.codes_at()),

@@ -2,8 +2,10 @@
 
 use burn_backend::{DType, Shape, TensorData};
 use burn_cubecl::CubeRuntime;
-use burn_offload_core::storage::codec::{Code, Grid, Packed, Target};
+use burn_offload_core::storage::codec::{Code, Codec, Grid, Packed, Target};
+use burn_offload_core::storage::{Catalog, Checkpoint, Form};
 use burn_offload_core::tensor::{Axes, Layout, Padding};
+use burn_offload_support::testing::{BLOCK_TYPES, random_bytes};
 
 use super::Expansion;
 use crate::convert::{ToCore, into_data};
@@ -15,11 +17,25 @@ fn the_gpu_expands_to_the_bits_of_the_host() {
     check::<cubecl::cuda::CudaRuntime>();
 }
 
+#[cfg(feature = "cuda")]
+#[test]
+#[ignore = "needs a CUDA card"]
+fn the_gpu_expands_blocks_to_the_bits_of_the_host() {
+    check_blocks::<cubecl::cuda::CudaRuntime>();
+}
+
 #[cfg(feature = "wgpu")]
 #[test]
 #[ignore = "needs a wgpu adapter"]
 fn wgpu_expands_to_the_bits_of_the_host() {
     check::<cubecl::wgpu::WgpuRuntime>();
+}
+
+#[cfg(feature = "wgpu")]
+#[test]
+#[ignore = "needs a wgpu adapter"]
+fn wgpu_expands_blocks_to_the_bits_of_the_host() {
+    check_blocks::<cubecl::wgpu::WgpuRuntime>();
 }
 
 fn targets(shape: &Shape) -> Vec<Target> {
@@ -55,9 +71,46 @@ fn values(target: Target, shape: &Shape, dtype: DType) -> TensorData {
     TensorData::new(values, shape.clone()).convert_dtype(dtype)
 }
 
-fn check<R: CubeRuntime>() {
-    let device = R::Device::default();
+/// By the kernel, and by the host.
+fn expanded<R: CubeRuntime>(form: &Form, stored: &[u8]) -> [TensorData; 2] {
+    let (device, layout) = (R::Device::default(), &form.layout);
     let client = R::client(&device);
+    let (handle, path) = (client.create_from_slice(stored), "a weight".into());
+    let expansion =
+        Expansion::<R>::new(client.clone(), device, handle, form, &Axes::default(), &path);
+    let padded = client.read_one(expansion.launch().handle).unwrap();
+    let rows = padded[..layout.padded_bytes()].chunks(layout.pitch);
+    let found = rows.flat_map(|row| &row[..layout.row_bytes()]).copied().collect();
+    let found = TensorData::from_bytes_vec(found, expansion.shape(), expansion.dtype());
+    [found, into_data(form.to_data(stored.to_vec().into()))]
+}
+
+/// Any NaN equals any other.
+fn first_difference([found, expected]: &[TensorData; 2]) -> Option<(usize, (f32, f32))> {
+    let is_same = |(a, b): (f32, f32)| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan());
+    found.iter().zip(expected.iter()).enumerate().find(|(_, pair)| !is_same(*pair))
+}
+
+/// The fixture's blocks, which the host expands as the `gguf` package does, and then random ones.
+fn check_blocks<R: CubeRuntime>() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/gguf/blocks.gguf");
+    let (fixture, mut faults) = (Checkpoint::open(path).unwrap(), Vec::new());
+    for (_, kind) in BLOCK_TYPES {
+        let mut blocks = Catalog::of(&fixture).tensors[kind.name].bytes().unwrap();
+        blocks.extend(random_bytes(0, 1 << 18));
+        for dtype in [DType::F32, DType::BF16, DType::F16] {
+            // Rows of three small blocks are padded, and start at every alignment.
+            let shape = [301, 3 * kind.elements as usize].into();
+            let layout = Layout::new(shape, dtype.to_core(), Padding::Pitched(512));
+            let form = Form::packed(layout, Codec::Blocks(kind));
+            let fault = first_difference(&expanded::<R>(&form, &blocks[..form.byte_len()]));
+            faults.extend(fault.map(|fault| (kind, dtype, fault)));
+        }
+    }
+    assert_eq!(faults, []);
+}
+
+fn check<R: CubeRuntime>() {
     let pitched = Padding::Pitched(512);
     let arrangements: [(&[usize], _); 5] = [
         (&[512, 256], pitched),
@@ -75,26 +128,10 @@ fn check<R: CubeRuntime>() {
                 let packed =
                     target.pack(&layout, values(target, &shape, dtype).as_bytes()).unwrap();
                 let Some(Packed { form, pages, .. }) = packed else { continue };
-                let stored = client.create_from_slice(&pages);
-                let expansion = Expansion::<R>::new(
-                    client.clone(),
-                    device.clone(),
-                    stored,
-                    &form,
-                    &Axes::default(),
-                    &"a weight".into(),
-                );
-                let padded = client.read_one(expansion.launch().handle).unwrap();
-                let rows = padded[..layout.padded_bytes()].chunks(layout.pitch);
-                let found = rows.flat_map(|row| &row[..layout.row_bytes()]).copied().collect();
-                let found = TensorData::from_bytes_vec(found, shape.clone(), dtype);
-                let expected = into_data(form.to_data(pages.to_vec().into()));
-
-                let is_same =
-                    |(a, b): (f32, f32)| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan());
+                let both = expanded::<R>(&form, &pages);
                 let agrees = match target {
-                    Target::Lossless => found.as_bytes() == expected.as_bytes(),
-                    Target::Cast(..) => found.iter().zip(expected.iter()).all(is_same),
+                    Target::Lossless => both[0].as_bytes() == both[1].as_bytes(),
+                    Target::Cast(..) => first_difference(&both).is_none(),
                 };
                 assert!(agrees, "{target:?} to {layout:?}");
                 checked += 1;

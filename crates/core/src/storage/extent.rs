@@ -9,8 +9,9 @@ use parking_lot::Mutex;
 
 use super::Pages;
 use super::convert::convert;
-use super::file::{SECTOR, SourceFile};
+use super::file::SECTOR;
 use super::read_mode::{Mode, ModeChooser};
+use super::region::Region;
 use crate::tensor::{DType, Layout};
 
 /// What all reads of one `Offload`'s files share.
@@ -54,31 +55,20 @@ impl Reads {
 
 pub(super) struct Extent {
     name: Arc<str>,
-    pub file: Arc<SourceFile>,
-    offset: u64,
+    pub region: Region,
     pub dtype: DType,
     reads: Arc<Reads>,
     elements_read: AtomicU64,
 }
 
 impl Extent {
-    pub fn new(
-        name: Arc<str>,
-        (file, offset): (Arc<SourceFile>, u64),
-        dtype: DType,
-        reads: Arc<Reads>,
-    ) -> Self {
-        Self { name, file, offset, dtype, reads, elements_read: 0.into() }
+    pub fn new(name: Arc<str>, region: Region, dtype: DType, reads: Arc<Reads>) -> Self {
+        Self { name, region, dtype, reads, elements_read: 0.into() }
     }
 
     /// The same bytes, to be read without conversion.
     pub fn as_bytes(&self) -> Self {
-        Self::new(
-            self.name.clone(),
-            (self.file.clone(), self.offset),
-            DType::U8,
-            self.reads.clone(),
-        )
+        Self::new(self.name.clone(), self.region.clone(), DType::U8, self.reads.clone())
     }
 
     /// Fills `into` with the part of `layout`'s padded bytes that begins at `start`.
@@ -89,8 +79,9 @@ impl Extent {
             let count = step.min(elements.end - first);
             let into = &mut into[layout.offset_of(first) - start..];
             self.read_elements(layout, first, count, into).map_err(|error| {
-                let place = if self.file.is_spill() { "the spill file in " } else { "" };
-                let (name, path) = (&self.name, self.file.path.display());
+                let file = self.region.file();
+                let place = if file.is_spill() { "the spill file in " } else { "" };
+                let (name, path) = (&self.name, file.path.display());
                 io::Error::new(
                     error.kind(),
                     format!("could not read `{name}` from {place}{path}: {error}"),
@@ -116,11 +107,13 @@ impl Extent {
         count: usize,
         into: &mut [u8],
     ) -> io::Result<()> {
-        let Self { file, reads, .. } = self;
-        let (offset, len) =
-            (self.offset + (first * self.dtype.size()) as u64, count * self.dtype.size());
+        let Self { region, reads, .. } = self;
+        let (offset, len) = ((first * self.dtype.size()) as u64, count * self.dtype.size());
         let read_before = self.elements_read.fetch_add(count as u64, Relaxed);
-        let is_timed = read_before >= layout.shape.num_elements() as u64 && file.allows_direct();
+        // Rows that lie apart would each be a direct read of their own.
+        let is_timed = read_before >= layout.shape.num_elements() as u64
+            && region.offset().is_some()
+            && region.file().allows_direct();
         let mode = if is_timed { reads.chooser.lock().mode() } else { Mode::Cached };
 
         let start = Instant::now();
@@ -134,12 +127,12 @@ impl Extent {
             }
         };
         if mode == Mode::Cached && self.is_laid_out_as(layout) {
-            return file.read(offset, &mut into[..len]).inspect(|()| note_time());
+            return region.read(offset, &mut into[..len]).inspect(|()| note_time());
         }
         reads.with_scratch(|scratch| {
-            let bytes = match mode {
-                Mode::Direct => file.read_direct(offset, len, scratch)?,
-                Mode::Cached => file.read(offset, &mut scratch[..len]).map(|()| &scratch[..len])?,
+            let bytes = match region.offset().filter(|_| mode == Mode::Direct) {
+                Some(start) => region.file().read_direct(start + offset, len, scratch)?,
+                None => region.read(offset, &mut scratch[..len]).map(|()| &scratch[..len])?,
             };
             note_time();
             self.lay_out(bytes, layout, first, into);
@@ -170,6 +163,7 @@ mod tests {
 
     use super::*;
     use crate::storage::convert::test_values::{bytes_of, values_of};
+    use crate::storage::file::SourceFile;
     use crate::tensor::Padding;
 
     proptest! {
@@ -186,7 +180,8 @@ mod tests {
             let mut file = tempfile::tempfile().unwrap();
             file.write_all(&[&vec![0; offset as usize][..], &stored].concat()).unwrap();
             let file = Arc::new(SourceFile::private(file, "".as_ref()));
-            let extent = Extent::new("".into(), (file, offset), from, Reads::in_pieces_of(piece));
+            let region = Region::new(file, offset, stored.len() as u64);
+            let extent = Extent::new("".into(), region, from, Reads::in_pieces_of(piece));
 
             let layout = Layout::new(shape.into(), to, padding);
             let mut padded = vec![0; layout.padded_bytes()];

@@ -55,6 +55,9 @@ impl Form {
         };
         let parts = match codec {
             Codec::Lossless(lossless) => vec![flat(0, lossless.byte_len(), DType::U8)],
+            Codec::Blocks(kind) => {
+                vec![flat(0, kind.bytes_of(layout.shape.num_elements()), DType::U8)]
+            }
             Codec::Cast(cast) => {
                 let scales =
                     cast.grid.map(|grid| flat(cast.scales_at(), grid.scale_count(), DType::F32));
@@ -102,6 +105,7 @@ impl Form {
         let clipped = |it: Grid| Grid::new(&layout.shape, it.block_height, it.block_width);
         let codec = match self.codec {
             None => return Self::plain(layout),
+            Some(blocks @ Codec::Blocks(_)) => blocks,
             Some(Codec::Cast(it)) => {
                 Codec::Cast(Cast { elements, grid: it.grid.map(clipped), ..it })
             }
@@ -114,7 +118,13 @@ impl Form {
 
     /// A slice of `axis` must start at a multiple of this, to keep the blocks that share a scale.
     pub fn granule(&self, axis: usize) -> usize {
-        let Some(Codec::Cast(Cast { grid: Some(grid), .. })) = self.codec else { return 1 };
+        let grid = match self.codec {
+            Some(Codec::Cast(Cast { grid: Some(grid), .. })) => grid,
+            Some(Codec::Blocks(it)) if axis + 1 == self.layout.shape.len() => {
+                return it.elements as usize;
+            }
+            _ => return 1,
+        };
         let (blocks, len) = match axis {
             0 => (grid.rows(), grid.block_height),
             _ => (grid.columns(), grid.block_width),

@@ -1,5 +1,6 @@
 //! Where a weight's bytes are stored, and how they are read there.
 
+mod adapter;
 mod changes;
 mod checkpoint;
 pub mod codec;
@@ -9,15 +10,18 @@ mod extent;
 mod file;
 mod form;
 mod host;
+mod mapping;
 mod pages;
 mod quota;
 mod read_mode;
+mod region;
 mod slice;
 mod snapshot;
 mod store;
 mod system;
 mod weight;
 
+pub use adapter::{Adapter, Factor, Layer};
 pub use checkpoint::{
     Audit, Catalog, Checkpoint, DECLARATION, Element, Keyed, Scales, StoredTensor, Taken, names,
     refusal,
@@ -25,6 +29,7 @@ pub use checkpoint::{
 pub use export::{Exported, export};
 pub use form::{Form, Part};
 pub use host::Host;
+pub use mapping::Mapping;
 pub use pages::{Pages, Pinning};
 pub use snapshot::SaveGuard;
 pub use store::WeightStore;

@@ -100,6 +100,11 @@ impl Slice {
                 tail = Some((start, bytes.into()));
                 form = Form::packed(form.layout, Codec::Lossless(to));
             }
+            (Some(Codec::Blocks(kind)), _) => {
+                let columns = kind.bytes_of(block.columns.start)..kind.bytes_of(block.columns.end);
+                let bytes = Block { columns, width: kind.bytes_of(width), ..block };
+                sections.push(bytes.section(8, 0, 0));
+            }
             _ if axis == 0 => {
                 let padded = stored.byte_len() / height;
                 let bytes = Block { rows: range, columns: 0..padded, width: padded };

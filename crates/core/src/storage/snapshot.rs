@@ -29,10 +29,11 @@ impl SaveGuard {
     pub fn of(weights: &[Arc<HostWeight>], host: &Host) -> Option<Self> {
         let mut files = std::collections::HashMap::new();
         for weight in weights {
-            for extent in weight.extents().iter().filter(|it| !it.file.is_spill()) {
-                let file = Arc::downgrade(&extent.file);
+            let sources = weight.extents().iter().flat_map(|extent| extent.region.files());
+            for source in sources.filter(|source| !source.is_spill()) {
+                let file = Arc::downgrade(source);
                 let new = Readers { file, weights: Vec::new(), has_warned: false };
-                let readers = files.entry(Arc::as_ptr(&extent.file)).or_insert(new);
+                let readers = files.entry(Arc::as_ptr(source)).or_insert(new);
                 readers.weights.push(Arc::downgrade(weight));
             }
         }

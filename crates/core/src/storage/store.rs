@@ -10,6 +10,7 @@ use super::codec::{Code, Packed, Target};
 use super::extent::Extent;
 use super::file::SourceFile;
 use super::quota::Reservation;
+use super::region::Region;
 use super::weight::Backing;
 use super::{Form, Host, HostWeight, Pages, Part};
 use crate::Error;
@@ -115,9 +116,9 @@ impl WeightStore {
         let to_come = (weights_to_come * form.stored_bytes() as f64) as u64;
         let extents = self.spill_file(&folder, to_come).and_then(|spill| {
             let append = |(part, bytes): (&Part, &&[u8])| {
-                let offset = spill.append(bytes)?;
+                let region = Region::new(spill.clone(), spill.append(bytes)?, bytes.len() as u64);
                 let (name, reads) = (name.trim_matches('`').into(), self.host.reads.clone());
-                Ok(Extent::new(name, (spill.clone(), offset), part.layout.dtype, reads))
+                Ok(Extent::new(name, region, part.layout.dtype, reads))
             };
             form.parts.iter().zip(parts).map(append).collect()
         });

@@ -97,11 +97,11 @@ impl HostWeight {
     }
 
     pub fn is_spilled(&self) -> bool {
-        self.extent().is_some_and(|extent| extent.file.is_spill())
+        self.extent().is_some_and(|extent| extent.region.file().is_spill())
     }
 
     pub fn is_in_checkpoint(&self) -> bool {
-        self.extent().is_some_and(|extent| !extent.file.is_spill())
+        self.extent().is_some_and(|extent| !extent.region.file().is_spill())
     }
 
     /// Whether it is plain, and its values are known to be bf16 in all but perhaps their type.

@@ -5,6 +5,7 @@
 //! refused.
 
 use std::collections::{HashMap, HashSet};
+use std::ptr;
 
 use super::names::{LOAD_INSTEAD, is_harmless, modules_above, split};
 use super::quantization::{DECLARATION, objection_to_note};
@@ -28,8 +29,8 @@ pub struct Audit<'a> {
     checkpoint: &'a Catalog,
     scales: &'a Scales<'a>,
     is_allowed: &'a dyn Fn(&str) -> bool,
-    /// The names of the tensors that the model has taken or the library has applied.
-    used: HashSet<&'a str>,
+    /// The tensors that the model has taken or the library has applied.
+    used: HashSet<*const StoredTensor>,
     /// From the modules of quantized weights, by name and by key, to those weights' names.
     quantized: HashMap<&'a str, &'a str>,
     /// From tensors that are named as a weight's scales to that weight's name.
@@ -47,7 +48,7 @@ impl<'a> Audit<'a> {
         taken: &[Taken<'a>],
         is_allowed: &'a dyn Fn(&str) -> bool,
     ) -> Self {
-        let used = taken.iter().map(|it| &*it.tensor.1.name).collect();
+        let used = taken.iter().map(|it| ptr::from_ref(it.tensor.1)).collect();
         let (quantized, named_for, problems, unused) = Default::default();
         let mut audit =
             Self { checkpoint, scales, is_allowed, used, quantized, named_for, problems, unused };
@@ -58,12 +59,16 @@ impl<'a> Audit<'a> {
         audit
     }
 
-    /// Returns the name of the scale that the library applies to it.
-    fn check_weight(&mut self, Taken { tensor, is_float }: Taken<'a>) -> Option<&'a str> {
+    /// Returns the scale that the library applies to it.
+    fn check_weight(
+        &mut self,
+        Taken { tensor, is_float }: Taken<'a>,
+    ) -> Option<*const StoredTensor> {
         let (key, weight) = tensor;
         let name = &*weight.name;
         let is_integer = |dtype: DType| dtype.is_int() || dtype.is_uint();
         let is_quantized = weight.is_coded()
+            || matches!(weight.element, Ok(Element::Blocks(_)))
             || matches!(weight.element, Ok(Element::Plain(it)) if is_integer(it))
                 && split(name).1.contains("weight");
         if is_quantized {
@@ -72,11 +77,12 @@ impl<'a> Audit<'a> {
         if is_quantized || name.ends_with("weight") {
             self.named_for.extend(self.scales.named_for(tensor).iter().map(|it| (&*it.name, name)));
         }
-        let scale = &*self.scales.applied_to(tensor).filter(|_| is_float)?.name;
-        if self.used.contains(scale) {
+        let scale = self.scales.applied_to(tensor).filter(|_| is_float)?;
+        if self.used.contains(&ptr::from_ref(scale)) {
             self.problems.push(format!(
-                "`{name}` is quantized, and its scale `{scale}` would be applied twice, as the \
-                 model has it too"
+                "`{name}` is quantized, and its scale `{}` would be applied twice, as the model \
+                 has it too",
+                scale.name
             ));
         }
         Some(scale)
@@ -105,7 +111,9 @@ impl<'a> Audit<'a> {
         }
         for &Taken { tensor: tensor @ (_, weight), .. } in expanded {
             let contradiction = match self.scales.applied_to(tensor) {
-                None if declared.has_scales => Some("its config says that it has a scale".into()),
+                None if declared.has_scales && weight.scale.is_none() => {
+                    Some("its config says that it has a scale".into())
+                }
                 Some(scale) if Grid::contradicts(&weight.shape, &scale.shape, &declared.blocks) => {
                     let (name, shape, blocks) = (&scale.name, &scale.shape, &declared.blocks);
                     Some(format!("`{name}` of shape {shape} does not fit blocks of {blocks:?}"))
@@ -128,7 +136,7 @@ impl<'a> Audit<'a> {
         let Catalog { tensors, absent, .. } = self.checkpoint;
         let is_quantized = !self.quantized.is_empty();
         let mut rest: Vec<_> =
-            tensors.iter().filter(|(_, it)| !self.used.contains(&*it.name)).collect();
+            tensors.iter().filter(|(_, it)| !self.used.contains(&ptr::from_ref(*it))).collect();
         rest.sort_by_key(|(_, tensor)| &tensor.name);
         for (key, tensor) in rest {
             let name = &*tensor.name;
@@ -180,7 +188,7 @@ pub fn refusal(problem: String) -> String {
 }
 
 fn objection_to_tensor(note: &StoredTensor) -> Option<String> {
-    let bytes = (note.len <= LONGEST_NOTE).then(|| note.bytes().ok()).flatten();
+    let bytes = (note.region.len() <= LONGEST_NOTE).then(|| note.bytes().ok()).flatten();
     match bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
         Some(note) => objection_to_note(&note),
         None => Some("is not JSON".to_owned()),

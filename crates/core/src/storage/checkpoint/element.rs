@@ -1,6 +1,6 @@
 //! The types that a checkpoint's tensors can have.
 
-use crate::storage::codec::Code;
+use crate::storage::codec::{BlockType, Code};
 use crate::tensor::{BoolStore, DType};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -8,6 +8,7 @@ pub enum Element {
     Plain(DType),
     E4m3,
     E5m2,
+    Blocks(&'static BlockType),
 }
 
 impl Element {
@@ -20,7 +21,7 @@ impl Element {
         all.find(|it| it.name().eq_ignore_ascii_case(&name)).ok_or(name)
     }
 
-    /// Safetensors' name for it.
+    /// Its file format's name for it.
     pub fn name(self) -> String {
         match self {
             Self::Plain(DType::Bool(_)) => "BOOL".to_owned(),
@@ -28,6 +29,7 @@ impl Element {
             Self::Plain(dtype) => dtype.name().to_uppercase(),
             Self::E4m3 => "F8_E4M3".to_owned(),
             Self::E5m2 => "F8_E5M2".to_owned(),
+            Self::Blocks(kind) => kind.name.to_owned(),
         }
     }
 
@@ -48,6 +50,7 @@ impl Element {
             Self::E4m3 => Some(Code::E4M3),
             Self::E5m2 => Some(Code::E5M2),
             Self::Plain(dtype) => (dtype == DType::I8).then_some(Code::I8),
+            Self::Blocks(_) => None,
         }
     }
 
@@ -57,7 +60,7 @@ impl Element {
 
     pub fn of_same_size(self) -> DType {
         match self {
-            Self::Plain(DType::Bool(_)) | Self::E4m3 | Self::E5m2 => DType::U8,
+            Self::Plain(DType::Bool(_)) | Self::E4m3 | Self::E5m2 | Self::Blocks(_) => DType::U8,
             Self::Plain(dtype) => dtype,
         }
     }

@@ -149,7 +149,8 @@ impl<'a> Folder<'a> {
                 return layout;
             }
         }
-        let cause = "it holds no .safetensors or .bpk file, and no index of them";
+        let cause = "it holds no .safetensors or .bpk file, and no index of them; of GGUF \
+                     files, name the file itself";
         Err(stale.unwrap_or_else(|| Error::checkpoint(self.path, cause)))
     }
 

@@ -3,19 +3,18 @@
 //! Those formats' own crates want the whole file mapped, and do not say which tensor is at fault.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::marker::PhantomData;
 use std::path::Path;
 use std::sync::Arc;
 
-use serde::de::{self, MapAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 use serde_json::Value;
 
+use super::entries::Entries;
 use super::{Element, StoredTensor};
 use crate::Error;
 use crate::error::NewError;
 use crate::storage::file::SourceFile;
+use crate::storage::region::Region;
 use crate::tensor::{BoolStore, DType};
 
 /// Both formats set about this limit.
@@ -30,35 +29,6 @@ struct Entry<T> {
     dtype: T,
     shape: Vec<u64>,
     data_offsets: (u64, u64),
-}
-
-/// A map that refuses a name that comes twice, of which serde's own would keep the last.
-struct Unique<T>(BTreeMap<String, T>);
-
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for Unique<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Entries<T>(PhantomData<T>);
-
-        impl<'de, T: Deserialize<'de>> Visitor<'de> for Entries<T> {
-            type Value = Unique<T>;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a map of tensors")
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Unique<T>, A::Error> {
-                let mut entries = BTreeMap::new();
-                while let Some((name, value)) = map.next_entry::<String, T>()? {
-                    if entries.insert(name.clone(), value).is_some() {
-                        return Err(de::Error::custom(format_args!("`{name}` is in it twice")));
-                    }
-                }
-                Ok(Unique(entries))
-            }
-        }
-
-        deserializer.deserialize_map(Entries(PhantomData))
-    }
 }
 
 struct Header {
@@ -79,7 +49,7 @@ pub(super) fn read(path: &Path) -> Result<Contents, Error> {
 }
 
 /// Reads an index or a config.
-pub(super) fn read_text(path: &Path) -> Result<String, String> {
+pub(in crate::storage) fn read_text(path: &Path) -> Result<String, String> {
     let metadata = path.metadata().map_err(|error| error.to_string())?;
     if !metadata.is_file() || metadata.len() > LARGEST_HEADER {
         return Err("it is too large for an index or a config, or is not a regular file".into());
@@ -110,7 +80,10 @@ fn diagnose(start: &[u8]) -> &'static str {
         [b'P', b'K', ..] | [0x80, 2..=5, ..] => {
             "it is a PyTorch pickle, which cannot be read in place; load it through `PytorchStore`"
         }
-        _ => "it is neither safetensors nor burnpack",
+        _ if start.starts_with(super::gguf::MAGIC) => {
+            "it is GGUF, which no index can list; name it"
+        }
+        _ => "it is neither safetensors nor burnpack nor GGUF",
     }
 }
 
@@ -129,8 +102,9 @@ fn bytes_at(file: &SourceFile, offset: u64, len: u64) -> Result<Vec<u8>, String>
 }
 
 fn safetensors(file: &SourceFile, len: u64) -> Result<Header, String> {
-    let Unique::<Value>(mut values) = serde_json::from_slice(&bytes_at(file, 8, len)?)
+    let Entries::<Value>(values) = serde_json::from_slice(&bytes_at(file, 8, len)?)
         .map_err(|error| format!("its header is damaged: {error}"))?;
+    let mut values = BTreeMap::from_iter(values);
     let metadata = match values.remove("__metadata__") {
         Some(Value::Object(entries)) => entries.into_iter().collect(),
         _ => BTreeMap::new(),
@@ -150,7 +124,7 @@ fn burnpack(file: &SourceFile, len: u64) -> Result<Header, String> {
     const METADATA_START: u64 = 10;
     #[derive(Deserialize)]
     struct Metadata {
-        tensors: Unique<Entry<DType>>,
+        tensors: Entries<Entry<DType>>,
     }
 
     let metadata: Metadata = ciborium::from_reader(&bytes_at(file, METADATA_START, len)?[..])
@@ -202,14 +176,8 @@ impl Header {
             }
             taken_to = taken_to.max(end);
             let shape = shape.iter().map(|&len| len as usize).collect::<Vec<_>>().into();
-            Ok(StoredTensor {
-                name: name.into(),
-                shape,
-                element: dtype,
-                file: file.clone(),
-                offset: self.data_start + start,
-                len: end - start,
-            })
+            let region = Region::new(file.clone(), self.data_start + start, end - start);
+            Ok(StoredTensor::new(&name, shape, dtype, region))
         };
         let tensors = entries.into_iter().map(place).collect::<Result<_, _>>()?;
         // Bytes that have crept into the file would shift every tensor after them.

@@ -2,10 +2,14 @@
 
 mod audit;
 mod element;
+pub(super) mod entries;
 mod folder;
-mod header;
+mod gguf;
+pub(super) mod header;
+mod metadata;
 pub mod names;
 mod quantization;
+mod rows;
 mod scales;
 mod shards;
 mod tensor;
@@ -16,6 +20,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use regex::Regex;
+use serde::de::DeserializeOwned;
 
 pub use audit::{Audit, Taken, refusal};
 pub use element::Element;
@@ -25,10 +30,12 @@ pub use tensor::StoredTensor;
 
 use crate::Error;
 use crate::error::NewError;
+use crate::storage::Mapping;
+use metadata::{Metadata, Value};
 use quantization::Quantization;
 use shards::Shards;
 
-/// Safetensors or burnpack files that weights stream from, with no copy on disk and none in
+/// Safetensors, GGUF or burnpack files that weights stream from, with no copy on disk and none in
 /// memory beyond the host budget. Pass it to `Offload::load`.
 ///
 /// Floats are converted to the device's default type as they are read. Weights in fp8 or a
@@ -45,6 +52,7 @@ use shards::Shards;
 #[derive(Clone)]
 pub struct Checkpoint {
     files: Vec<PathBuf>,
+    metadata: Arc<Metadata>,
     catalog: Catalog,
 }
 
@@ -83,15 +91,25 @@ impl Checkpoint {
     /// Opens a safetensors or burnpack file, the JSON index of a sharded checkpoint, or a folder
     /// that holds one of these. It reads and checks the headers, and what a config beside them
     /// says of their quantization.
+    ///
+    /// It also opens a GGUF file, or any part of a split one. Shapes are then in PyTorch's order.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref().to_owned();
+        if let Some(gguf::Set { files, tensors, metadata }) = gguf::open(&path)? {
+            let (absent, quantization) = Default::default();
+            let catalog =
+                Catalog { path, tensors, absent, quantization, has_pytorch_layout: false };
+            return Ok(Self { files, metadata: Arc::new(metadata), catalog });
+        }
         let Shards { files, tensors, metadata, absent } = shards::open(&path)?;
         let folder = if path.is_dir() { &path } else { path.parent().unwrap_or(&path) };
         let quantization = Arc::new(Quantization::of(folder, &metadata));
+        let metadata = metadata.into_iter().map(|(key, value)| (key, Value::Json(value)));
         let absent = absent.into_iter().map(|(name, shard)| (name.clone(), Absent { name, shard }));
         let absent = absent.collect();
         Ok(Self {
             files,
+            metadata: Arc::new(Metadata(metadata.collect())),
             catalog: Catalog { path, tensors, absent, quantization, has_pytorch_layout: false },
         })
     }
@@ -104,6 +122,39 @@ impl Checkpoint {
     /// Its tensors' names after any remapping, in no order.
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.catalog.tensors.keys().map(String::as_str)
+    }
+
+    /// The shape of a tensor, outermost axis first.
+    pub fn shape(&self, key: &str) -> Option<&[usize]> {
+        self.catalog.tensors.get(key).map(|tensor| &*tensor.shape)
+    }
+
+    /// Reads a whole tensor of floats now, with any blocks expanded and any scale applied.
+    pub fn values(&self, key: &str) -> Result<Vec<f32>, Error> {
+        let Catalog { path, tensors, quantization, .. } = &self.catalog;
+        let values = tensors.get(key).ok_or_else(|| format!("it has no `{key}`")).and_then(|it| {
+            let scales = it.is_coded().then(|| Scales::of(&self.catalog));
+            it.values(scales.and_then(|all| all.applied_to((key, it))), &quantization.blocks)
+        });
+        values.map_err(|cause| Error::checkpoint(path, cause))
+    }
+
+    /// The keys of its metadata, in order.
+    pub fn metadata_keys(&self) -> impl Iterator<Item = &str> {
+        self.metadata.0.keys().map(String::as_str)
+    }
+
+    /// An entry of its metadata: a number, a `bool`, a `String` or a `Vec` of these in GGUF, and a
+    /// `String` in safetensors. It is an error if the entry is there and is no `T`.
+    pub fn metadata<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
+        self.metadata.get(key).map_err(|cause| Error::checkpoint(&self.catalog.path, cause))
+    }
+
+    /// Gives its tensors the names and rows that `mapping` says. Nothing is read or copied.
+    pub fn with_mapping(mut self, mapping: &Mapping) -> Result<Self, Error> {
+        let tensors = rows::mapped(&self.catalog, mapping);
+        self.catalog.tensors = tensors.map_err(|it| Error::checkpoint(&self.catalog.path, it))?;
+        Ok(self)
     }
 
     /// Renames the tensors in which the regular expression `from` is found. `to` may refer to its

@@ -29,10 +29,10 @@ impl<'a> Scales<'a> {
         Self { by_name: by_key.iter().map(|(key, it)| (&*it.name, (&**key, it))).collect(), by_key }
     }
 
-    /// The scale that is known to multiply `weight`.
+    /// The scale that is known to multiply `weight`, unless it holds its own.
     pub fn applied_to(&self, weight: Keyed) -> Option<&'a StoredTensor> {
         let scale = self.beside(weight, &APPLIED_ENDINGS, &APPLIED_NAMES).into_iter().next();
-        scale.filter(|_| weight.1.is_coded())
+        scale.filter(|_| weight.1.is_coded() && weight.1.scale.is_none())
     }
 
     /// Tensors whose names say that they belong to `weight`, even if that is in floats.

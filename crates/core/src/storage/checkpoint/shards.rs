@@ -26,7 +26,7 @@ pub(super) fn open(path: &Path) -> Result<Shards, Error> {
     let Layout { files, index } = Layout::find(path)?;
     let (mut tensors, mut metadata) = (HashMap::<_, StoredTensor>::new(), BTreeMap::new());
     let is_indexed = |tensor: &StoredTensor| {
-        index.get(&*tensor.name).is_some_and(|shard| tensor.file.path.ends_with(shard))
+        index.get(&*tensor.name).is_some_and(|shard| tensor.region.file().path.ends_with(shard))
     };
     let mut namesakes = Vec::new();
     for file in &files {
@@ -43,7 +43,7 @@ pub(super) fn open(path: &Path) -> Result<Shards, Error> {
     for other in namesakes {
         let chosen = &tensors[&*other.name];
         if !is_indexed(chosen) && !chosen.equals(&other)? {
-            let [first, second] = [chosen, &other].map(|it| it.file.path.display());
+            let [first, second] = [chosen, &other].map(|it| it.region.file().path.display());
             let cause = format!(
                 "`{}` differs between {first} and {second}, and no index says which to use; \
                  remove the older file",

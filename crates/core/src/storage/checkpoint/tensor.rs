@@ -6,8 +6,8 @@ use super::Element;
 use crate::Error;
 use crate::error::NewError;
 use crate::storage::codec::{Cast, Code, Codec, Grid};
-use crate::storage::extent::Extent;
-use crate::storage::file::SourceFile;
+use crate::storage::extent::{Extent, Reads};
+use crate::storage::region::Region;
 use crate::storage::weight::Backing;
 use crate::storage::{Form, Host, HostWeight};
 use crate::tensor::{DType, Layout, Padding, QuantScheme, Shape};
@@ -15,17 +15,33 @@ use crate::tensor::{DType, Layout, Padding, QuantScheme, Shape};
 /// A tensor whose place in its file has been checked.
 #[derive(Clone)]
 pub struct StoredTensor {
-    /// As the file has it.
+    /// As the file has it. The parts that a mapping cuts a tensor into all have its name.
     pub name: Arc<str>,
     pub shape: Shape,
     /// Or the name of a type that cannot be used.
     pub element: Result<Element, String>,
-    pub(super) file: Arc<SourceFile>,
-    pub(super) offset: u64,
-    pub(super) len: u64,
+    pub(in crate::storage) region: Region,
+    /// Present if a mapping has moved its rows, and its scale's with them.
+    pub(super) scale: Option<Arc<Scale>>,
+}
+
+/// What multiplies a weight in fp8 or integers.
+pub(super) struct Scale {
+    pub tensor: StoredTensor,
+    pub dtype: DType,
+    pub grid: Grid,
 }
 
 impl StoredTensor {
+    pub(super) fn new(
+        name: &str,
+        shape: Shape,
+        element: Result<Element, String>,
+        region: Region,
+    ) -> Self {
+        Self { name: name.into(), shape, element, region, scale: None }
+    }
+
     /// Whether it is in fp8 or i8, which stand for floats with the help of a scale.
     pub fn is_coded(&self) -> bool {
         self.element.as_ref().is_ok_and(|element| element.code().is_some())
@@ -38,47 +54,69 @@ impl StoredTensor {
         layout: Layout,
         scale: Option<&Self>,
         blocks: &[[usize; 2]],
-        host: &Host,
+        reads: &Arc<Reads>,
     ) -> Result<HostWeight, String> {
-        let element = self.element.clone()?;
-        match (element, element.code()) {
-            (_, Some(code)) => self.as_cast(layout, code, scale, blocks, host),
-            (Element::Plain(dtype), _) if dtype.is_float() => Ok(HostWeight::new(
-                Form::plain(layout),
-                Backing::File(vec![self.extent(0, dtype, host)]),
-            )),
-            _ => Err(element.cannot_be_held()),
-        }
-    }
-
-    fn as_cast(
-        &self,
-        layout: Layout,
-        code: Code,
-        scale: Option<&Self>,
-        blocks: &[[usize; 2]],
-        host: &Host,
-    ) -> Result<HostWeight, String> {
-        let (mut extents, mut grid) = (vec![self.extent(0, DType::U8, host)], None);
-        if let Some(scale @ Self { name, shape, element, .. }) = scale {
-            let dtype = element.iter().map(|it| it.of_same_size()).find(|it| it.is_float());
-            let dtype = dtype.ok_or_else(|| format!("has a scale `{name}` that is no float"))?;
-            let declared = Grid::declared(&layout.shape, shape, blocks);
-            grid = Some(declared.or(Grid::implied_by(&layout.shape, shape)).ok_or_else(|| {
-                format!(
-                    "has shape {}, which its scale `{name}` of {shape} does not fit",
-                    self.shape
-                )
-            })?);
-            extents.push(scale.extent(0, dtype, host));
-        } else if code == Code::I8 {
-            return Err("is i8 and has no scale, so its parameter cannot hold it".to_owned());
-        }
+        let element =
+            self.element.clone().map_err(|it| format!("has the unsupported type {it}"))?;
+        let mut extents = vec![self.extent(self.region.clone(), element.of_same_size(), reads)];
+        let codec = match (element, element.code()) {
+            (_, Some(code)) => {
+                let scale = self.scale(&layout.shape, scale, blocks)?;
+                if scale.is_none() && code == Code::I8 {
+                    return Err("is i8 and has no scale, so its parameter cannot hold it".into());
+                }
+                extents[0] = extents[0].as_bytes();
+                extents.extend(scale.as_deref().map(|Scale { tensor, dtype, .. }| {
+                    tensor.extent(tensor.region.clone(), *dtype, reads)
+                }));
+                let elements = layout.shape.num_elements();
+                Codec::Cast(Cast { code, grid: scale.map(|it| it.grid), elements })
+            }
+            (Element::Blocks(kind), _) => Codec::Blocks(kind),
+            (Element::Plain(dtype), _) if dtype.is_float() => {
+                return Ok(HostWeight::new(Form::plain(layout), Backing::File(extents)));
+            }
+            _ => return Err(element.cannot_be_held()),
+        };
         if !Codec::serves(&layout) {
             return Err(format!("cannot be expanded to {} at its size", layout.dtype.name()));
         }
-        let cast = Cast { code, grid, elements: layout.shape.num_elements() };
-        Ok(HostWeight::new(Form::packed(layout, Codec::Cast(cast)), Backing::File(extents)))
+        Ok(HostWeight::new(Form::packed(layout, codec), Backing::File(extents)))
+    }
+
+    /// The scale that has followed its rows, or else `beside`, for a weight of `shape`.
+    pub(super) fn scale(
+        &self,
+        shape: &Shape,
+        beside: Option<&Self>,
+        blocks: &[[usize; 2]],
+    ) -> Result<Option<Arc<Scale>>, String> {
+        let (None, Some(tensor)) = (&self.scale, beside) else { return Ok(self.scale.clone()) };
+        let Self { name, shape: counts, element, .. } = tensor;
+        let dtype = element.iter().map(|it| it.of_same_size()).find(|it| it.is_float());
+        let dtype = dtype.ok_or_else(|| format!("has a scale `{name}` that is no float"))?;
+        let grid = Grid::declared(shape, counts, blocks).or(Grid::implied_by(shape, counts));
+        let grid = grid.ok_or_else(|| {
+            format!("has shape {}, which its scale `{name}` of {counts} does not fit", self.shape)
+        })?;
+        Ok(Some(Arc::new(Scale { tensor: tensor.clone(), dtype, grid })))
+    }
+
+    /// All of it, in `f32`.
+    pub(in crate::storage) fn values(
+        &self,
+        scale: Option<&Self>,
+        blocks: &[[usize; 2]],
+    ) -> Result<Vec<f32>, String> {
+        const PIECE: usize = 1 << 20;
+        if self.shape.num_elements() == 0 {
+            return Ok(Vec::new());
+        }
+        let layout = Layout::new(self.shape.clone(), DType::F32, Padding::None);
+        let weight = self.as_weight(layout, scale, blocks, &Reads::in_pieces_of(PIECE));
+        let weight = weight.map_err(|problem| format!("`{}` {problem}", self.name))?;
+        let data = weight.to_data().map_err(|error| error.to_string())?;
+        Ok(data.bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect())
     }
 
     pub fn as_quantized(
@@ -88,38 +126,40 @@ impl StoredTensor {
         host: &Host,
     ) -> Result<HostWeight, String> {
         let form = Form::quantized(self.shape.clone(), scheme, padding);
-        let form = form.filter(|form| form.stored_bytes() == self.len).ok_or(
+        let len = self.region.len();
+        let form = form.filter(|form| form.stored_bytes() == len).ok_or(
             "is quantized in a layout that cannot be read in place; load it through `BurnpackStore`",
         )?;
         let [values, scales] = [0, 1].map(|part| &form.parts[part].layout);
+        let scales_region = Region::joined([(&self.region, values.data_bytes() as u64..len)]);
         let extents = vec![
-            self.extent(0, values.dtype, host),
-            self.extent(values.data_bytes() as u64, scales.dtype, host),
+            self.extent(self.region.clone(), values.dtype, &host.reads),
+            self.extent(scales_region, scales.dtype, &host.reads),
         ];
         Ok(HostWeight::new(form, Backing::File(extents)))
     }
 
-    fn extent(&self, skipped: u64, dtype: DType, host: &Host) -> Extent {
-        let place = (self.file.clone(), self.offset + skipped);
-        Extent::new(self.name.clone(), place, dtype, host.reads.clone())
+    fn extent(&self, region: Region, dtype: DType, reads: &Arc<Reads>) -> Extent {
+        Extent::new(self.name.clone(), region, dtype, reads.clone())
     }
 
     pub fn bytes(&self) -> Result<Vec<u8>, Error> {
-        self.bytes_from(0, self.len)
+        self.bytes_from(0, u64::MAX)
     }
 
     fn bytes_from(&self, start: u64, most: u64) -> Result<Vec<u8>, Error> {
-        let mut bytes = vec![0; most.min(self.len - start) as usize];
-        let read = self.file.read(self.offset + start, &mut bytes);
-        read.map(|()| bytes).map_err(|error| Error::checkpoint(&self.file.path, error))
+        let mut bytes = vec![0; most.min(self.region.len() - start) as usize];
+        let read = self.region.read(start, &mut bytes);
+        read.map(|()| bytes).map_err(|error| Error::checkpoint(&self.region.file().path, error))
     }
 
     pub(super) fn equals(&self, other: &Self) -> Result<bool, Error> {
         const STEP: u64 = 1 << 20;
-        if (&self.shape, &self.element, self.len) != (&other.shape, &other.element, other.len) {
+        let len = self.region.len();
+        if (&self.shape, &self.element, len) != (&other.shape, &other.element, other.region.len()) {
             return Ok(false);
         }
-        for start in (0..self.len).step_by(STEP as usize) {
+        for start in (0..len).step_by(STEP as usize) {
             if self.bytes_from(start, STEP)? != other.bytes_from(start, STEP)? {
                 return Ok(false);
             }

@@ -1,5 +1,6 @@
 //! Packs float weights into fewer bytes, and unpacks them on the host.
 
+pub mod blocks;
 mod cast;
 mod grid;
 pub mod lossless;
@@ -13,6 +14,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+pub use blocks::BlockType;
 pub use cast::{Cast, Code};
 pub use grid::Grid;
 pub use lossless::Lossless;
@@ -33,6 +35,8 @@ const MOST_ELEMENTS: usize = 1 << 31;
 pub enum Codec {
     Cast(Cast),
     Lossless(Lossless),
+    /// Each row is whole blocks.
+    Blocks(&'static BlockType),
 }
 
 /// What a weight is to be packed into.
@@ -107,6 +111,7 @@ impl Codec {
             match self {
                 Self::Cast(cast) => cast.unpack(stored, elements, dtype, into),
                 Self::Lossless(lossless) => lossless.unpack(stored, elements, dtype, into),
+                Self::Blocks(kind) => kind.unpack(stored, elements, dtype, into),
             }
         };
         into.par_chunks_mut(TASK_ELEMENTS * dtype.size()).enumerate().try_for_each(unpack_task)

@@ -1,0 +1,87 @@
+//! What the name of an adapter's tensor says about it.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+pub(super) const PEFT_PREFIX: &str = "base_model.model.";
+/// Each style's prefixes, with the model that they stand for. Those that end in an underscore are
+/// kohya's, after which all dots have become underscores.
+const PREFIXES: [(&str, &str); 13] = [
+    (PEFT_PREFIX, ""),
+    ("transformer.", ""),
+    ("unet.", ""),
+    ("diffusion_model.", ""),
+    ("text_encoder.", "text_encoder."),
+    ("text_encoder_2.", "text_encoder_2."),
+    ("text_encoder_3.", "text_encoder_3."),
+    ("lora_unet_", ""),
+    ("lora_transformer_", ""),
+    ("lora_te_", "text_encoder."),
+    ("lora_te1_", "text_encoder."),
+    ("lora_te2_", "text_encoder_2."),
+    ("lora_te3_", "text_encoder_3."),
+];
+/// A module's path, and then an ending for each role in turn. PEFT may add the adapter's name.
+static ENDINGS: LazyLock<Regex> = LazyLock::new(|| {
+    let factor = |letter: &str, word: &str| {
+        let (gguf, own) = (letter.to_lowercase(), r"(?:\.[^.]+)?");
+        format!(
+            r"(lora_{letter}{own}\.weight|lora(?:_|\.|_linear_layer\.){word}\.weight|lora_embedding_{letter}{own}|weight\.lora_{gguf})"
+        )
+    };
+    let (down, up) = (factor("A", "down"), factor("B", "up"));
+    Regex::new(&format!(r"^(.+?)\.(?:{down}|{up}|(alpha)|(base_layer\.weight))$"))
+        .expect("the pattern is valid")
+});
+/// What gives other kinds of adapter away.
+const KINDS: [(&str, &str); 8] = [
+    (".lora_magnitude_vector", "DoRA"),
+    (".dora_scale", "DoRA"),
+    (".hada_", "LoHa"),
+    (".lokr_", "LoKr"),
+    (".oft_", "OFT"),
+    (".ia3_", "IA3"),
+    (".lora_mid", "LoCon"),
+    (".processor.", "an attention processor"),
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Role {
+    Down,
+    Up,
+    Alpha,
+    /// A copy of the weight that is adapted, which PEFT saves for tables and heads.
+    Base,
+}
+
+/// The layer that a tensor belongs to.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Key {
+    /// As the file has it.
+    pub prefix: &'static str,
+    model: &'static str,
+    pub module: String,
+    pub is_flattened: bool,
+}
+
+impl Key {
+    /// The error goes on from the name.
+    pub fn parse(name: &str) -> Result<(Self, Role), String> {
+        if let Some((_, kind)) = KINDS.iter().find(|(mark, _)| name.contains(mark)) {
+            return Err(format!("belongs to {kind}, which is not supported"));
+        }
+        let (prefix, model) =
+            *PREFIXES.iter().find(|it| name.starts_with(it.0)).unwrap_or(&("", ""));
+        let groups = ENDINGS.captures(&name[prefix.len()..]).ok_or("is no part of a LoRA layer")?;
+        let roles = [Role::Down, Role::Up, Role::Alpha, Role::Base].into_iter();
+        let found = roles.zip(groups.iter().skip(2)).find(|(_, ending)| ending.is_some());
+        let (module, is_flattened) = (groups[1].to_owned(), prefix.ends_with('_'));
+        Ok((Self { prefix, model, module, is_flattened }, found.expect("one ending matched").0))
+    }
+
+    /// The key of the weight that it adapts.
+    pub fn weight(&self) -> String {
+        format!("{}{}.weight", self.model, self.module)
+    }
+}

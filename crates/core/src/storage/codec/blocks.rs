@@ -1,0 +1,290 @@
+//! GGUF's block formats, as tables that the host and the expansion kernel both read.
+//!
+//! A value is `scale × code`, plus an offset in some types. A scale or an offset is a float of the
+//! block, times a small integer of the group if the block has several groups. Wherever there is an
+//! offset the product is exact in `f32`, so a fused multiply-add gives the same bits.
+
+use std::ops::Range;
+use std::{fmt, io};
+
+use half::f16;
+
+use super::Source;
+use crate::storage::convert::narrow;
+use crate::tensor::DType;
+
+const LONGEST_BLOCK: usize = 256;
+const MOST_GROUPS: usize = 16;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct BlockType {
+    pub name: &'static str,
+    pub elements: u32,
+    pub bytes: u32,
+    /// This many elements share a scale.
+    pub group: u32,
+    pub codes: Integers,
+    pub scale: Term,
+    pub offset: Option<Term>,
+}
+
+/// Fields of `bits` bits from the byte `at` on. Each `span` bytes give first their lowest bits, byte
+/// by byte, and then their next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Plane {
+    pub at: u32,
+    pub bits: u32,
+    pub span: u32,
+}
+
+/// Small integers, whose upper bits may lie in a plane of their own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Integers {
+    pub low: Plane,
+    pub high: Option<Plane>,
+    pub meaning: Meaning,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Meaning {
+    /// The field less this.
+    Biased(u8),
+    /// A byte in two's complement.
+    Signed,
+    Table([i8; 16]),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Term {
+    pub float: Float,
+    pub per_group: PerGroup,
+}
+
+/// Each has its place in the block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Float {
+    Half(u32),
+    NegatedHalf(u32),
+    /// A byte `e` that stands for `2^(e - 128)`.
+    Exponent(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum PerGroup {
+    One,
+    /// From this index on.
+    Integers(Integers, u32),
+    /// The first or second set of eight 6-bit numbers in the bytes 4 to 15. A set has four bytes,
+    /// whose low bits are its first four numbers. Their top bits, and a half of each of the last
+    /// four bytes, make up the others.
+    SixBit(u32),
+}
+
+const fn plane(at: u32, bits: u32, span: u32) -> Plane {
+    Plane { at, bits, span }
+}
+
+const fn biased(low: Plane, high: Option<Plane>, bias: u8) -> Integers {
+    Integers { low, high, meaning: Meaning::Biased(bias) }
+}
+
+const fn bytes(at: u32) -> Integers {
+    Integers { low: plane(at, 8, 16), high: None, meaning: Meaning::Signed }
+}
+
+const fn indices(at: u32, table: [i8; 16]) -> Integers {
+    Integers { low: plane(at, 4, 16), high: None, meaning: Meaning::Table(table) }
+}
+
+/// A block of one group, whose scale is its first two bytes.
+const fn simple(name: &'static str, bytes: u32, codes: Integers, has_offset: bool) -> BlockType {
+    const fn half(at: u32) -> Term {
+        Term { float: Float::Half(at), per_group: PerGroup::One }
+    }
+    let offset = if has_offset { Some(half(2)) } else { None };
+    BlockType { name, elements: 32, bytes, group: 32, codes, scale: half(0), offset }
+}
+
+const fn scales(at: u32, integers: Integers) -> Term {
+    Term { float: Float::Half(at), per_group: PerGroup::Integers(integers, 0) }
+}
+
+const NON_LINEAR: [i8; 16] =
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+/// Twice the values of e2m1.
+const FP4: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+const Q2_K_GROUPS: Integers = biased(plane(0, 4, 16), None, 0);
+
+impl BlockType {
+    pub const Q4_0: Self = simple("Q4_0", 18, biased(plane(2, 4, 16), None, 8), false);
+    pub const Q4_1: Self = simple("Q4_1", 20, biased(plane(4, 4, 16), None, 0), true);
+    pub const Q5_0: Self =
+        simple("Q5_0", 22, biased(plane(6, 4, 16), Some(plane(2, 1, 1)), 16), false);
+    pub const Q5_1: Self =
+        simple("Q5_1", 24, biased(plane(8, 4, 16), Some(plane(4, 1, 1)), 0), true);
+    pub const Q8_0: Self = simple("Q8_0", 34, bytes(2), false);
+    pub const IQ4_NL: Self = simple("IQ4_NL", 18, indices(2, NON_LINEAR), false);
+    pub const MXFP4: Self = Self {
+        scale: Term { float: Float::Exponent(0), per_group: PerGroup::One },
+        ..simple("MXFP4", 17, indices(1, FP4), false)
+    };
+    pub const Q2_K: Self = Self {
+        name: "Q2_K",
+        elements: 256,
+        bytes: 84,
+        group: 16,
+        codes: biased(plane(16, 2, 32), None, 0),
+        scale: scales(80, Q2_K_GROUPS),
+        offset: Some(Term {
+            float: Float::NegatedHalf(82),
+            per_group: PerGroup::Integers(Q2_K_GROUPS, 16),
+        }),
+    };
+    pub const Q3_K: Self = Self {
+        name: "Q3_K",
+        bytes: 110,
+        codes: biased(plane(32, 2, 32), Some(plane(0, 1, 32)), 4),
+        scale: scales(108, biased(plane(96, 4, 8), Some(plane(104, 2, 4)), 32)),
+        offset: None,
+        ..Self::Q2_K
+    };
+    pub const Q4_K: Self = Self {
+        name: "Q4_K",
+        elements: 256,
+        bytes: 144,
+        group: 32,
+        codes: biased(plane(16, 4, 32), None, 0),
+        scale: Term { float: Float::Half(0), per_group: PerGroup::SixBit(0) },
+        offset: Some(Term { float: Float::NegatedHalf(2), per_group: PerGroup::SixBit(1) }),
+    };
+    pub const Q5_K: Self = Self {
+        name: "Q5_K",
+        bytes: 176,
+        codes: biased(plane(48, 4, 32), Some(plane(16, 1, 32)), 0),
+        ..Self::Q4_K
+    };
+    pub const Q6_K: Self = Self {
+        name: "Q6_K",
+        bytes: 210,
+        codes: biased(plane(0, 4, 64), Some(plane(128, 2, 32)), 32),
+        scale: scales(208, bytes(192)),
+        ..Self::Q3_K
+    };
+    pub const IQ4_XS: Self = Self {
+        name: "IQ4_XS",
+        bytes: 136,
+        codes: indices(8, NON_LINEAR),
+        scale: scales(0, biased(plane(4, 4, 1), Some(plane(2, 2, 1)), 32)),
+        offset: None,
+        ..Self::Q4_K
+    };
+
+    /// For whole blocks.
+    pub fn bytes_of(&self, elements: usize) -> usize {
+        elements / self.elements as usize * self.bytes as usize
+    }
+
+    pub(super) fn unpack(
+        &self,
+        stored: &(impl Source + ?Sized),
+        elements: Range<usize>,
+        dtype: DType,
+        into: &mut [u8],
+    ) -> io::Result<()> {
+        let len = self.elements as usize;
+        assert!(elements.start.is_multiple_of(len) && elements.end.is_multiple_of(len));
+        let blocks = stored.fetch(self.bytes_of(elements.start)..self.bytes_of(elements.end))?;
+        let mut batch = [0.0; LONGEST_BLOCK];
+        let batches = blocks.chunks(self.bytes_of(LONGEST_BLOCK));
+        for (blocks, into) in batches.zip(into.chunks_mut(LONGEST_BLOCK * dtype.size())) {
+            let batch = &mut batch[..into.len() / dtype.size()];
+            for (block, values) in blocks.chunks(self.bytes as usize).zip(batch.chunks_mut(len)) {
+                self.decode(block, values);
+            }
+            narrow(batch, into, dtype);
+        }
+        Ok(())
+    }
+
+    fn decode(&self, block: &[u8], values: &mut [f32]) {
+        let codes = &mut [0; LONGEST_BLOCK][..values.len()];
+        self.codes.read(block, codes);
+        let (len, groups) = (self.group as usize, (self.elements / self.group) as usize);
+        let scales = self.scale.read(block, groups);
+        // Adding this changes nothing, not even the sign of a zero.
+        let offsets = self.offset.map_or([-0.0; MOST_GROUPS], |it| it.read(block, groups));
+        for (group, (values, codes)) in values.chunks_mut(len).zip(codes.chunks(len)).enumerate() {
+            for (value, &code) in values.iter_mut().zip(codes) {
+                *value = scales[group] * f32::from(code as i8) + offsets[group];
+            }
+        }
+    }
+}
+
+impl fmt::Debug for BlockType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
+impl Plane {
+    /// Adds its fields to `into`, above the lowest `lift` bits.
+    fn read(self, block: &[u8], lift: u32, into: &mut [u8]) {
+        let (span, mask) = (self.span as usize, u8::MAX >> (8 - self.bits));
+        let (mut bytes, mut shift) = (&block[self.at as usize..], 0);
+        for fields in into.chunks_mut(span) {
+            fields
+                .iter_mut()
+                .zip(bytes)
+                .for_each(|(it, byte)| *it |= (byte >> shift & mask) << lift);
+            shift += self.bits;
+            if shift == 8 {
+                (bytes, shift) = (&bytes[span..], 0);
+            }
+        }
+    }
+}
+
+impl Integers {
+    /// Fills zeroed memory with the bits of `i8`s.
+    fn read(self, block: &[u8], into: &mut [u8]) {
+        self.low.read(block, 0, into);
+        self.high.inspect(|high| high.read(block, self.low.bits, into));
+        let fields = into.iter_mut();
+        match self.meaning {
+            Meaning::Biased(bias) => fields.for_each(|it| *it = it.wrapping_sub(bias)),
+            Meaning::Signed => {}
+            Meaning::Table(table) => fields.for_each(|it| *it = table[usize::from(*it & 15)] as u8),
+        }
+    }
+}
+
+impl Term {
+    /// Its value for each group.
+    fn read(self, block: &[u8], groups: usize) -> [f32; MOST_GROUPS] {
+        let byte = |at: u32| block[at as usize];
+        let half = |at| f16::from_le_bytes([byte(at), byte(at + 1)]).to_f32();
+        let float = match self.float {
+            Float::Half(at) => half(at),
+            Float::NegatedHalf(at) => -half(at),
+            Float::Exponent(at) => match u32::from(byte(at)) {
+                subnormal @ 0..2 => f32::from_bits(1 << (21 + subnormal)),
+                exponent => f32::from_bits((exponent - 1) << 23),
+            },
+        };
+        let (mut integers, mut first) = ([0; 2 * MOST_GROUPS], 0);
+        match self.per_group {
+            PerGroup::One => return [float; MOST_GROUPS],
+            PerGroup::Integers(fields, from) => {
+                first = from as usize;
+                fields.read(block, &mut integers[..first + groups]);
+            }
+            PerGroup::SixBit(set) => (0..4).for_each(|index| {
+                let (own, shared) = (byte(4 + 4 * set + index), byte(12 + index));
+                integers[index as usize] = own & 63;
+                integers[index as usize + 4] = shared >> (4 * set) & 15 | own >> 6 << 4;
+            }),
+        }
+        std::array::from_fn(|group| float * f32::from(integers[first + group] as i8))
+    }
+}

@@ -1,0 +1,121 @@
+//! A weight with adapters: `base + Σ scale × left × right`, which is never worked out as a whole.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use burn_backend::ops::{FloatTensorOps, ModuleOps};
+use burn_backend::{Backend, Slice, TensorMetadata};
+
+use super::{OffloadBackend, OffloadTensor, Repr, View, product};
+
+#[derive(Clone)]
+pub(crate) struct Adapted<B: Backend> {
+    /// It has no adapters itself.
+    pub base: OffloadTensor<B>,
+    pub terms: Vec<Term<B>>,
+    pub path: Arc<str>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Term<B: Backend> {
+    /// Matrices whose product has the base's last two axes.
+    pub factors: [OffloadTensor<B>; 2],
+    /// The factors as they were loaded. A view of one would not keep it counted in the budget.
+    pub _loaded: Arc<[OffloadTensor<B>; 2]>,
+    pub scale: f64,
+    pub strength: Arc<Strength>,
+}
+
+/// All the terms of one adapter share it.
+#[derive(Debug, Default)]
+pub(crate) struct Strength(AtomicU64);
+
+impl Strength {
+    pub fn get(&self) -> f64 {
+        f64::from_bits(self.0.load(Relaxed))
+    }
+
+    pub fn set(&self, strength: f64) {
+        self.0.store(strength.to_bits(), Relaxed);
+    }
+}
+
+impl<B: Backend> Adapted<B> {
+    pub fn into_tensor(self) -> OffloadTensor<B> {
+        if self.terms.is_empty() { self.base } else { OffloadTensor(Repr::Adapted(Arc::new(self))) }
+    }
+
+    pub fn with_base(&self, base: OffloadTensor<B>) -> OffloadTensor<B> {
+        Self { base, ..self.clone() }.into_tensor()
+    }
+
+    pub(super) fn refuse(&self) -> ! {
+        panic!(
+            "`{}` has an adapter, which only products, row lookups, transposes and slices can \
+             apply; merge the adapter into the checkpoint for this model",
+            self.path
+        )
+    }
+
+    pub(super) fn view(&self, view: View) -> OffloadTensor<B> {
+        let (shape, rank) = (self.base.shape(), self.base.rank());
+        let last_two = view.permutation(rank).map(|order| [order[rank - 2], order[rank - 1]]);
+        let viewed = |[left, right]: [OffloadTensor<B>; 2]| match &view {
+            View::Reshape(new) | View::Expand(new) if new.ends_with(&shape[rank - 2..]) => {
+                [left, right]
+            }
+            View::Slice(slices) => {
+                let of = |axis| slices.get(axis).copied().unwrap_or(Slice::full());
+                [
+                    left.view(View::Slice(vec![of(rank - 2), Slice::full()])),
+                    right.view(View::Slice(vec![Slice::full(), of(rank - 1)])),
+                ]
+            }
+            _ if last_two == Some([rank - 2, rank - 1]) => [left, right],
+            _ if last_two == Some([rank - 1, rank - 2]) => {
+                [right, left].map(OffloadBackend::float_transpose)
+            }
+            _ => self.refuse(),
+        };
+        let term = |term: &Term<B>| Term { factors: viewed(term.factors.clone()), ..term.clone() };
+        let terms = self.terms.iter().map(term).collect();
+        Self { base: self.base.clone().view(view), terms, path: self.path.clone() }.into_tensor()
+    }
+
+    /// Adds to `output`, which the base gave, what `op` makes of each term's factors.
+    pub(super) fn add_terms(
+        &self,
+        output: OffloadTensor<B>,
+        op: impl Fn([OffloadTensor<B>; 2]) -> OffloadTensor<B>,
+    ) -> OffloadTensor<B> {
+        self.terms.iter().fold(output, |sum, Term { factors, scale, strength, .. }| {
+            let scale = scale * strength.get();
+            if scale == 0.0 {
+                return sum;
+            }
+            let term = OffloadBackend::float_mul_scalar(op(factors.clone()), scale.into());
+            OffloadBackend::float_add(sum, term)
+        })
+    }
+
+    /// Adds the terms to `output`, which is `x` times the base.
+    pub(super) fn after_product(
+        &self,
+        output: OffloadTensor<B>,
+        x: &OffloadTensor<B>,
+    ) -> OffloadTensor<B> {
+        self.add_terms(output, |factors| {
+            factors.into_iter().fold(x.clone(), |x, it| OffloadBackend::linear(x, it, None))
+        })
+    }
+
+    /// The base with its terms, times `x`.
+    pub(super) fn times(&self, x: OffloadTensor<B>) -> OffloadTensor<B> {
+        self.add_terms(product::matmul(self.base.clone(), x.clone()), |factors| {
+            factors.into_iter().rfold(x.clone(), |x, factor| {
+                let shape = [&vec![1; x.rank() - 2], &factor.shape()[..]].concat();
+                product::matmul(factor.view(View::Reshape(shape.into())), x)
+            })
+        })
+    }
+}

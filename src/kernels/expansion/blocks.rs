@@ -1,0 +1,164 @@
+//! Expands GGUF's blocks on the device, from the tables that `storage::codec::blocks` has.
+//!
+//! A unit's values lie in one group, and their fields in consecutive bytes, which it handles four
+//! at a time.
+
+use burn_offload_core::storage::codec::Minifloat;
+use burn_offload_core::storage::codec::blocks::{
+    BlockType, Float, Integers, Meaning, PerGroup, Plane, Term,
+};
+use cubecl::prelude::*;
+
+use super::kernel::widen;
+
+/// A 1 in each byte.
+const ONES: u32 = 0x0101_0101;
+
+/// Fills `values` with the bits of `lanes` floats, from the element `first` on.
+#[cube]
+pub(super) fn read_blocks(
+    stored: &Array<u32>,
+    first: u32,
+    values: &mut Array<u32>,
+    #[comptime] kind: BlockType,
+    #[comptime] lanes: u32,
+) {
+    let block = first / comptime!(kind.elements) * comptime!(kind.bytes);
+    let index = first % comptime!(kind.elements);
+    let group = index / comptime!(kind.group);
+    let scale = read_term(stored, block, group, comptime!(kind.scale));
+    let mut offset = 0f32;
+    if comptime!(kind.offset.is_some()) {
+        offset = read_term(stored, block, group, comptime!(kind.offset.expect("it is present")));
+    }
+    #[unroll]
+    for quad in 0..comptime!(lanes / 4) {
+        let at = index + 4 * quad;
+        let mut fields = four_fields(stored, block, at, comptime!(kind.codes.low), kind);
+        if comptime!(kind.codes.high.is_some()) {
+            let high = comptime!(kind.codes.high.expect("it is present"));
+            fields |= four_fields(stored, block, at, high, kind) << comptime!(kind.codes.low.bits);
+        }
+        #[unroll]
+        for lane in 0..4u32 {
+            let code = number((fields >> (8 * lane)) & 0xff, comptime!(kind.codes.meaning));
+            let mut value = scale * code;
+            if comptime!(kind.offset.is_some()) {
+                value += offset;
+            }
+            values[(4 * quad + lane) as usize] = u32::reinterpret(value);
+        }
+    }
+}
+
+#[cube]
+fn byte(stored: &Array<u32>, at: u32) -> u32 {
+    (stored[(at / 4) as usize] >> (at % 4 * 8)) & 0xff
+}
+
+/// Where in a block a plane has its field `index`: the byte, and the bit in it.
+#[cube]
+fn place(index: u32, #[comptime] plane: Plane) -> (u32, u32) {
+    let span = comptime!(plane.span);
+    let in_a_span = comptime!(plane.span * 8 / plane.bits);
+    (
+        comptime!(plane.at) + index / in_a_span * span + index % span,
+        index % in_a_span / span * comptime!(plane.bits),
+    )
+}
+
+#[cube]
+fn field(stored: &Array<u32>, block: u32, index: u32, #[comptime] plane: Plane) -> u32 {
+    let (at, shift) = place(index, plane);
+    (byte(stored, block + at) >> shift) & comptime!((1u32 << plane.bits) - 1)
+}
+
+/// The fields from `index` on, which is a multiple of four, each in a byte.
+#[cube]
+fn four_fields(
+    stored: &Array<u32>,
+    block: u32,
+    index: u32,
+    #[comptime] plane: Plane,
+    #[comptime] kind: BlockType,
+) -> u32 {
+    let (within, shift) = place(index, plane);
+    let at = block + within;
+    if comptime!(plane.span == 1) {
+        // These are single bits. The product puts a copy of bit `n` at `8 n`.
+        (((byte(stored, at) >> shift) & 15) * 0x0020_4081) & ONES
+    } else {
+        let mut word = stored[(at / 4) as usize];
+        if comptime!(!(kind.bytes | plane.at).is_multiple_of(4)) {
+            // Two shifts, as one by all 32 bits is undefined.
+            let skipped = at % 4 * 8;
+            word = (word >> skipped) | ((stored[((at + 3) / 4) as usize] << 1) << (31 - skipped));
+        }
+        (word >> shift) & comptime!(((1u32 << plane.bits) - 1) * ONES)
+    }
+}
+
+/// What a field stands for.
+#[cube]
+fn number(field: u32, #[comptime] meaning: Meaning) -> f32 {
+    match meaning {
+        Meaning::Biased(bias) => unbiased(field, comptime!(u32::from(bias))),
+        Meaning::Signed => unbiased(field ^ 0x80, 0x80u32),
+        Meaning::Table(table) => {
+            let is_odd = (field & 4) != 0;
+            let low = select(is_odd, comptime!(word(table, 1)), comptime!(word(table, 0)));
+            let high = select(is_odd, comptime!(word(table, 3)), comptime!(word(table, 2)));
+            unbiased((select((field & 8) != 0, high, low) >> ((field & 3) * 8)) & 0xff, 0x80u32)
+        }
+    }
+}
+
+/// Four of a table's entries, each biased by 128.
+fn word(table: [i8; 16], index: usize) -> u32 {
+    u32::from_le_bytes(table.as_chunks().0[index].map(|entry| entry as u8 ^ 0x80))
+}
+
+/// Putting the field in the mantissa of 2²³ is faster than a conversion.
+#[cube]
+fn unbiased(field: u32, #[comptime] bias: u32) -> f32 {
+    f32::reinterpret(field | 0x4b00_0000) - comptime!(((1u32 << 23) + bias) as f32)
+}
+
+#[cube]
+fn read_term(stored: &Array<u32>, block: u32, group: u32, #[comptime] term: Term) -> f32 {
+    let float = f32::reinterpret(match comptime!(term.float) {
+        Float::Half(at) => half(stored, block + at),
+        Float::NegatedHalf(at) => half(stored, block + at) ^ 0x8000_0000u32,
+        Float::Exponent(at) => {
+            let exponent = byte(stored, block + at);
+            select(exponent < 2, 0x0020_0000u32 << (exponent & 1), (exponent - 1) << 23)
+        }
+    });
+    match comptime!(term.per_group) {
+        PerGroup::One => float,
+        PerGroup::Integers(integers, from) => {
+            float * integer(stored, block, group + from, integers)
+        }
+        PerGroup::SixBit(set) => {
+            let own = byte(stored, block + comptime!(4 + 4 * set) + group % 4);
+            let shared = byte(stored, block + 12 + group % 4) >> comptime!(4 * set);
+            float * unbiased(select(group < 4, own & 63, (shared & 15) | ((own >> 6) << 4)), 0u32)
+        }
+    }
+}
+
+/// `at` is even.
+#[cube]
+fn half(stored: &Array<u32>, at: u32) -> u32 {
+    widen((stored[(at / 4) as usize] >> (at % 4 * 8)) & 0xffff, comptime!(Minifloat::F16))
+}
+
+#[cube]
+fn integer(stored: &Array<u32>, block: u32, index: u32, #[comptime] integers: Integers) -> f32 {
+    let mut fields = field(stored, block, index, comptime!(integers.low));
+    if comptime!(integers.high.is_some()) {
+        let high = comptime!(integers.high.expect("it is present"));
+        fields |= field(stored, block, index, high) << comptime!(integers.low.bits);
+    }
+    number(fields, comptime!(integers.meaning))
+}

@@ -1,0 +1,108 @@
+//! Attaches an adapter's layers to a model's weights, and takes them off again.
+
+mod factors;
+mod targets;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use burn::module::{Module, ModuleMapper, Param};
+use burn_backend::ops::FloatTensorOps;
+use burn_backend::{Backend, TensorPrimitive};
+use burn_offload_core::error::NewError;
+use burn_offload_core::storage::Layer;
+use burn_tensor::Tensor;
+
+use super::walk::Position;
+use crate::backend::{Adapted, Strength, Term};
+use crate::runtime::Runtime;
+use crate::{Adapter, Error, OffloadBackend};
+
+/// An adapter that [`Offload::add_adapter`](crate::Offload::add_adapter) has added to a model.
+/// Dropping this leaves it there.
+#[derive(Debug)]
+pub struct AdapterHandle {
+    strength: Arc<Strength>,
+}
+
+impl AdapterHandle {
+    /// For every op from now on, in the model and its clones. At zero, the model gives the base's
+    /// numbers bit for bit.
+    pub fn set_strength(&self, strength: f64) -> Result<(), Error> {
+        strength.is_finite().then(|| self.strength.set(strength)).ok_or(Error::InvalidStrength)
+    }
+
+    /// Takes the adapter off `model`. It ends in the model's clones too, and its memory is given
+    /// back once those are gone.
+    pub fn remove<B: Backend, M: Module<OffloadBackend<B>>>(self, model: &mut M) {
+        self.strength.set(0.0);
+        change_terms(model, |_, terms| {
+            terms.retain(|it| !Arc::ptr_eq(&it.strength, &self.strength))
+        });
+    }
+}
+
+pub(crate) fn add_adapter<B: Backend, M: Module<OffloadBackend<B>>>(
+    runtime: &Runtime<B>,
+    model: &mut M,
+    adapter: &Adapter,
+    strength: f64,
+) -> Result<AdapterHandle, Error> {
+    let handle = AdapterHandle { strength: Arc::default() };
+    handle.set_strength(strength)?;
+    let (path, layers) = Layer::all_of(adapter);
+    let targets =
+        targets::find(model, layers).map_err(|problems| Error::adapter(path, problems))?;
+    let factors = factors::load(runtime, path, &targets)?;
+
+    let mut terms = HashMap::<_, Vec<_>>::new();
+    for (target, [down, up]) in targets.iter().zip(factors) {
+        let _loaded = Arc::new([down.clone(), up.clone()]);
+        let factors = match target.has_inputs_first {
+            true => [down, up].map(OffloadBackend::float_transpose),
+            false => [up, down],
+        };
+        let term =
+            Term { factors, _loaded, scale: target.layer.scale, strength: handle.strength.clone() };
+        terms.entry(&*target.path).or_default().push(term);
+    }
+    change_terms(model, |path, own| own.extend(terms.remove(path).into_iter().flatten()));
+    Ok(handle)
+}
+
+/// `change` gets each float weight's path and terms.
+fn change_terms<B: Backend, M: Module<OffloadBackend<B>>>(
+    model: &mut M,
+    change: impl FnMut(&str, &mut Vec<Term<B>>),
+) {
+    *model = model.clone().map(&mut TermMapper { position: Position::default(), change });
+}
+
+struct TermMapper<F> {
+    position: Position,
+    change: F,
+}
+
+impl<B: Backend, F: FnMut(&str, &mut Vec<Term<B>>)> ModuleMapper<OffloadBackend<B>>
+    for TermMapper<F>
+{
+    fn enter_module(&mut self, name: &str, container: &str) {
+        self.position.enter(name, container);
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.position.exit();
+    }
+
+    fn map_float<const D: usize>(
+        &mut self,
+        param: Param<Tensor<OffloadBackend<B>, D>>,
+    ) -> Param<Tensor<OffloadBackend<B>, D>> {
+        let TensorPrimitive::Float(weight) = param.val().into_primitive() else { return param };
+        let path = self.position.path();
+        let mut terms = weight.as_adapted().map_or_else(Vec::new, |it| it.terms.clone());
+        (self.change)(&path, &mut terms);
+        let adapted = Adapted { base: weight.without_adapters(), terms, path: path.into() };
+        param.map(|_| Tensor::from_primitive(TensorPrimitive::Float(adapted.clone().into_tensor())))
+    }
+}
