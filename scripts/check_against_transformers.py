@@ -16,6 +16,7 @@ parser.add_argument("models", nargs="+", help="hub ids or folders")
 parser.add_argument("--prompt", default="Why is the sky blue?")
 parser.add_argument("--raw", action="store_true")
 parser.add_argument("--max-tokens", type=int, default=48)
+parser.add_argument("--budget", help="for the offloaded run")
 parser.add_argument("--backend", default="cpu")
 parser.add_argument("--generate", default="target/release/examples/generate")
 args = parser.parse_args()
@@ -36,7 +37,7 @@ def expected_tokens(name):
 all_agree = True
 for name in args.models:
     expected = expected_tokens(name)
-    for flags in ([], ["--no-offload"]):
+    for flags in (["--budget", args.budget] if args.budget else [], ["--no-offload"]):
         command = [args.generate, "--json", "--model", name, "--prompt", args.prompt, *flags]
         command += ["--max-tokens", str(args.max_tokens), "--backend", args.backend]
         command += ["--raw"] if args.raw else []

@@ -10,7 +10,7 @@ use burn_offload_models::t5::T5Config;
 use burn_offload_models::vae::VaeConfig;
 use burn_offload_support::Files;
 
-use crate::{Args, configs, tokens};
+use crate::{Args, configs, single_file, tokens};
 
 const SCHEDULE: &str = "scheduler/scheduler_config.json";
 const VAE: &str = "vae/config.json";
@@ -60,31 +60,48 @@ impl Source {
         })
     }
 
-    /// `vet` may refuse the pipeline before its weights are downloaded.
+    /// `single` stands in for the pipeline's transformer. `vet` may refuse the pipeline before its
+    /// weights are downloaded.
     pub fn fetch(
         &self,
         args: &Args,
+        single: Option<&Checkpoint>,
         vet: impl Fn(&Pipeline) -> Result<()>,
     ) -> Result<(Pipeline, Weights)> {
         self.files.consistently(|| {
-            let pipeline = self.pipeline(args)?;
+            let pipeline = self.pipeline(args, single)?;
             vet(&pipeline)?;
-            Ok((pipeline, self.weights(args)?))
+            Ok((pipeline, self.weights(args, single)?))
         })
     }
 
-    fn pipeline(&self, args: &Args) -> Result<Pipeline> {
-        let files = &self.files;
-        let flux = match &self.transformer {
-            Some(folder) => configs::read(folder, "config.json", FluxConfig::check)?,
-            None => configs::read(files, "transformer/config.json", FluxConfig::check)?,
+    fn flux(&self, single: Option<&Checkpoint>) -> Result<FluxConfig> {
+        let (files, name) = match &self.transformer {
+            Some(folder) => (folder, "config.json"),
+            None => (&self.files, "transformer/config.json"),
         };
+        let Some(single) = single else { return configs::read(files, name, FluxConfig::check) };
+        let own = files
+            .optional(name)?
+            .map(|_| configs::read(files, name, FluxConfig::check))
+            .transpose()?;
+        let config = single_file::config(single, own.clone().unwrap_or_default())?;
+        if own.is_some_and(|own| own.guidance_embeds != config.guidance_embeds) {
+            eprintln!(
+                "warning: only one of --transformer and --model has guidance, as FLUX.1-dev does \
+                 and -schnell does not. The schedule is that of --model"
+            );
+        }
+        Ok(config)
+    }
+
+    fn pipeline(&self, args: &Args, single: Option<&Checkpoint>) -> Result<Pipeline> {
+        let (files, flux) = (&self.files, self.flux(single)?);
         // From embeddings to latents, the transformer alone will do.
         let is_whole = args.prompt.is_some() || args.draws();
         let schedule = match is_whole || files.optional(SCHEDULE)?.is_some() {
             true => configs::read(files, SCHEDULE, Schedule::check)?,
-            // A model without guidance is FLUX.1-schnell, whose schedule has no shift.
-            false => Schedule { use_dynamic_shifting: flux.guidance_embeds, ..Schedule::default() },
+            false => usual_schedule(&flux),
         };
         let vae = match is_whole || files.optional(VAE)?.is_some() {
             true if args.draws() => configs::read(files, VAE, VaeConfig::check)?,
@@ -119,7 +136,7 @@ impl Source {
     }
 
     /// The smallest come first, so that a fault shows before the long downloads.
-    fn weights(&self, args: &Args) -> Result<Weights> {
+    fn weights(&self, args: &Args, single: Option<&Checkpoint>) -> Result<Weights> {
         let open = |path| anyhow::Ok(Checkpoint::open(path)?.with_pytorch_layout());
         let of_transformers = |name: &str| open(self.files.checkpoint(&format!("{name}/model"))?);
         // Unlike transformers, diffusers prefers an index to a single file, as a folder's listing does.
@@ -142,8 +159,9 @@ impl Source {
                 false => renamed_if_present(t5, "encoder.embed_tokens.", "shared.")?,
             });
         }
-        weights.flux = Some(match &self.transformer {
-            Some(Files::Folder(folder)) => open(folder.clone())?,
+        weights.flux = Some(match (single, &self.transformer) {
+            (Some(single), _) => single.clone(),
+            (_, Some(Files::Folder(folder))) => open(folder.clone())?,
             _ => of_diffusers("transformer")?,
         });
         Ok(weights)
@@ -159,8 +177,12 @@ impl Pipeline {
             num_attention_heads: 1,
             ..FluxConfig::dev()
         };
-        let flux = if is_full_size { FluxConfig::dev() } else { small };
-        Self { flux, schedule: Schedule::default(), vae: VaeConfig::default(), text: None }
+        Self::around(if is_full_size { FluxConfig::dev() } else { small })
+    }
+
+    /// From embeddings to latents.
+    pub fn around(flux: FluxConfig) -> Self {
+        Self { schedule: usual_schedule(&flux), flux, vae: VaeConfig::default(), text: None }
     }
 
     /// The image's rows and columns of tokens, each of which is 2 × 2 latents.
@@ -173,6 +195,11 @@ impl Pipeline {
         );
         Ok(pixels.map(|it| it / side))
     }
+}
+
+/// A model without guidance is FLUX.1-schnell, whose schedule has no shift.
+fn usual_schedule(flux: &FluxConfig) -> Schedule {
+    Schedule { use_dynamic_shifting: flux.guidance_embeds, ..Schedule::default() }
 }
 
 fn must_match(component: &str, setting: &str, found: usize, wanted: usize) -> Result<()> {

@@ -8,23 +8,25 @@ use anyhow::{Result, ensure};
 use burn::prelude::*;
 use burn::tensor::{DType, Distribution, IntDType, set_default_dtypes};
 use burn_offload::{Offload, OffloadBackend, OffloadConfig, Report};
-use burn_offload_models::flux::{Flux, Positions, Prompt, unpack_latents};
+use burn_offload_models::flux::{Flux, FluxConfig, Positions, Prompt, unpack_latents};
 use burn_offload_models::vae::VaeDecoder;
 use burn_offload_support::progress_bar;
 use serde_json::json;
 
-use crate::Args;
+use crate::adapters::Adapters;
 use crate::folder::{Pipeline, Source, Weights};
 use crate::models::{CLIP, FLUX, Models, T5, VAE};
 use crate::outputs::{self, Picture};
 use crate::shared::Task;
 use crate::stages::{Stage, Stages, summary};
 use crate::tensors::{Inputs, write_latents};
+use crate::{Args, single_file};
 
 pub struct Job {
     args: Args,
     pipeline: Pipeline,
     weights: Weights,
+    adapters: Adapters,
     inputs: Inputs,
     /// The image's rows and columns of tokens.
     patches: [usize; 2],
@@ -37,12 +39,21 @@ impl Job {
     pub fn open(args: Args, is_on_gpu: bool) -> Result<Self> {
         let outputs = outputs::planned(&args);
         outputs.iter().try_for_each(|(_, path)| outputs::check_writable(path, &args))?;
-        let (pipeline, weights) = match &args.model {
-            Some(model) => {
-                Source::open(model)?.fetch(&args, |it| Inputs::read(&args, it).map(drop))?
+        ensure!(
+            args.model.is_some() || !args.draws(),
+            "a picture needs a pipeline; name one with --model"
+        );
+        let adapters = Adapters::open(&args)?;
+        let single = args.transformer.as_deref().map(single_file::open).transpose()?;
+        let (pipeline, weights) = match (&args.model, single) {
+            (Some(model), single) => Source::open(model)?
+                .fetch(&args, single.as_ref(), |it| Inputs::read(&args, it).map(drop))?,
+            (None, Some(single)) => {
+                let pipeline =
+                    Pipeline::around(single_file::config(&single, FluxConfig::default())?);
+                (pipeline, Weights { flux: Some(single), ..Weights::default() })
             }
-            None => {
-                ensure!(!args.draws(), "a picture needs a pipeline; name one with --model");
+            (None, None) => {
                 let size = if is_on_gpu { "FLUX.1-dev's shape" } else { "a small model" };
                 eprintln!("No --model was given, so this runs {size} with seeded random weights.");
                 (Pipeline::random(is_on_gpu), Weights::default())
@@ -53,7 +64,7 @@ impl Job {
         }
         let (inputs, patches) = (Inputs::read(&args, &pipeline)?, pipeline.patches(&args)?);
         let dtype = args.dtype.map_or(if is_on_gpu { DType::BF16 } else { DType::F32 }, Into::into);
-        Ok(Self { args, pipeline, weights, inputs, patches, outputs, dtype })
+        Ok(Self { args, pipeline, weights, adapters, inputs, patches, outputs, dtype })
     }
 
     fn noise<B: Backend>(&self, seed: u64, device: &B::Device) -> Tensor<B, 2> {
@@ -118,7 +129,9 @@ impl Job {
         }
         let seconds: f64 = stages.iter().map(|stage| stage.seconds).sum();
         writeln!(out, "Wrote {} after {seconds:.1} s.\n", paths.join(", "))?;
-        report.models.iter().try_for_each(|model| writeln!(out, "{}", summary(model, stages)))?;
+        let mut models =
+            report.models.iter().filter(|it| [CLIP, T5, FLUX, VAE].contains(&&*it.name));
+        models.try_for_each(|model| writeln!(out, "{}", summary(model, stages)))?;
         Ok(writeln!(out, "\n{report}")?)
     }
 }
@@ -141,7 +154,8 @@ impl Task for Job {
         let mut first_noise = Some(self.noise(args.seed, device));
         let given = args.prompt.is_none().then(|| self.given_embeddings(device));
         eprintln!("Loading");
-        let models = Models::load(args, pipeline, &self.weights, &offload, device)?;
+        let mut models = Models::load(args, pipeline, &self.weights, &offload, device)?;
+        self.adapters.add_to(&mut models, &offload)?;
 
         let (mut stages, mut step_seconds) = (Stages::<B>::new(device), Vec::new());
         let [text, pooled] = match models.text.as_ref().zip(pipeline.text.as_ref()) {

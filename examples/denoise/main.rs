@@ -1,5 +1,6 @@
 //! Draws a picture from a prompt with FLUX.1, whose four models stream through one budget.
 
+mod adapters;
 mod configs;
 mod folder;
 mod job;
@@ -7,6 +8,7 @@ mod models;
 mod outputs;
 #[path = "../shared/mod.rs"]
 mod shared;
+mod single_file;
 mod stages;
 mod tensors;
 mod tokens;
@@ -19,7 +21,7 @@ use clap::Parser;
 use clap::builder::RangedU64ValueParser;
 
 use job::Job;
-use shared::{AllowUnused, KernelChoice, Precision, Processor, Storage};
+use shared::{AllowUnused, KernelChoice, Loras, Precision, Processor, Storage};
 
 /// Draws a picture from a prompt with FLUX.1, whose weights stream through a budget.
 #[derive(Parser)]
@@ -28,6 +30,11 @@ struct Args {
     /// [default: seeded random weights]
     #[arg(long)]
     model: Option<PathBuf>,
+    /// The transformer as one safetensors or GGUF file, in place of the pipeline's own
+    #[arg(long, value_name = "FILE")]
+    transformer: Option<PathBuf>,
+    #[command(flatten)]
+    adapters: Loras,
     /// What to draw
     #[arg(long, requires = "model", conflicts_with = "embeddings", allow_hyphen_values = true)]
     prompt: Option<String>,

@@ -21,6 +21,7 @@ pub const VAE: &str = "VAE";
 /// Parts of a checkpoint that drawing has no use for.
 const CLIP_SPARES: &str = r"^text_projection\.";
 const T5_SPARES: &str = r"^(decoder|lm_head|encoder\.embed_tokens)\.";
+const FLUX_SPARES: &str = r"^(text_encoders|vae)\.";
 const VAE_SPARES: &str = r"^(encoder|quant_conv)\.";
 
 pub struct Models<B: Backend> {
@@ -57,6 +58,7 @@ impl<B: Backend> Models<OffloadBackend<B>> {
         let others = [&weights.clip, &weights.t5, &weights.vae];
         let for_flux = (patterns.iter().copied())
             .filter(|it| has(&weights.flux, it) || !others.iter().any(|other| has(other, it)))
+            .chain([FLUX_SPARES].into_iter().filter(|it| has(&weights.flux, it)))
             .fold(packed, ModelOptions::allow_unused);
         let flux = load(offload, for_flux, pipeline.flux.init(device), &weights.flux)?;
 

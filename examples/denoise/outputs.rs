@@ -24,8 +24,15 @@ pub fn planned(args: &Args) -> Vec<(u64, PathBuf)> {
 /// Changes nothing on the disk.
 pub fn check_writable(path: &Path, args: &Args) -> Result<()> {
     let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-    let noise = args.latents.as_ref().and_then(|it| it.canonicalize().ok());
-    ensure!(noise.as_ref() != Some(&path), "--output would replace --latents; name another file");
+    let loras = args.adapters.loras.iter().map(|(path, _)| ("lora", Some(path)));
+    let files = [("latents", args.latents.as_ref()), ("transformer", args.transformer.as_ref())];
+    for (flag, input) in loras.chain(files) {
+        let input = input.and_then(|it| it.canonicalize().ok());
+        ensure!(
+            input.as_ref() != Some(&path),
+            "--output would replace --{flag}; name another file"
+        );
+    }
     ensure!(!path.is_dir(), "{} is a folder; name a file", path.display());
     let opened = match path.exists() {
         true => File::options().append(true).open(&path),
@@ -78,10 +85,15 @@ impl Picture {
 pub fn notes(args: &Args, seed: u64, dtype: DType) -> Vec<(&'static str, String)> {
     let path = |path: &Option<PathBuf>| path.as_ref().map(|it| it.display().to_string());
     let storage = clap::ValueEnum::to_possible_value(&args.storage);
+    let loras = args.adapters.loras.iter();
+    let loras =
+        Vec::from_iter(loras.map(|(path, strength)| format!("{}:{strength}", path.display())));
     let notes = [
         ("prompt", args.prompt.clone()),
         ("text-tokens", args.prompt.as_ref().map(|_| args.text_tokens.to_string())),
         ("model", path(&args.model)),
+        ("transformer", path(&args.transformer)),
+        ("lora", Some(loras.join("\n")).filter(|it| !it.is_empty())),
         ("embeddings", path(&args.embeddings)),
         ("latents", path(&args.latents)),
         ("seed", Some(seed.to_string())),

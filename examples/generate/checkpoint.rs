@@ -1,8 +1,9 @@
-//! The weights of a Hugging Face checkpoint.
+//! The weights of a Hugging Face checkpoint or a GGUF file.
 
 use std::rc::Rc;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use burn::module::ParamId;
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_offload::Checkpoint;
@@ -10,6 +11,8 @@ use burn_offload_models::{Llama, LlamaConfig};
 use burn_offload_support::Files;
 use burn_store::{ModuleSnapshot, ModuleStore, SafetensorsStore, TensorSnapshot};
 use regex::{Regex, RegexSet};
+
+use crate::gguf;
 
 const TABLE: &str = "embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
@@ -25,7 +28,10 @@ const RENAMINGS: [(&str, &str); 4] = [
 const GAINS: (&str, &str) = (r"norm\.weight$", "norm.gamma");
 
 /// A checkpoint whose files are all on this machine.
-pub struct Weights(Checkpoint);
+pub struct Weights {
+    checkpoint: Checkpoint,
+    is_gguf: bool,
+}
 
 impl Weights {
     pub fn fetch(files: &Files) -> Result<Self> {
@@ -36,19 +42,31 @@ impl Weights {
                 checkpoint = checkpoint.with_key_remapping(from, to)?;
             }
         }
-        Ok(Self(checkpoint.with_pytorch_layout()))
+        Ok(Self { checkpoint: checkpoint.with_pytorch_layout(), is_gguf: false })
+    }
+
+    pub fn of_gguf(file: Checkpoint, config: &LlamaConfig) -> Result<Self> {
+        let checkpoint = file.with_mapping(&gguf::mapping(config))?.with_pytorch_layout();
+        Ok(Self { checkpoint, is_gguf: true })
     }
 
     /// The model for these weights. As in transformers, a head that the checkpoint holds is used
-    /// even if the config ties it to the table, and either one can stand for both.
-    pub fn model<B: Backend>(&self, config: &LlamaConfig, device: &B::Device) -> Result<Llama<B>> {
-        let [has_table, has_head] = [TABLE, HEAD].map(|name| self.0.keys().any(|it| it == name));
+    /// even if the config ties it to the table, and either one can stand for both. With
+    /// adapters, a tied head needs a path of its own.
+    pub fn model<B: Backend>(
+        &self,
+        config: &LlamaConfig,
+        has_adapters: bool,
+        device: &B::Device,
+    ) -> Result<Llama<B>> {
+        let [has_table, has_head] =
+            [TABLE, HEAD].map(|name| self.checkpoint.keys().any(|it| it == name));
         ensure!(
             has_head || !has_table || config.tie_word_embeddings,
             "the checkpoint lacks `{HEAD}`, and config.json does not tie it to `{TABLE}`; set \
              `tie_word_embeddings` there if it should"
         );
-        Ok(match has_head && config.tie_word_embeddings {
+        Ok(match (has_head || has_adapters) && config.tie_word_embeddings {
             true => config.init_with_tied_head(device),
             false => config.init(device),
         })
@@ -56,10 +74,10 @@ impl Weights {
 
     /// For streaming straight from the files.
     pub fn in_place(&self) -> &Checkpoint {
-        &self.0
+        &self.checkpoint
     }
 
-    /// Loads the whole model through Burn's own store, converting it to `dtype`.
+    /// Loads the whole model through Burn's own means, converting it to `dtype`.
     pub fn fill<B: Backend, M: Module<B>>(
         &self,
         mut model: M,
@@ -67,25 +85,7 @@ impl Weights {
         is_tied: bool,
         allow_unused: &[String],
     ) -> Result<M> {
-        let mut tensors = Vec::new();
-        for path in self.0.files() {
-            let store = SafetensorsStore::from_file(path);
-            let mut store = RENAMINGS
-                .iter()
-                .chain([&GAINS])
-                .fold(store, |it, &(from, to)| it.with_key_remapping(from, to));
-            let found = store.get_all_snapshots().map_err(|error| {
-                anyhow!(
-                    "Burn's store cannot read {} ({error}). Fetch it again if it is damaged, or \
-                     drop `--no-offload` if it holds fp8",
-                    path.display()
-                )
-            })?;
-            for (name, tensor) in found {
-                ensure!(tensor.dtype.is_float(), "`{name}` is {:?}, not a float", tensor.dtype);
-                tensors.push(converted(tensor, dtype));
-            }
-        }
+        let mut tensors = if self.is_gguf { self.expanded(dtype)? } else { self.stored(dtype)? };
         if !tensors.iter().any(|it| it.full_path() == TABLE) {
             let head = tensors.iter().find(|it| it.full_path() == HEAD).cloned();
             let path_stack = Some(TABLE.split('.').map(str::to_owned).collect());
@@ -118,6 +118,48 @@ impl Weights {
             );
         }
         Ok(model)
+    }
+
+    fn stored(&self, dtype: DType) -> Result<Vec<TensorSnapshot>> {
+        let mut tensors = Vec::new();
+        for path in self.checkpoint.files() {
+            let store = SafetensorsStore::from_file(path);
+            let mut store = RENAMINGS
+                .iter()
+                .chain([&GAINS])
+                .fold(store, |it, &(from, to)| it.with_key_remapping(from, to));
+            let found = store.get_all_snapshots().map_err(|error| {
+                anyhow!(
+                    "Burn's store cannot read {} ({error}). Fetch it again if it is damaged, or \
+                     drop `--no-offload` if it holds fp8",
+                    path.display()
+                )
+            })?;
+            for (name, tensor) in found {
+                ensure!(tensor.dtype.is_float(), "`{name}` is {:?}, not a float", tensor.dtype);
+                tensors.push(converted(tensor, dtype));
+            }
+        }
+        Ok(tensors)
+    }
+
+    /// Burn has no store for GGUF.
+    fn expanded(&self, dtype: DType) -> Result<Vec<TensorSnapshot>> {
+        let file = self.checkpoint.clone().with_key_remapping(GAINS.0, GAINS.1)?;
+        let snapshot = |key: &str| {
+            let data = TensorData::new(
+                file.values(key)?,
+                file.shape(key).expect("it was listed").to_vec(),
+            );
+            let path = key.split('.').map(str::to_owned).collect();
+            Ok(TensorSnapshot::from_data(
+                data.convert_dtype(dtype),
+                path,
+                Vec::new(),
+                ParamId::new(),
+            ))
+        };
+        file.keys().filter(|&key| key != gguf::ROPE_DIVISORS).map(snapshot).collect()
     }
 }
 

@@ -3,41 +3,40 @@
 use std::io::{self, Write};
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
 use burn::tensor::{DType, IntDType, set_default_dtypes};
-use burn_offload::{DryRun, MemorySize, Offload, OffloadBackend, OffloadConfig, WeightPlan};
+use burn_offload::{
+    Adapter, DryRun, MemorySize, Offload, OffloadBackend, OffloadConfig, WeightPlan,
+};
 use burn_offload_models::{KvCache, Llama, LlamaConfig};
-use burn_offload_support::{Files, read_json};
 use serde_json::{Value, json};
 
 use crate::Args;
-use crate::checkpoint::Weights;
+use crate::gguf;
 use crate::perplexity::perplexity;
 use crate::shared::{self, Task};
+use crate::source::Source;
 use crate::text::Vocabulary;
 
 pub struct Job {
     args: Args,
-    files: Files,
+    source: Source,
 }
 
 impl Job {
     pub fn open(args: Args) -> Result<Self> {
-        Ok(Self { files: Files::open(&args.model)?, args })
+        Ok(Self { source: Source::open(&args.model)?, args })
     }
 }
 
 impl Task for Job {
     fn run<B: Backend>(&self, device: &B::Device) -> Result<()> {
-        let Self { args, files } = self;
+        let Self { args, source } = self;
         set_default_dtypes::<B>(device, DType::from(args.compute.dtype), IntDType::I32)?;
         OffloadBackend::<B>::set_kernels(device, args.compute.kernels.into());
-        files.consistently(|| {
-            let path = files.path("config.json")?;
-            let config: LlamaConfig = read_json(&path)?;
-            config.check().map_err(|cause| anyhow!("{}: {cause}", path.display()))?;
-            let run = Run { args, files, config };
+        source.consistently(|| {
+            let run = Run { args, source, config: source.config()? };
             if args.no_offload { run.resident::<B>(device) } else { run.offloaded::<B>(device) }
         })
     }
@@ -45,7 +44,7 @@ impl Task for Job {
 
 struct Run<'a> {
     args: &'a Args,
-    files: &'a Files,
+    source: &'a Source,
     config: LlamaConfig,
 }
 
@@ -58,7 +57,10 @@ impl Run<'_> {
         let offload = Offload::<B>::new(device, settings)?;
         let model = self.config.init::<OffloadBackend<B>>(device);
         let options = self.args.allow_unused.options().with_name(&self.args.model);
-        let options = options.with_storage(self.args.compute.storage.into());
+        let mut options = options.with_storage(self.args.compute.storage.into());
+        if !self.config.rope_divisors.is_empty() {
+            options = options.allow_unused(gguf::ROPE_DIVISORS);
+        }
         let loader = offload.with_options(options);
         let sizes = loader.dry_run(&model)?;
         offload.set_weight_budget(self.args.budget.unwrap_or(default_budget(&sizes)))?;
@@ -74,9 +76,13 @@ impl Run<'_> {
         }
 
         let (vocabulary, prompt) = self.prompt()?;
-        let weights = Weights::fetch(self.files)?;
-        let (model, checkpoint) = (weights.model(&self.config, device)?, weights.in_place());
-        let model = shared::with_progress_bar(loader)?.load(model, checkpoint)?;
+        let adapters = self.adapters()?;
+        let weights = self.source.weights(&self.config)?;
+        let model = weights.model(&self.config, !adapters.is_empty(), device)?;
+        let mut model = shared::with_progress_bar(loader)?.load(model, weights.in_place())?;
+        for (adapter, strength) in &adapters {
+            offload.add_adapter(&mut model, adapter, *strength)?;
+        }
         let result = self.work(&model, &vocabulary, prompt, device)?;
 
         let report = offload.report();
@@ -92,8 +98,8 @@ impl Run<'_> {
     fn resident<B: Backend>(&self, device: &B::Device) -> Result<()> {
         let dtype = DType::from(self.args.compute.dtype);
         let (vocabulary, prompt) = self.prompt()?;
-        let weights = Weights::fetch(self.files)?;
-        let model = weights.model::<B>(&self.config, device)?;
+        let weights = self.source.weights(&self.config)?;
+        let model = weights.model::<B>(&self.config, false, device)?;
         let model = weights.fill(
             model,
             dtype,
@@ -116,15 +122,33 @@ impl Run<'_> {
         print_json(result, report)
     }
 
+    /// They may have transformers' names or llama.cpp's, whatever the model's files have.
+    fn adapters(&self) -> Result<Vec<(Adapter, f64)>> {
+        let mapping = gguf::mapping(&self.config).rename("model", "");
+        let loras = self.args.adapters.loras.iter();
+        loras
+            .map(|(path, strength)| Ok((Adapter::open(path)?.with_mapping(&mapping)?, *strength)))
+            .collect()
+    }
+
     fn prompt(&self) -> Result<(Vocabulary, Vec<u32>)> {
-        let vocabulary = Vocabulary::open(self.files)?;
+        let vocabulary = self.source.vocabulary()?;
         let prompt = match &self.args.perplexity {
             Some(path) => {
                 let text = std::fs::read_to_string(path)
                     .with_context(|| format!("cannot read {}", path.display()))?;
-                vocabulary.encode(self.files, &text, true)?
+                vocabulary.encode(&text, None)?
             }
-            None => vocabulary.encode(self.files, &self.args.prompt, self.args.raw)?,
+            None if self.args.raw => vocabulary.encode(&self.args.prompt, None)?,
+            None => {
+                let template = self.source.chat_template(&vocabulary)?;
+                if template.is_none() {
+                    eprintln!(
+                        "The model has no chat template, so it continues the prompt as it is."
+                    );
+                }
+                vocabulary.encode(&self.args.prompt, template)?
+            }
         };
         let highest = *prompt.iter().max().context("the prompt is empty")?;
         let LlamaConfig { vocab_size, max_position_embeddings: longest, .. } = self.config;
@@ -149,8 +173,9 @@ impl Run<'_> {
         device: &B::Device,
     ) -> Result<Value> {
         if self.args.perplexity.is_none() {
-            let tokens = self.decode(model, vocabulary, prompt, device)?;
-            return Ok(json!({ "tokens": tokens, "text": vocabulary.decode(&tokens)? }));
+            let tokens = self.decode(model, vocabulary, prompt.clone(), device)?;
+            let text = vocabulary.decode(&tokens)?;
+            return Ok(json!({ "prompt_tokens": prompt, "tokens": tokens, "text": text }));
         }
         let perplexity = perplexity(model, &prompt, KvCache::new(&self.config, device))?;
         let scored = prompt.len() - 1;

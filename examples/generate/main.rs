@@ -2,10 +2,12 @@
 
 mod chat;
 mod checkpoint;
+mod gguf;
 mod job;
 mod perplexity;
 #[path = "../shared/mod.rs"]
 mod shared;
+mod source;
 mod text;
 
 use std::path::PathBuf;
@@ -15,12 +17,12 @@ use burn_offload::MemorySize;
 use clap::Parser;
 
 use job::Job;
-use shared::{AllowUnused, Compute, Storage};
+use shared::{AllowUnused, Compute, Loras, Storage};
 
 /// Generates text, greedily, with a model whose weights stream through a small memory budget.
 #[derive(Parser)]
 struct Args {
-    /// A `llama` or `granitemoe` model: its id on the Hugging Face hub, or a folder
+    /// A `llama` or `granitemoe` model: its id on the Hugging Face hub, a folder, or a GGUF file
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
     /// What to ask
@@ -42,11 +44,13 @@ struct Args {
     compute: Compute,
     #[command(flatten)]
     allow_unused: AllowUnused,
+    #[command(flatten)]
+    adapters: Loras,
     /// Score this text, and generate none
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "raw", "max_tokens"])]
     perplexity: Option<PathBuf>,
     /// Load the whole model on the plain backend
-    #[arg(long)]
+    #[arg(long, conflicts_with = "loras")]
     no_offload: bool,
     /// Print one JSON object with the tokens, the text and the report
     #[arg(long)]

@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
 
 use crate::chat;
+use crate::gguf::SentencePiece;
 
 /// Settings for training that a saved tokenizer may still have, and that would change a prompt.
 const FOR_TRAINING: [&str; 3] = ["/truncation", "/padding", "/model/dropout"];
@@ -16,11 +17,15 @@ const LLAMA_TOKENS: [(&str, &str); 3] =
 
 pub struct Vocabulary {
     pub tokenizer: Tokenizer,
+    /// If present, this encodes in the tokenizer's place.
+    pub pieces: Option<SentencePiece>,
+    /// What comes before and after a raw prompt, beyond what the tokenizer adds.
+    pub frame: [Option<u32>; 2],
     /// `tokenizer_config.json`.
-    settings: Value,
+    pub settings: Value,
     /// Such as `bos_token`, each with its text.
-    special_tokens: Map<String, Value>,
-    stop_tokens: Vec<u32>,
+    pub special_tokens: Map<String, Value>,
+    pub stop_tokens: Vec<u32>,
 }
 
 impl Vocabulary {
@@ -59,20 +64,31 @@ impl Vocabulary {
         if settings.get("added_tokens_decoder").is_none() {
             special_tokens.extend(mapped);
         }
-        Ok(Self { tokenizer, settings, special_tokens, stop_tokens })
+        Ok(Self {
+            tokenizer,
+            pieces: None,
+            frame: [None; 2],
+            settings,
+            special_tokens,
+            stop_tokens,
+        })
     }
 
-    pub fn encode(&self, files: &Files, prompt: &str, raw: bool) -> Result<Vec<u32>> {
-        let template = if raw { None } else { chat::template(files, &self.settings)? };
-        if template.is_none() && !raw {
-            eprintln!("The model has no chat template, so it continues the prompt as it is.");
-        }
+    pub fn encode(&self, prompt: &str, template: Option<String>) -> Result<Vec<u32>> {
         let chat = template.map(|it| chat::render(&it, prompt, &self.special_tokens)).transpose();
         let chat =
             chat.context("the model's chat template failed; write the turn out and pass --raw")?;
         // A template writes the special tokens itself.
-        let encoded = self.tokenizer.encode(chat.as_deref().unwrap_or(prompt), chat.is_none());
-        Ok(encoded.map_err(anyhow::Error::from_boxed)?.get_ids().to_vec())
+        let (text, is_raw) = (chat.as_deref().unwrap_or(prompt), chat.is_none());
+        let tokens = match &self.pieces {
+            Some(pieces) => pieces.encode(&self.tokenizer, text)?,
+            None => {
+                let encoded = self.tokenizer.encode(text, is_raw);
+                encoded.map_err(anyhow::Error::from_boxed)?.get_ids().to_vec()
+            }
+        };
+        let [first, last] = self.frame.map(|token| token.filter(|_| is_raw));
+        Ok(first.into_iter().chain(tokens).chain(last).collect())
     }
 
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {

@@ -1,5 +1,7 @@
 //! The values of flags that the examples have in common.
 
+use std::path::{Path, PathBuf};
+
 use burn::tensor::DType;
 use burn::tensor::quantization::{QuantLevel, QuantScheme, QuantValue};
 use burn_offload::{Kernels, ModelOptions, StorageFormat};
@@ -108,4 +110,22 @@ impl From<KernelChoice> for Kernels {
             KernelChoice::Ampere => Self::Ampere,
         }
     }
+}
+
+#[derive(Args)]
+#[allow(dead_code, reason = "`embed` takes no adapters")]
+pub struct Loras {
+    /// A LoRA file or folder, with a strength that is 1 by default. May be given more than once
+    #[arg(long = "lora", value_name = "PATH[:STRENGTH]", value_parser = lora)]
+    pub loras: Vec<(PathBuf, f64)>,
+}
+
+/// A path may have colons of its own.
+fn lora(text: &str) -> Result<(PathBuf, f64), String> {
+    let Some((path, strength)) = text.rsplit_once(':').filter(|_| !Path::new(text).exists()) else {
+        return Ok((text.into(), 1.0));
+    };
+    let strength = strength.parse().ok().filter(|it: &f64| it.is_finite());
+    let unreadable = "there is no such file, and what follows its last colon is no finite number";
+    Ok((path.into(), strength.ok_or(unreadable)?))
 }

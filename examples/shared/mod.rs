@@ -10,7 +10,7 @@ use burn_offload::Loader;
 use burn_offload_support::progress_bar;
 
 #[allow(unused_imports, reason = "each example takes the flags that it has")]
-pub use flags::{AllowUnused, Compute, KernelChoice, Precision, Processor, Storage};
+pub use flags::{AllowUnused, Compute, KernelChoice, Loras, Precision, Processor, Storage};
 
 /// Work that can run on any backend.
 pub trait Task {

@@ -3,6 +3,7 @@
 mod hub;
 mod pictures;
 mod refusals;
+mod variants;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -82,8 +83,13 @@ impl User {
     /// The run must have drawn the picture that diffusers did in this `case`.
     #[track_caller]
     fn assert_drew(&self, outcome: &Outcome, case: &str) {
+        self.assert_drew_as_in(outcome, TENSORS, case);
+    }
+
+    #[track_caller]
+    fn assert_drew_as_in(&self, outcome: &Outcome, pictures: &str, case: &str) {
         let found = self.pixels(outcome.json()["outputs"][0].as_str().unwrap());
-        let expected = stored(TENSORS, &format!("picture_{case}"));
+        let expected = stored(pictures, &format!("picture_{case}"));
         let furthest = expected.iter::<u8>().zip(found).map(|(a, b)| a.abs_diff(b)).max();
         assert!(furthest <= Some(1), "case {case} is off by {furthest:?}");
     }

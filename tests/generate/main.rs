@@ -1,6 +1,7 @@
 //! The `generate` example as a user runs it, on tiny models.
 
 mod folder;
+mod gguf;
 mod granite;
 mod hub;
 mod text;

@@ -121,7 +121,8 @@ fn angles<B: Backend>(
     let size = config.head_size();
     let angle = |index: usize| {
         let (position, pair) = (index / size, index % (size / 2));
-        position as f32 * config.rotary_base().powf((2 * pair) as f32 / size as f32).recip()
+        let frequency = config.rotary_base().powf((2 * pair) as f32 / size as f32).recip();
+        position as f32 * (frequency / config.rope_divisors.get(pair).unwrap_or(&1.0))
     };
     [f32::cos, f32::sin].map(|function| {
         let values = (0..length * size).map(angle).map(function).collect();

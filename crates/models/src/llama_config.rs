@@ -23,6 +23,9 @@ pub struct LlamaConfig {
     /// Where transformers 5 puts the rotary settings, and where version 4 did.
     pub rope_parameters: Option<Rope>,
     pub rope_scaling: Option<Rope>,
+    /// What each pair's frequency is divided by, if anything. It comes from a GGUF file's tensor.
+    #[serde(skip)]
+    pub rope_divisors: Vec<f32>,
     /// Only Granite reads these.
     pub num_local_experts: usize,
     pub num_experts_per_tok: usize,
@@ -61,6 +64,7 @@ impl Default for LlamaConfig {
             rope_theta: 10_000.0,
             rope_parameters: None,
             rope_scaling: None,
+            rope_divisors: Vec::new(),
             num_local_experts: 8,
             num_experts_per_tok: 2,
             embedding_multiplier: 1.0,
@@ -98,6 +102,12 @@ impl LlamaConfig {
         }
         if self.head_size() == 0 || !self.head_size().is_multiple_of(2) {
             return Err("the size of a head must be even and above zero".to_owned());
+        }
+        let divisors = &self.rope_divisors;
+        if ![0, self.head_size() / 2].contains(&divisors.len())
+            || !divisors.iter().all(|&it| it > 0.0)
+        {
+            return Err("rotary scaling needs a number above zero for each pair of a head".into());
         }
         if self.is_granite() && !(1..=self.num_local_experts).contains(&self.num_experts_per_tok) {
             return Err("`num_experts_per_tok` must be from 1 to `num_local_experts`".to_owned());

@@ -1,0 +1,73 @@
+//! Where a model comes from, and its parts from there.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use burn_offload::Checkpoint;
+use burn_offload_models::LlamaConfig;
+use burn_offload_support::{Files, read_json};
+
+use crate::checkpoint::Weights;
+use crate::text::Vocabulary;
+use crate::{chat, gguf};
+
+pub enum Source {
+    Files(Files),
+    Gguf(PathBuf, Box<Checkpoint>),
+}
+
+impl Source {
+    pub fn open(model: &str) -> Result<Self> {
+        let path = Path::new(model);
+        let has_ending = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("gguf"));
+        Ok(match path.is_file() || (has_ending && !path.is_dir()) {
+            true => Self::Gguf(path.to_owned(), Box::new(Checkpoint::open(path)?)),
+            false => Self::Files(Files::open(model)?),
+        })
+    }
+
+    /// As [`Files::consistently`].
+    pub fn consistently(&self, read: impl Fn() -> Result<()>) -> Result<()> {
+        match self {
+            Self::Files(files) => files.consistently(read),
+            Self::Gguf(..) => read(),
+        }
+    }
+
+    pub fn config(&self) -> Result<LlamaConfig> {
+        match self {
+            Self::Files(files) => {
+                let path = files.path("config.json")?;
+                let config: LlamaConfig = read_json(&path)?;
+                config.check().map_err(|cause| anyhow!("{}: {cause}", path.display()))?;
+                Ok(config)
+            }
+            Self::Gguf(path, file) => gguf::config(file).with_context(|| as_gguf(path)),
+        }
+    }
+
+    pub fn vocabulary(&self) -> Result<Vocabulary> {
+        match self {
+            Self::Files(files) => Vocabulary::open(files),
+            Self::Gguf(path, file) => gguf::vocabulary(file).with_context(|| as_gguf(path)),
+        }
+    }
+
+    pub fn chat_template(&self, vocabulary: &Vocabulary) -> Result<Option<String>> {
+        match self {
+            Self::Files(files) => chat::template(files, &vocabulary.settings),
+            Self::Gguf(..) => Ok(vocabulary.settings["chat_template"].as_str().map(str::to_owned)),
+        }
+    }
+
+    pub fn weights(&self, config: &LlamaConfig) -> Result<Weights> {
+        match self {
+            Self::Files(files) => Weights::fetch(files),
+            Self::Gguf(_, file) => Weights::of_gguf((**file).clone(), config),
+        }
+    }
+}
+
+fn as_gguf(path: &Path) -> String {
+    format!("cannot run {} as a GGUF model", path.display())
+}
