@@ -39,6 +39,9 @@ THEIRS = {
     "leaf, record_stream, fp8": "--level leaf --record-stream --fp8",
     "leaf, record_stream, from disk": "--level leaf --record-stream --disk",
 }
+# In place of all those, with `--gguf`. diffusers goes first, and leaves its output for ours to check.
+THEIRS_IN_GGUF = {"resident": "--gguf", "leaf, record_stream": "--gguf --level leaf --record-stream"}
+OURS_IN_GGUF = {"2GiB": "--budget 2GiB --gguf Q4_K.gguf --lora lora.safetensors"}
 
 
 def add_their_floors(rows):
@@ -58,6 +61,7 @@ def print_table(rows):
     columns = {
         "Case": ("case", str),
         "Step": ("step_ms", "{:.0f} ms".format),
+        "With a LoRA": ("step_with_lora_ms", lambda it: f"{it:.0f} ms" if it else ""),
         "÷ floor": ("ratio_to_floor", "{:.2f}".format),
         "Resident": ("resident_ms", "{:.0f} ms".format),
         "Weights": ("weight_bytes", size),
@@ -73,22 +77,27 @@ def print_table(rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--checkpoint", type=Path, default=HERE.parent.parent / "target/flux")
+    parser.add_argument("--checkpoint", type=Path, help="[default: target/flux, or target/flux-gguf]")
+    parser.add_argument("--gguf", action="store_true", help="the cases for a file in Q4_K, and a LoRA")
     parser.add_argument("--cases", default="", help="a regular expression for those to run")
     parser.add_argument("--repeats", default="3")
     parser.add_argument("--traces", type=Path, help="a folder for the timelines of our cases")
     parser.add_argument("--bench", type=Path, help="a built `gpu` benchmark, in place of `cargo bench`")
     args = parser.parse_args()
 
+    maker, ours, theirs = "make_checkpoint.py", OURS, THEIRS
+    if args.gguf:
+        maker, ours, theirs = "make_variants.py", OURS_IN_GGUF, THEIRS_IN_GGUF
     bench = list(benchmark(args.bench))
+    args.checkpoint = args.checkpoint or HERE.parents[1] / ("target/flux-gguf" if args.gguf else "target/flux")
     if not (args.checkpoint / "tensors.safetensors").exists():
-        subprocess.run([sys.executable, HERE / "make_checkpoint.py", args.checkpoint], check=True)
+        subprocess.run([sys.executable, HERE / maker, args.checkpoint], check=True)
     bench += ["flux", "--json", "--repeats", args.repeats, "--checkpoint", args.checkpoint.resolve()]
     script = [sys.executable, HERE / "run_diffusers.py", args.checkpoint]
-    commands = {f"burn-offload, {name}": bench + flags.split() for name, flags in OURS.items()}
+    commands = {f"burn-offload, {name}": bench + flags.split() for name, flags in ours.items()}
     for name, command in commands.items() if args.traces else []:
         command += ["--trace", args.traces.resolve() / (re.sub(r"[^\w.]+", "-", name) + ".json")]
-    commands |= {f"diffusers, {name}": script + flags.split() for name, flags in THEIRS.items()}
+    commands = {f"diffusers, {name}": script + flags.split() for name, flags in theirs.items()} | commands
 
     pynvml.nvmlInit()
     card, rows = pynvml.nvmlDeviceGetHandleByIndex(0), []

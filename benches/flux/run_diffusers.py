@@ -1,4 +1,4 @@
-"""Times one of diffusers' modes on what make_checkpoint.py wrote, and prints a line of JSON."""
+"""Times one of diffusers' modes on what make_checkpoint.py or make_variants.py wrote, and prints a line of JSON."""
 
 import argparse
 import json
@@ -10,10 +10,11 @@ from pathlib import Path
 
 import diffusers
 import torch
-from diffusers import FluxTransformer2DModel
-from safetensors.torch import load_file
+from diffusers import FluxTransformer2DModel, GGUFQuantizationConfig
+from safetensors.torch import load_file, save_file
 
 HEIGHTS = [576, 1024]
+GGUF, LORA = "Q4_K.gguf", "lora.safetensors"
 SIGMA, GUIDANCE, COLUMNS, STEPS = 0.5, 4.0, 64, 5
 
 
@@ -35,7 +36,12 @@ def forward(model, tensors, height):
 
 
 def load(args, spill):
-    model = FluxTransformer2DModel.from_pretrained(args.folder / "transformer", torch_dtype=torch.bfloat16)
+    folder, settings = str(args.folder / "transformer"), {"torch_dtype": torch.bfloat16}
+    if args.gguf:
+        settings |= {"config": folder, "quantization_config": GGUFQuantizationConfig(torch.bfloat16)}
+        model = FluxTransformer2DModel.from_single_file(str(args.folder / GGUF), **settings)
+    else:
+        model = FluxTransformer2DModel.from_pretrained(folder, **settings)
     if args.fp8:
         model.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16)
     if args.level is None:
@@ -56,7 +62,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--height", type=int, choices=HEIGHTS, default=HEIGHTS[0])
     parser.add_argument("--level", choices=["block", "leaf"], help="without it, the model is resident")
-    for flag in ["--record-stream", "--fp8", "--disk"]:
+    for flag in ["--record-stream", "--fp8", "--disk", "--gguf"]:
         parser.add_argument(flag, action="store_true")
     args = parser.parse_args()
 
@@ -72,15 +78,20 @@ def main():
             seconds.append(time.perf_counter() - start)
         print("warm", file=sys.stderr, flush=True)
 
-    expected = tensors[f"velocity_{args.height}"].float()
+    # With GGUF, the first run gives the output that later ones are compared with.
+    name = f"velocity_{args.height}"
+    if (expected := tensors.get(name)) is None:
+        save_file(tensors | {name: velocity.contiguous()}, args.folder / "with_velocity")
+        (args.folder / "with_velocity").replace(args.folder / "tensors.safetensors")
     row = {
         "version": diffusers.__version__,
         "step_ms": 1e3 * statistics.median(seconds[1:]),
         "set_up_s": set_up,
         "stored_bytes": sum(it.nbytes for it in model.parameters()),
         "allocated_bytes": torch.cuda.max_memory_allocated(),
-        "difference_from_resident": ((velocity - expected).abs().max() / expected.abs().max()).item(),
     }
+    if expected is not None:
+        row["difference_from_resident"] = ((velocity - expected.float()).abs().max() / expected.abs().max()).item()
     print(json.dumps({"card": torch.cuda.get_device_name(), "rows": [row]}), flush=True)
 
 

@@ -6,9 +6,11 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow};
 use burn::prelude::*;
 use burn_offload::{
-    Checkpoint, MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig, StorageFormat,
+    Adapter, Checkpoint, MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig,
+    StorageFormat,
 };
 use burn_offload_models::flux::{Flux, FluxConfig, Positions, Prompt, Schedule};
+use burn_offload_support::flux_mapping;
 use burn_offload_support::timing::{interleaved, per_step};
 use burn_store::{ModuleStore, SafetensorsStore};
 use serde_json::json;
@@ -47,6 +49,12 @@ pub struct Case {
     /// Without Fusion
     #[arg(long)]
     unfused: bool,
+    /// A file in the checkpoint's folder that has the transformer, under its original names
+    #[arg(long, value_name = "NAME")]
+    gguf: Option<String>,
+    /// A file in the checkpoint's folder. The step is timed again with it
+    #[arg(long, value_name = "NAME")]
+    lora: Option<String>,
 }
 
 pub fn case(args: &Args, card: &Card) -> Result<Table> {
@@ -107,13 +115,24 @@ impl Case {
         offload: &Offload<B>,
         config: &FluxConfig,
     ) -> Result<Flux<OffloadBackend<B>>> {
-        let checkpoint = Checkpoint::open(self.path("transformer")?)?.with_pytorch_layout();
+        let checkpoint =
+            Checkpoint::open(self.path(self.gguf.as_deref().unwrap_or("transformer"))?)?;
+        let checkpoint = checkpoint.with_mapping(&flux_mapping())?.with_pytorch_layout();
         let loader = offload.with_options(ModelOptions::new().with_storage(self.storage));
         Ok(loader.load(config.init(&Default::default()), checkpoint)?)
     }
 
     /// Through an `Offload` of its own, so that the timed one sees no strange order.
     fn resident<B: Backend>(&self, config: &FluxConfig) -> Result<Run<OffloadBackend<B>>> {
+        if self.gguf.is_some() {
+            // Its blocks stay packed on the device.
+            let settings = OffloadConfig::new().with_weight_budget("16GiB".parse()?);
+            return Run::new(
+                self.load(&Offload::<B>::new(&Default::default(), settings)?, config)?,
+                config,
+                self,
+            );
+        }
         let mut settings = OffloadConfig::new().with_weight_budget("1GiB".parse()?);
         if self.storage == StorageFormat::Native {
             settings = settings.with_host_budget("512MiB".parse()?);
@@ -138,7 +157,7 @@ fn measure<B: Backend>(args: &Args, card: &Card) -> Result<Table> {
     }
     let offload = Offload::<B>::new(&device, settings)?;
     offload.set_weight_budget(args.budget)?;
-    let run = Run::new(case.load(&offload, &config)?, &config, case)?;
+    let mut run = Run::new(case.load(&offload, &config)?, &config, case)?;
     let velocity = run.velocity()?.into_data();
     let set_up = start.elapsed().as_secs_f64();
     let latents = run.denoise();
@@ -168,8 +187,15 @@ fn measure<B: Backend>(args: &Args, card: &Card) -> Result<Table> {
     let uses = measured_uses(&offload, &loader.dry_run(&config.init(&device))?, seconds_per_byte)?;
     let best = least_step(&uses, budget_copy, resident_step).max(floor);
     let theirs = case.tensor(&format!("velocity_{}", case.height)).ok();
+    let mut adapted_step = None;
+    if let Some(name) = &case.lora {
+        offload.add_adapter(&mut run.model, &Adapter::open(case.path(name)?)?, 1.0)?;
+        run.denoise();
+        adapted_step = Some(interleaved(args.repeats, [&mut || run.time()])?[0]);
+    }
     Ok(Table(vec![vec![
         ("step_ms", millis(step)),
+        ("step_with_lora_ms", json!(adapted_step.map(millis))),
         ("step_before_twin_ms", millis(alone)),
         ("resident_ms", millis(resident_step)),
         ("resident_beside_copies_ms", millis(beside_copies)),

@@ -3,8 +3,9 @@
 use std::time::Instant;
 
 use anyhow::Result;
+use burn::nn::Linear;
 use burn::tensor::quantization::{QuantLevel, QuantScheme, QuantValue};
-use burn_offload::{Aliasing, MemorySize, ModelOptions, Offload, StorageFormat};
+use burn_offload::{Aliasing, MemorySize, ModelOptions, StorageFormat};
 use burn_offload_models::Stack;
 use burn_offload_support::timing::{interleaved, per_step};
 use serde_json::json;
@@ -12,11 +13,11 @@ use serde_json::json;
 use crate::measure::{Card, free_pool, seeded, sync};
 use crate::stack::{self, BLOCKS, WARM_UP_STEPS};
 use crate::table::{Row, Table, millis};
-use crate::{Args, Offloaded, Plain};
+use crate::{Args, Offloaded};
 
 const STEPS: usize = 8;
 /// Enough for every weight to stay on the device.
-const AMPLE: MemorySize = MemorySize::bytes(5 << 30);
+pub const AMPLE: MemorySize = MemorySize::bytes(5 << 30);
 
 pub fn compare(args: &Args, card: &Card) -> Result<Table> {
     let int8 =
@@ -63,10 +64,9 @@ fn measure(
     let expected = stack::step(&rounded, &input)?.into_data();
     offload.set_weight_budget(AMPLE)?;
     time(&model, WARM_UP_STEPS)?;
-    let [unstreamed, expansion] = interleaved(
-        args.repeats,
-        [&mut || time(&model, STEPS), &mut || expand_all(&offload, &model)],
-    )?;
+    let linears = || model.blocks.iter().flat_map(|block| [&block.up, &block.down]);
+    let [unstreamed, expansion] =
+        interleaved(args.repeats, [&mut || time(&model, STEPS), &mut || expand_all(linears())])?;
     let least_copying =
         report.stored_bytes.saturating_sub(report.budget_bytes) as f64 * seconds_per_byte;
     Ok(vec![
@@ -84,13 +84,13 @@ fn measure(
 }
 
 /// The seconds that a byte of output takes, launches included.
-fn expand_all(offload: &Offload<Plain>, model: &Stack<Offloaded>) -> Result<f64> {
+pub fn expand_all<'a>(linears: impl Iterator<Item = &'a Linear<Offloaded>>) -> Result<f64> {
     sync()?;
-    let start = Instant::now();
-    for weight in model.blocks.iter().flat_map(|block| [&block.up.weight, &block.down.weight]) {
-        Offloaded::with_inner([weight.val().into_primitive().tensor()], Aliasing::Never, drop);
+    let (start, mut bytes) = (Instant::now(), 0);
+    for weight in linears.map(|linear| linear.weight.val()) {
+        bytes += weight.shape().num_elements() * weight.dtype().size();
+        Offloaded::with_inner([weight.into_primitive().tensor()], Aliasing::Never, drop);
     }
     sync()?;
-    let seconds = start.elapsed().as_secs_f64();
-    Ok(seconds / offload.report().model_bytes as f64)
+    Ok(start.elapsed().as_secs_f64() / bytes as f64)
 }

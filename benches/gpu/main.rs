@@ -1,5 +1,6 @@
 //! Benchmarks on a CUDA card, in bf16. `docs/benchmarks.md` explains each.
 
+mod blocks;
 mod budgets;
 mod decode;
 #[cfg(target_os = "linux")]
@@ -68,6 +69,8 @@ enum Benchmark {
     Curve,
     /// The stack in each storage format, against native bf16
     Formats,
+    /// Expanding each of GGUF's block types
+    Blocks,
     /// What the decorator costs launch-bound decoding
     Overhead,
     /// Decoding with a Llama-3-8B shape, on one thread and on four
@@ -125,6 +128,7 @@ fn main() -> Result<()> {
             Benchmark::Stack => stack::lengths(&args, &card),
             Benchmark::Curve => stack::curve(&args, &card),
             Benchmark::Formats => formats::compare(&args, &card),
+            Benchmark::Blocks => blocks::expansion(&args),
             Benchmark::Flux => flux::case(&args, &card),
             Benchmark::Wan => wan::case(&args, &card),
             Benchmark::Kernels => kernels::speeds(&args),
