@@ -1,6 +1,7 @@
 """Prints the size and perplexity of a model in each storage format, as a Markdown table.
 
-Arguments go to the `generate` example, which must be built in release mode.
+GGUF files of that model get rows too. Other arguments go to the `generate` example, which must be
+built in release mode.
 """
 
 import json
@@ -10,17 +11,19 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 FORMATS = ["native", "lossless", "fp8-e4m3", "fp8-e5m2", "fp8-scaled", "int8", "int4"]
+FILES = [it for it in sys.argv[1:] if it.endswith(".gguf")]
+OTHERS = [it for it in sys.argv[1:] if it not in FILES]
 
 
-def run(storage, *flags):
-    command = [ROOT / "target/release/examples/generate", "--json", "--storage", storage]
-    output = subprocess.run([*command, *flags, *sys.argv[1:]], check=True, stdout=subprocess.PIPE)
-    return json.loads(output.stdout)
+def run(*flags):
+    command = [ROOT / "target/release/examples/generate", "--json", *flags, *OTHERS]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
 print("| Format | Size under bf16 | Share | Perplexity under f32 |\n|---|---|---|---|")
-for storage in FORMATS:
-    report = run(storage, "--dtype", "bf16", "--max-tokens", "0")["report"]
-    perplexity = run(storage, "--perplexity", ROOT / "benches/perplexity.txt")["perplexity"]
+cases = {f"`{it}`": ["--storage", it] for it in FORMATS} | {f"GGUF, {Path(it).stem}": ["--model", it] for it in FILES}
+for name, flags in cases.items():
+    report = run(*flags, "--dtype", "bf16", "--max-tokens", "0")["report"]
+    perplexity = run(*flags, "--perplexity", ROOT / "benches/perplexity.txt")["perplexity"]
     stored, share = report["stored_bytes"], report["stored_bytes"] / report["model_bytes"]
-    print(f"| `{storage}` | {stored / 1e6:.1f} MB | {share:.1%} | {perplexity:.2f} |", flush=True)
+    print(f"| {name} | {stored / 1e6:.1f} MB | {share:.1%} | {perplexity:.2f} |", flush=True)

@@ -29,7 +29,8 @@ def main() -> None:
     for path in args.files:
         command = [args.generate, "--json", "--backend", "cpu", "--model", str(path)]
         for text in texts:
-            found, expected = generate(command, text, "--raw", "--max-tokens", "0")["prompt_tokens"], tokenize(path, text)
+            found = generate(command, text, "--raw", "--max-tokens", "0")["prompt_tokens"]
+            expected = tokenize(path, text)
             all_agree &= found == expected
             print(f"{path.name}, {len(expected)} ids:", "the same" if found == expected else f"{found} for {expected}")
         answer = generate(command, TEXTS[0], "--max-tokens", str(args.max_tokens))

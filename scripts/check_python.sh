@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 # These have no types yet.
-UNCHECKED='^(scripts/check_against_(dinov2|transformers)\.py|benches/(flux/(compare|make_checkpoint|plot_timeline|run_diffusers)|accelerate_llama|formats|plot_curve)|tests/fixtures/(flux/|fp8))'
+UNCHECKED='^(scripts/check_against_(dinov2|transformers)\.py|benches/(flux/(compare|make_checkpoint|plot_timeline)|accelerate_llama|formats|plot_curve)|tests/fixtures/(flux/|fp8))'
 tools=target/python-tools
 [ -x $tools/bin/mypy ] || { python3 -m venv $tools && $tools/bin/pip install --quiet ruff mypy; }
 

@@ -56,13 +56,15 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.manual_seed(7)
+    double, single = args.blocks
     with torch.device("meta"):
-        model = FluxTransformer2DModel(num_layers=args.blocks[0], num_single_layers=args.blocks[1], guidance_embeds=True)
+        model = FluxTransformer2DModel(num_layers=double, num_single_layers=single, guidance_embeds=True)
     model.save_config(args.folder / "transformer")
-    write_gguf(args.folder / GGUF, tuple(args.blocks))
+    write_gguf(args.folder / GGUF, (double, single))
     write_lora(args.folder / LORA, model)
     inputs = {"prompt_embeds": (512, 4096), "pooled_prompt_embeds": (1, 768), "latents": (max(HEIGHTS) * 4, 64)}
-    save_file({name: torch.randn(shape).bfloat16() for name, shape in inputs.items()}, args.folder / "tensors.safetensors")
+    tensors = {name: torch.randn(shape).bfloat16() for name, shape in inputs.items()}
+    save_file(tensors, args.folder / "tensors.safetensors")
 
 
 if __name__ == "__main__":

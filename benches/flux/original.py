@@ -1,14 +1,9 @@
 """FLUX's transformer under Black Forest Labs' names."""
 
-import inspect
-
-import torch
-from diffusers.loaders import single_file_utils
-
-Tensors = dict[str, torch.Tensor]
+Shapes = dict[str, tuple[int, ...]]
 
 
-def shapes(width: int, head: int, blocks: tuple[int, int], inputs: tuple[int, int, int]) -> dict[str, tuple[int, ...]]:
+def shapes(width: int, head: int, blocks: tuple[int, int], inputs: tuple[int, int, int]) -> Shapes:
     """`inputs` are the widths of the latents, the text and the pooled text."""
     linears = {"img_in": (width, inputs[0]), "txt_in": (width, inputs[1]), "final_layer.linear": (inputs[0], width)}
     for name, length in [("time_in", 256), ("guidance_in", 256), ("vector_in", inputs[2])]:
@@ -22,15 +17,7 @@ def shapes(width: int, head: int, blocks: tuple[int, int], inputs: tuple[int, in
         widths |= {f"{block}.modulation.lin": (3, 1), f"{block}.linear1": (7, 1), f"{block}.linear2": (1, 5)}
         norms.append(f"{block}.norm")
     linears |= {name: (rows * width, columns * width) for name, (rows, columns) in widths.items()}
-    found: dict[str, tuple[int, ...]] = {f"{it}.{kind}_norm.scale": (head,) for it in norms for kind in ["query", "key"]}
+    found: Shapes = {f"{it}.{kind}_norm.scale": (head,) for it in norms for kind in ["query", "key"]}
     for name, shape in linears.items():
         found |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
     return found
-
-
-def to_diffusers(original: Tensors) -> Tensors:
-    """The converter has FLUX.1's width written into it."""
-    convert = single_file_utils.convert_flux_transformer_checkpoint_to_diffusers
-    source, scope = inspect.getsource(convert), dict(vars(single_file_utils))
-    exec(source.replace("3072", str(len(original["img_in.bias"]))), scope)
-    return scope[convert.__name__](dict(original))

@@ -19,7 +19,7 @@ SIGMA, GUIDANCE, COLUMNS, STEPS = 0.5, 4.0, 64, 5
 
 
 @torch.no_grad()
-def forward(model, tensors, height):
+def forward(model: FluxTransformer2DModel, tensors: dict[str, torch.Tensor], height: int) -> torch.Tensor:
     tokens = torch.arange(height // 16 * COLUMNS, device="cuda")
     (velocity,) = model(
         tensors["latents"][None, : len(tokens)],
@@ -35,7 +35,7 @@ def forward(model, tensors, height):
     return velocity[0]
 
 
-def load(args, spill):
+def load(args: argparse.Namespace, spill: str) -> FluxTransformer2DModel:
     folder, settings = str(args.folder / "transformer"), {"torch_dtype": torch.bfloat16}
     if args.gguf:
         settings |= {"config": folder, "quantization_config": GGUFQuantizationConfig(torch.bfloat16)}
@@ -57,7 +57,7 @@ def load(args, spill):
     return model
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--height", type=int, choices=HEIGHTS, default=HEIGHTS[0])
