@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use burn_backend::ops::{FloatTensorOps, ModuleOps};
+use burn_backend::ops::FloatTensorOps;
 use burn_backend::{Backend, Slice, TensorMetadata};
 
-use super::{OffloadBackend, OffloadTensor, Repr, View, product};
+use super::tiles::{self, Outputs};
+use super::{OffloadBackend, OffloadTensor, Repr, View, product, with_kernel};
+use crate::kernels::Call;
 
 #[derive(Clone)]
 pub(crate) struct Adapted<B: Backend> {
@@ -82,31 +84,56 @@ impl<B: Backend> Adapted<B> {
         Self { base: self.base.clone().view(view), terms, path: self.path.clone() }.into_tensor()
     }
 
+    /// The factors of each term that has an effect, with its whole scale.
+    fn active_terms(&self) -> impl Iterator<Item = (&[OffloadTensor<B>; 2], f64)> {
+        let scaled = self.terms.iter().map(|it| (&it.factors, it.scale * it.strength.get()));
+        scaled.filter(|(_, scale)| *scale != 0.0)
+    }
+
     /// Adds to `output`, which the base gave, what `op` makes of each term's factors.
     pub(super) fn add_terms(
         &self,
         output: OffloadTensor<B>,
         op: impl Fn([OffloadTensor<B>; 2]) -> OffloadTensor<B>,
     ) -> OffloadTensor<B> {
-        self.terms.iter().fold(output, |sum, Term { factors, scale, strength, .. }| {
-            let scale = scale * strength.get();
-            if scale == 0.0 {
-                return sum;
-            }
-            let term = OffloadBackend::float_mul_scalar(op(factors.clone()), scale.into());
-            OffloadBackend::float_add(sum, term)
+        self.active_terms()
+            .fold(output, |sum, (factors, scale)| add(sum, op(factors.clone()), scale))
+    }
+
+    /// `x` times this weight, plus `bias`. `with_base` gives that for the base alone.
+    pub(super) fn linear(
+        &self,
+        x: &OffloadTensor<B>,
+        bias: Option<&OffloadTensor<B>>,
+        with_base: impl FnOnce(OffloadTensor<B>) -> OffloadTensor<B>,
+    ) -> OffloadTensor<B> {
+        let mut terms = self.active_terms().peekable();
+        let in_kernel = terms
+            .peek()
+            .and_then(|&(factors, scale)| self.linear_in_one_kernel(x, bias, factors, scale));
+        let terms = terms.skip(in_kernel.is_some().into());
+        let output = in_kernel.unwrap_or_else(|| with_base(self.base.clone()));
+        terms.fold(output, |sum, (factors, scale)| {
+            let product = |x, factor: &OffloadTensor<B>| product::linear(x, factor.clone(), None);
+            add(sum, factors.iter().fold(x.clone(), product), scale)
         })
     }
 
-    /// Adds the terms to `output`, which is `x` times the base.
-    pub(super) fn after_product(
+    fn linear_in_one_kernel(
         &self,
-        output: OffloadTensor<B>,
         x: &OffloadTensor<B>,
-    ) -> OffloadTensor<B> {
-        self.add_terms(output, |factors| {
-            factors.into_iter().fold(x.clone(), |x, it| OffloadBackend::linear(x, it, None))
-        })
+        bias: Option<&OffloadTensor<B>>,
+        [down, up]: &[OffloadTensor<B>; 2],
+        scale: f64,
+    ) -> Option<OffloadTensor<B>> {
+        // The budget need not hold streamed factors beside the base, or a base that runs in tiles.
+        let is_streamed = down.as_lazy().or(up.as_lazy()).is_some();
+        if is_streamed || tiles::of(&self.base, Outputs::Columns).is_some() {
+            return None;
+        }
+        let operands = [x, &self.base, down, up];
+        let call = Call::adapted_linear::<B, _>(&x.device(), operands, bias, scale)?;
+        Some(with_kernel(call, operands.into_iter().chain(bias).cloned(), None))
     }
 
     /// The base with its terms, times `x`.
@@ -118,4 +145,8 @@ impl<B: Backend> Adapted<B> {
             })
         })
     }
+}
+
+fn add<B: Backend>(sum: OffloadTensor<B>, term: OffloadTensor<B>, scale: f64) -> OffloadTensor<B> {
+    OffloadBackend::float_add(sum, OffloadBackend::float_mul_scalar(term, scale.into()))
 }

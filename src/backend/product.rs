@@ -20,7 +20,7 @@ const LEAST_WORK: u64 = 1 << 33;
 
 pub(super) fn matmul<B: Backend>(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -> OffloadTensor<B> {
     if let Some(adapted) = rhs.as_adapted() {
-        return adapted.after_product(matmul(lhs.clone(), adapted.base.clone()), &lhs);
+        return adapted.linear(&lhs, None, |base| matmul(lhs.clone(), base));
     }
     if let Some(adapted) = lhs.as_adapted() {
         return adapted.times(rhs);
@@ -71,7 +71,7 @@ pub(super) fn linear<B: Backend>(
     bias: Option<OffloadTensor<B>>,
 ) -> OffloadTensor<B> {
     if let Some(adapted) = weight.as_adapted() {
-        return adapted.after_product(linear(x.clone(), adapted.base.clone(), bias), &x);
+        return adapted.linear(&x, bias.as_ref(), |base| linear(x.clone(), base, bias.clone()));
     }
     if let Some(tiles) = tiles::of(&weight, Outputs::Columns) {
         let products = tiles.into_iter().map(|(columns, tile)| {

@@ -29,6 +29,15 @@ impl Call {
         None
     }
 
+    pub fn adapted_linear<B: Backend, T: TensorMetadata>(
+        _: &B::Device,
+        _: [&T; 4],
+        _: Option<&T>,
+        _: f64,
+    ) -> Option<Self> {
+        None
+    }
+
     pub fn attention<B: Backend, T: TensorMetadata>(
         _: &B::Device,
         _: [&T; 3],

@@ -84,16 +84,43 @@ impl Kernel for Linear {
     }
 
     fn launch(&self, inputs: Vec<Tensor>, output: &Tensor) {
-        let (mut inputs, tile) = (inputs.into_iter(), self.tile);
-        let [input, weight] = [(); 2].map(|()| inputs.next().expect("a product has two operands"));
-        let bias = inputs.next();
-        let by_columns = Some(transposed(&weight)).filter(has_aligned_rows);
-        let is_row_major = by_columns.is_none();
-        let weight = by_columns.unwrap_or_else(|| as_matrix(weight, self.name()));
-        let [input, output] = [input, output.clone()].map(|it| as_matrix(it, self.name()));
+        let mut inputs = inputs.into_iter();
+        let operands = [(); 2].map(|()| inputs.next().expect("a product has two operands"));
+        self.run(operands, inputs.next(), Extra::None, output);
+    }
+}
+
+/// What the kernel can do to a product before it adds the bias and rounds.
+pub(super) enum Extra {
+    None,
+    Scale(f64),
+    /// Adds the product of these two.
+    Second([Tensor; 2]),
+}
+
+impl Linear {
+    pub fn run(&self, operands: [Tensor; 2], bias: Option<Tensor>, extra: Extra, output: &Tensor) {
+        let (tile, matrix) = (self.tile, |tensor| as_matrix(tensor, self.name()));
+        let is_row_major = !has_aligned_rows(&transposed(&operands[1]));
+        let laid_out = |[input, weight]: [Tensor; 2]| {
+            [input, if is_row_major { weight } else { transposed(&weight) }].map(matrix)
+        };
+        let ([input, weight], output) = (laid_out(operands), matrix(output.clone()));
+        let (scale, second) = match extra {
+            Extra::None => (None, None),
+            Extra::Scale(scale) => (Some(scale), None),
+            Extra::Second(operands) => (None, Some(laid_out(operands))),
+        };
+        let maps_of =
+            |input, weight| [tensor_map(input, tile.rows), tensor_map(weight, WEIGHT_BOX)];
+        let mut maps = Vec::from(maps_of(&input, &weight));
+        maps.push(tensor_map(&output, OUTPUT_BOX));
+        maps.extend(second.iter().flat_map(|[input, weight]| maps_of(input, weight)));
 
         let ([rows, depth], [_, columns]) = (input.meta.shape().dims(), output.meta.shape().dims());
         let bias_stride = bias.as_ref().map_or(0, |bias| bias.meta.strides()[0]);
+        let second_depth = second.as_ref().map_or(0, |[input, _]| input.meta.shape()[1]);
+        let sizes = [rows, columns, depth, bias_stride, second_depth].map(|it| it as u64);
         let box_rows = tile.stages * (tile.rows + tile.columns) + 2 * tile.rows;
         Launch {
             program: &PROGRAM,
@@ -104,18 +131,16 @@ impl Kernel for Linear {
                 ("STAGES", tile.stages),
                 ("HAS_BIAS", bias.is_some().into()),
                 ("IS_ROW_MAJOR", is_row_major.into()),
+                ("IS_SCALED", scale.is_some().into()),
+                ("HAS_SECOND", second.is_some().into()),
             ],
             blocks: tile.count(rows, columns).min(self.multiprocessors),
             // A warpgroup for each 64 rows, and one that copies.
             threads: 128 * (tile.rows / 64 + 1),
             shared_bytes: box_rows * BOX_ROW_BYTES + SHARED_OVERHEAD,
-            maps: vec![
-                tensor_map(&input, tile.rows),
-                tensor_map(&weight, WEIGHT_BOX),
-                tensor_map(&output, OUTPUT_BOX),
-            ],
+            maps,
             buffers: &[bias.as_ref().unwrap_or(&input)],
-            problem: [rows, columns, depth, bias_stride].map(|it| it as u64).into(),
+            problem: [&sizes[..], &[scale.unwrap_or(1.0).to_bits()]].concat(),
         }
         .run();
     }

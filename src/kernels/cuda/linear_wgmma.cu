@@ -8,7 +8,9 @@
 //                     barriers
 //
 // Parameters: TILE_ROWS (64 or 128), TILE_COLUMNS (64, 128 or 256), STAGES, HAS_BIAS, and
-// IS_ROW_MAJOR, which is 0 for a weight that is stored as [columns, depth].
+//     IS_ROW_MAJOR   0 for a weight that is stored as [columns, depth]
+//     IS_SCALED      the product is multiplied by `scale`
+//     HAS_SECOND     a second product, of `second_depth` and in the same layout, joins the sums
 
 constexpr int CONSUMERS = TILE_ROWS / WARPGROUP_ROWS;
 constexpr int PANELS = TILE_COLUMNS / PANEL_COLUMNS;
@@ -22,7 +24,8 @@ constexpr int OUTPUT_BYTES = WARP_ROWS * PANEL_ROW_BYTES;
 constexpr int BAND_ROWS = 2048;
 
 struct Problem {
-    i64 rows, columns, depth, bias_stride;
+    i64 rows, columns, depth, bias_stride, second_depth;
+    double scale;
 };
 
 struct Shared {
@@ -43,21 +46,29 @@ DEVICE void for_each_tile(const Problem& problem, Work work) {
     }
 }
 
-DEVICE void produce(const TensorMap& input, const TensorMap& weight, const Problem& problem, Shared shared) {
+struct Operands {
+    const TensorMap &input, &weight;
+};
+
+DEVICE void produce(Operands first, Operands second, const Problem& problem, Shared shared) {
     RingPosition<STAGES> ring;
-    for_each_tile(problem, [&](int row, int column) {
-        for (int k = 0; k < problem.depth; k += STAGE_DEPTH, ring.advance()) {
+    const auto load = [&](Operands operands, i64 depth, int row, int column) {
+        for (int k = 0; k < depth; k += STAGE_DEPTH, ring.advance()) {
             const u32 stage = shared.stages + ring.stage * STAGE_BYTES;
             const Barrier full = shared.full[ring.stage];
             shared.empty[ring.stage].wait(ring.parity ^ 1);
             full.arrive_and_expect(STAGE_BYTES);
-            load_box(stage, input, full, k, row);
+            load_box(stage, operands.input, full, k, row);
             UNROLL for (int panel = 0; panel < PANELS; panel++) {
                 const int n = column + panel * PANEL_COLUMNS;
                 const u32 to = stage + INPUT_BYTES + panel * BOX_BYTES;
-                load_box(to, weight, full, IS_ROW_MAJOR ? n : k, IS_ROW_MAJOR ? k : n);
+                load_box(to, operands.weight, full, IS_ROW_MAJOR ? n : k, IS_ROW_MAJOR ? k : n);
             }
         }
+    };
+    for_each_tile(problem, [&](int row, int column) {
+        load(first, problem.depth, row, column);
+        if (HAS_SECOND) load(second, problem.second_depth, row, column);
     });
 }
 
@@ -90,6 +101,9 @@ DEVICE void consume(const TensorMap& output, const u16* bias, const Problem& pro
     RingPosition<STAGES> ring;
     int stores = 0;
     float sums[TILE_COLUMNS / 2] = {};
+    // The second product starts on a new stage. Zeros fill the rest of the first one's last.
+    const i64 depth = HAS_SECOND ? divide_up(problem.depth, STAGE_DEPTH) * STAGE_DEPTH + problem.second_depth
+                                 : problem.depth;
     for_each_tile(problem, [&](int row, int column) {
         // Asked for now, so that it has arrived when the tile ends.
         u16 biases[PANELS][2] = {};
@@ -99,7 +113,7 @@ DEVICE void consume(const TensorMap& output, const u16* bias, const Problem& pro
         }
 
         int previous = 0;
-        for (int k = 0; k < problem.depth; k += STAGE_DEPTH, ring.advance()) {
+        for (int k = 0; k < depth; k += STAGE_DEPTH, ring.advance()) {
             const u32 stage = shared.stages + ring.stage * STAGE_BYTES;
             const u32 left = stage + warp / 4 * BOX_BYTES, right = stage + INPUT_BYTES;
             shared.full[ring.stage].wait(ring.parity);
@@ -117,6 +131,7 @@ DEVICE void consume(const TensorMap& output, const u16* bias, const Problem& pro
         wait_for_products<0>();
         pin(sums);
         release(shared.empty[previous]);
+        UNROLL for (int i = 0; IS_SCALED && i < TILE_COLUMNS / 2; i++) sums[i] *= (float)problem.scale;
 
         UNROLL for (int panel = 0; panel < PANELS; panel++) {
             const u32 buffer = shared.outputs + (2 * warp + stores++ % 2) * OUTPUT_BYTES;
@@ -136,6 +151,10 @@ DEVICE void consume(const TensorMap& output, const u16* bias, const Problem& pro
 extern "C" __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP_THREADS, 1)
 linear_wgmma(const __grid_constant__ TensorMap input, const __grid_constant__ TensorMap weight,
              const __grid_constant__ TensorMap output,
+#if HAS_SECOND
+             const __grid_constant__ TensorMap second_input, const __grid_constant__ TensorMap second_weight,
+             void*, void*, void*, void*,
+#endif
              // CubeCL passes each map's memory, which is then listed again as a buffer.
              void*, void*, void*, void*, void*, void*,
              const u16* bias, const __grid_constant__ Problem problem) {
@@ -149,10 +168,15 @@ linear_wgmma(const __grid_constant__ TensorMap input, const __grid_constant__ Te
     }
     __syncthreads();
 
+#if HAS_SECOND
+    const Operands second = {second_input, second_weight};
+#else
+    const Operands second = {input, weight};
+#endif
     const int warp = warp_index();
     if (warp >= 4 * CONSUMERS) {
         if (CONSUMERS > 1) give_up_registers();
-        if (threadIdx.x == CONSUMERS * WARPGROUP_THREADS) produce(input, weight, problem, shared);
+        if (threadIdx.x == CONSUMERS * WARPGROUP_THREADS) produce({input, weight}, second, problem, shared);
     } else {
         if (CONSUMERS > 1) take_registers();
         consume(output, bias, problem, shared, warp);

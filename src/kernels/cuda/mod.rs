@@ -3,6 +3,7 @@
 //! Whether a kernel covers an op depends only on shapes and types, as Fusion knows no strides when
 //! the op is queued. An operand whose strides do not suit is copied at the launch.
 
+mod adapted_linear;
 mod attention;
 mod card;
 mod conv;
@@ -24,6 +25,7 @@ use cubecl::cuda::CudaRuntime;
 pub(crate) use card::{are_burns_products_faster_unfused, choose, launches};
 
 use crate::device::cube::{self, BackendKind};
+use adapted_linear::AdaptedLinear;
 use attention::Attention;
 use card::Card;
 use conv::Conv;
@@ -56,7 +58,17 @@ impl Call {
         operands: [&T; 2],
         bias: Option<&T>,
     ) -> Option<Self> {
-        Self::of::<B, _>(device, "burn_linear", |card| Linear::covering(card, operands, bias))
+        Self::of::<B, _>(device, Some("burn_linear"), |card| Linear::covering(card, operands, bias))
+    }
+
+    /// The operands are the input, the weight, and the factors that the input meets in turn.
+    pub fn adapted_linear<B: Backend, T: TensorMetadata>(
+        device: &B::Device,
+        operands: [&T; 4],
+        bias: Option<&T>,
+        scale: f64,
+    ) -> Option<Self> {
+        Self::of::<B, _>(device, None, |card| AdaptedLinear::covering(card, operands, bias, scale))
     }
 
     pub fn attention<B: Backend, T: TensorMetadata>(
@@ -66,7 +78,7 @@ impl Call {
         bias: Option<&T>,
         options: &AttentionModuleOptions,
     ) -> Option<Self> {
-        Self::of::<B, _>(device, "burn_attention", |card| {
+        Self::of::<B, _>(device, Some("burn_attention"), |card| {
             Attention::covering(card, operands, mask, bias, options)
         })
     }
@@ -77,7 +89,7 @@ impl Call {
         bias: Option<&T>,
         epsilon: f64,
     ) -> Option<Self> {
-        Self::of::<B, _>(device, "burn_layer_norm", |_| {
+        Self::of::<B, _>(device, Some("burn_layer_norm"), |_| {
             LayerNorm::covering(operands, bias, epsilon)
         })
     }
@@ -88,19 +100,19 @@ impl Call {
         bias: Option<&T>,
         options: &ConvOptions<2>,
     ) -> Option<Self> {
-        Self::of::<B, _>(device, "burn_conv2d", |_| Conv::covering(operands, bias, options))
+        Self::of::<B, _>(device, Some("burn_conv2d"), |_| Conv::covering(operands, bias, options))
     }
 
     /// `otherwise` is what the report calls the op when it is left to Burn.
     fn of<B: Backend, K: Kernel>(
         device: &B::Device,
-        otherwise: &'static str,
+        otherwise: Option<&'static str>,
         covering: impl FnOnce(Card) -> Option<K>,
     ) -> Option<Self> {
         let device = BackendKind::<CudaRuntime>::device_of::<B>(device)?;
         let kernel =
             card::for_op(device, BackendKind::<CudaRuntime>::is_fused::<B>()).and_then(covering);
-        card::count(device, kernel.as_ref().map_or(otherwise, K::name));
+        card::count(device, kernel.as_ref().map(K::name).or(otherwise)?);
         Some(Self(Box::new(kernel?)))
     }
 

@@ -9,10 +9,11 @@ use burn::tensor::module::attention;
 use burn::tensor::ops::AttentionModuleOptions;
 use burn_cubecl::CubeBackend;
 use burn_flex::Flex;
+use burn_offload_support::testing::File;
 
 use super::super::launch::{Launch, Program};
 use super::*;
-use crate::{Kernels, MemorySize, Offload, OffloadBackend, OffloadConfig};
+use crate::{Adapter, Kernels, MemorySize, Offload, OffloadBackend, OffloadConfig};
 
 type Unfused = CubeBackend<CudaRuntime, f32, i32, u8>;
 type Fused = burn_fusion::Fusion<Unfused>;
@@ -133,6 +134,49 @@ fn each_setting_runs_its_kernels_with_fusion() {
 #[ignore = "needs a Hopper card"]
 fn each_setting_runs_its_kernels_without_fusion() {
     check_settings::<Unfused>(false);
+}
+
+/// The products of a block with two adapters, and how many of them the kernel for adapters ran.
+fn adapted_products<B: Backend>(dtype: DType) -> (Vec<f64>, u64) {
+    const RANK: usize = 8;
+    let (random, folder) = (&mut Random(3), tempfile::tempdir().unwrap());
+    let budget = OffloadConfig::new().with_weight_budget(MemorySize::bytes(1 << 20));
+    let offload = Offload::<B>::new(&Default::default(), budget).unwrap();
+    let mut block = offload.apply(Block::new(dtype)).unwrap();
+    for (name, strength) in [("first", 0.125), ("second", -0.0625)] {
+        let mut file = File::default();
+        for module in ["by_rows", "by_columns"] {
+            for (factor, shape) in [("A", [RANK, WIDTH]), ("B", [WIDTH, RANK])] {
+                let values = noise::<Flex, 2>(random, shape, DType::F32).into_data();
+                file = file.with(&format!("{module}.lora_{factor}.weight"), &values);
+            }
+        }
+        let path = folder.path().join(name).with_extension("safetensors");
+        file.write(&path);
+        offload.add_adapter(&mut block, &Adapter::open(path).unwrap(), strength).unwrap();
+    }
+    let launches = || offload.report().kernels.get("adapted_linear_wgmma").copied().unwrap_or(0);
+    let (before, x) = (launches(), noise(random, [2, TOKENS, WIDTH], dtype));
+    let products = vec![
+        block.by_rows.forward(x.clone()),
+        block.by_columns.forward(x.clone()),
+        x.matmul(block.by_columns.weight.val().transpose().unsqueeze::<3>()),
+    ];
+    (values_of(BurnTensor::cat(products, 0).into_data()), launches() - before)
+}
+
+#[test]
+#[ignore = "needs a Hopper card"]
+fn a_product_takes_its_first_adapter_into_the_kernel() {
+    let (expected, _) = adapted_products::<Flex>(DType::F32);
+    let largest = expected.iter().fold(0.0, |most, it| it.abs().max(most));
+    let expected: Vec<_> = expected.iter().map(|&it| (it, largest)).collect();
+    OffloadBackend::<Fused>::set_kernels(&DEVICE, Kernels::Auto);
+    for dtype in [DType::BF16, DType::F16] {
+        let (found, launches) = adapted_products::<Fused>(dtype);
+        assert_close(&found, &expected, dtype, 2.0 * unit_roundoff(dtype), "with adapters");
+        assert_eq!(launches, 3);
+    }
 }
 
 #[test]
