@@ -1,7 +1,7 @@
 //! Expands GGUF's blocks on the device, from the tables that `storage::codec::blocks` has.
 //!
-//! A unit's values lie in one group, and their fields in consecutive bytes, which it handles four
-//! at a time.
+//! A vector's values lie in one group, and their fields in consecutive bytes, which are handled
+//! four at a time.
 
 use burn_offload_core::storage::codec::Minifloat;
 use burn_offload_core::storage::codec::blocks::{
@@ -14,7 +14,8 @@ use super::kernel::widen;
 /// A 1 in each byte.
 const ONES: u32 = 0x0101_0101;
 
-/// Fills `values` with the bits of `lanes` floats, from the element `first` on.
+/// Fills `values` with the bits of two runs of `lanes` floats. One starts at the element `first`,
+/// and the other `2 * lanes` later.
 #[cube]
 pub(super) fn read_blocks(
     stored: &Array<u32>,
@@ -24,31 +25,44 @@ pub(super) fn read_blocks(
     #[comptime] lanes: u32,
 ) {
     let block = first / comptime!(kind.elements) * comptime!(kind.bytes);
-    let index = first % comptime!(kind.elements);
-    let group = index / comptime!(kind.group);
-    let scale = read_term(stored, block, group, comptime!(kind.scale));
+    let mut scale = 0f32;
     let mut offset = 0f32;
-    if comptime!(kind.offset.is_some()) {
-        offset = read_term(stored, block, group, comptime!(kind.offset.expect("it is present")));
-    }
     #[unroll]
-    for quad in 0..comptime!(lanes / 4) {
-        let at = index + 4 * quad;
-        let mut fields = four_fields(stored, block, at, comptime!(kind.codes.low), kind);
-        if comptime!(kind.codes.high.is_some()) {
-            let high = comptime!(kind.codes.high.expect("it is present"));
-            fields |= four_fields(stored, block, at, high, kind) << comptime!(kind.codes.low.bits);
+    for run in 0..2u32 {
+        let index = first % comptime!(kind.elements) + comptime!(2 * lanes * run);
+        if comptime!((2 * lanes * run).is_multiple_of(kind.group)) {
+            let group = index / comptime!(kind.group);
+            scale = read_term(stored, block, group, comptime!(kind.scale));
+            if comptime!(kind.offset.is_some()) {
+                let term = comptime!(kind.offset.expect("it is present"));
+                offset = read_term(stored, block, group, term);
+            }
         }
         #[unroll]
-        for lane in 0..4u32 {
-            let code = number((fields >> (8 * lane)) & 0xff, comptime!(kind.codes.meaning));
-            let mut value = scale * code;
-            if comptime!(kind.offset.is_some()) {
-                value += offset;
+        for quad in 0..comptime!(lanes / 4) {
+            let codes = four_codes(stored, block, index + 4 * quad, kind);
+            #[unroll]
+            for lane in 0..4u32 {
+                let code = (codes >> (8 * lane)) & 0xff;
+                let mut value = scale * number(code, comptime!(kind.codes.meaning));
+                if comptime!(kind.offset.is_some()) {
+                    value += offset;
+                }
+                values[(lanes * run + 4 * quad + lane) as usize] = u32::reinterpret(value);
             }
-            values[(4 * quad + lane) as usize] = u32::reinterpret(value);
         }
     }
+}
+
+/// The codes of the four values from `index` on, each in a byte.
+#[cube]
+fn four_codes(stored: &Array<u32>, block: u32, index: u32, #[comptime] kind: BlockType) -> u32 {
+    let mut codes = four_fields(stored, block, index, comptime!(kind.codes.low), kind);
+    if comptime!(kind.codes.high.is_some()) {
+        let high = comptime!(kind.codes.high.expect("it is present"));
+        codes |= four_fields(stored, block, index, high, kind) << comptime!(kind.codes.low.bits);
+    }
+    codes
 }
 
 #[cube]

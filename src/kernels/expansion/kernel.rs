@@ -1,7 +1,7 @@
 //! Expands packed weights on the device, to the same bits as `storage::codec` does on the host.
 //!
 //! It uses only `u32` and `f32`, so it needs no hardware for fp8 or for half precision. Each unit
-//! writes one vector of the output.
+//! writes one vector of the output, or two for GGUF's blocks.
 
 use burn_offload_core::storage::codec::minifloat::{F32_INFINITY, F32_NAN};
 use burn_offload_core::storage::codec::{BlockType, Code, Minifloat, lossless};
@@ -61,6 +61,11 @@ impl Recipe {
         if self.output.is_some() { 8 } else { 4 }
     }
 
+    /// Finding a block's scales takes as long as a vector's values, so two vectors share that work.
+    pub fn vectors_of_a_unit(self) -> u32 {
+        if matches!(self.input, Input::Blocks(_)) { 2 } else { 1 }
+    }
+
     /// Whether the values are bf16 ones already, and need no rounding to become so.
     fn gives_bf16(self) -> bool {
         self.scales.is_none() && !matches!(self.input, Input::Cast(Code::F16) | Input::Blocks(_))
@@ -100,7 +105,12 @@ pub(super) fn expand<N: Size>(
     #[comptime] recipe: Recipe,
 ) {
     let lanes = comptime!(recipe.lanes());
-    let position = ABSOLUTE_POS as u32;
+    let vectors = comptime!(recipe.vectors_of_a_unit());
+    let mut position = ABSOLUTE_POS as u32;
+    if comptime!(vectors == 2) {
+        // Two units take turns in a run of four vectors, so each store fills sectors of 32 bytes.
+        position = position / 2 * 4 + position % 2;
+    }
     if position >= geometry.vectors {
         terminate!();
     }
@@ -114,7 +124,7 @@ pub(super) fn expand<N: Size>(
         first = row * geometry.width + column;
     }
 
-    let mut values = Array::<u32>::new(comptime!(lanes as usize));
+    let mut values = Array::<u32>::new(comptime!((vectors * lanes) as usize));
     match comptime!(recipe.input) {
         Input::Cast(code) => read_cast(stored, first, &mut values, code, recipe),
         Input::Lossless => read_lossless(stored, first, sections, &mut values, recipe),
@@ -123,17 +133,21 @@ pub(super) fn expand<N: Size>(
     if comptime!(recipe.scales.is_some()) {
         scale(stored, stored_vectors, first, geometry, sections, &mut values, recipe);
     }
-    let mut vector = Vector::<u32, N>::empty();
     #[unroll]
-    for word in 0..4usize {
-        if comptime!(recipe.output.is_some()) {
-            let (low, high) = (values[2 * word], values[2 * word + 1]);
-            vector[word] = narrow(low, recipe) | (narrow(high, recipe) << 16);
-        } else {
-            vector[word] = values[word];
+    for turn in 0..vectors {
+        let mut vector = Vector::<u32, N>::empty();
+        let start = (turn * lanes) as usize;
+        #[unroll]
+        for word in 0..4usize {
+            if comptime!(recipe.output.is_some()) {
+                let (low, high) = (values[start + 2 * word], values[start + 2 * word + 1]);
+                vector[word] = narrow(low, recipe) | (narrow(high, recipe) << 16);
+            } else {
+                vector[word] = values[start + word];
+            }
         }
+        output[(position + 2 * turn) as usize] = vector;
     }
-    output[ABSOLUTE_POS] = vector;
 }
 
 /// Fills `fields` with a vector's worth of `bits`-bit numbers from the section at word `start`.
@@ -310,18 +324,20 @@ fn narrow(bits: u32, #[comptime] recipe: Recipe) -> u32 {
     let float = comptime!(recipe.output.unwrap_or(Minifloat::BF16));
     if comptime!(float == Minifloat::BF16 && recipe.gives_bf16()) {
         bits >> 16
+    } else if comptime!(float == Minifloat::BF16) {
+        // It has the exponents of f32, so a carry out of the mantissa is right as it is.
+        let rounded = bits + 0x7fff + ((bits >> 16) & 1);
+        select((bits & 0x7fff_ffff) > F32_INFINITY, F32_NAN, rounded) >> 16
     } else {
         let dropped = comptime!(float.dropped_bits());
         let size = bits & 0x7fff_ffff;
         let half_or_less = comptime!((1u32 << (dropped - 1)) - 1) + ((size >> dropped) & 1);
-        let mut rounded = (size + half_or_less - comptime!(float.rebias())) >> dropped;
-        if comptime!(float == Minifloat::F16) {
-            let rounder = comptime!(float.subnormal_rounder());
-            let sum = f32::reinterpret(size) + comptime!(f32::from_bits(rounder));
-            let is_subnormal = size < comptime!(float.least_normal());
-            rounded = select(is_subnormal, u32::reinterpret(sum) - rounder, rounded);
-            rounded = u32::min(rounded, comptime!(float.largest + 1));
-        }
+        let normal = (size + half_or_less - comptime!(float.rebias())) >> dropped;
+        let rounder = comptime!(float.subnormal_rounder());
+        let sum = f32::reinterpret(size) + comptime!(f32::from_bits(rounder));
+        let is_subnormal = size < comptime!(float.least_normal());
+        let rounded = select(is_subnormal, u32::reinterpret(sum) - rounder, normal);
+        let rounded = u32::min(rounded, comptime!(float.largest + 1));
         select(size > F32_INFINITY, comptime!(float.magnitude_mask()), rounded)
             | ((bits >> 31) << 15)
     }

@@ -74,10 +74,11 @@ impl<R: CubeRuntime> Expansion<R> {
         let purpose = move || format!("expanding `{path}`");
         let output = allocate(&stored.client, &stored.device, vectors * VECTOR_BYTES, purpose);
         let words = Metadata::new([vectors * VECTOR_BYTES / 4], [1]);
-        let cube = CubeDim::new_1d(UNITS_IN_A_CUBE);
+        let (cube, recipe) = (CubeDim::new_1d(UNITS_IN_A_CUBE), self.recipe());
+        let units = vectors / recipe.vectors_of_a_unit() as usize;
         expand::launch(
             &stored.client,
-            cubecl::calculate_cube_count_elemwise(&stored.client, vectors, cube),
+            cubecl::calculate_cube_count_elemwise(&stored.client, units, cube),
             cube,
             VECTOR_BYTES / 4,
             stored.clone().into_array_arg(),
@@ -85,7 +86,7 @@ impl<R: CubeRuntime> Expansion<R> {
             over(output.clone(), words, DType::U32).into_array_arg(),
             self.geometry(vectors),
             self.sections(),
-            self.recipe(),
+            recipe,
         );
         over(output, Metadata::new(self.shape(), axes.arrange(&layout.strides())), self.dtype())
     }
