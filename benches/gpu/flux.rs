@@ -185,7 +185,9 @@ fn measure<B: Backend>(args: &Args, card: &Card) -> Result<Table> {
     let floor = resident_step.max(report.stored_bytes as f64 * seconds_per_byte - budget_copy);
     let loader = offload.with_options(ModelOptions::new().with_storage(case.storage));
     let uses = measured_uses(&offload, &loader.dry_run(&config.init(&device))?, seconds_per_byte)?;
-    let best = least_step(&uses, budget_copy, resident_step).max(floor);
+    // A dry run knows nothing of a file's blocks.
+    let best =
+        case.gguf.is_none().then(|| least_step(&uses, budget_copy, resident_step).max(floor));
     let theirs = case.tensor(&format!("velocity_{}", case.height)).ok();
     let mut adapted_step = None;
     if let Some(name) = &case.lora {
@@ -202,8 +204,8 @@ fn measure<B: Backend>(args: &Args, card: &Card) -> Result<Table> {
         ("link_gb_per_s", json!(1e-9 / seconds_per_byte)),
         ("floor_ms", millis(floor)),
         ("ratio_to_floor", json!(step / floor)),
-        ("best_schedule_ms", millis(best)),
-        ("ratio_to_best_schedule", json!(step / best)),
+        ("best_schedule_ms", json!(best.map(millis))),
+        ("ratio_to_best_schedule", json!(best.map(|best| step / best))),
         ("predicted_ms", json!(report.predicted_step_seconds.map(millis))),
         ("achieved_gb_per_s", json!(report.link_bytes_per_second.map(|it| it / 1e9))),
         ("set_up_s", json!(set_up)),
