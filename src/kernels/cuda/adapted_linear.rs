@@ -51,6 +51,6 @@ impl Kernel for AdaptedLinear {
         let shape = self.down.output_shape();
         let narrow = empty(&input, shape.clone(), usual_strides(shape), self.name());
         self.down.run([input.clone(), down], None, Extra::Scale(self.scale), &narrow);
-        self.base.run([input, weight], inputs.next(), Extra::Second([narrow, up]), output);
+        self.base.run([input, weight], inputs.next(), Extra::Second([narrow, up].into()), output);
     }
 }

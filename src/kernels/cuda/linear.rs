@@ -95,7 +95,7 @@ pub(super) enum Extra {
     None,
     Scale(f64),
     /// Adds the product of these two.
-    Second([Tensor; 2]),
+    Second(Box<[Tensor; 2]>),
 }
 
 impl Linear {
@@ -109,7 +109,7 @@ impl Linear {
         let (scale, second) = match extra {
             Extra::None => (None, None),
             Extra::Scale(scale) => (Some(scale), None),
-            Extra::Second(operands) => (None, Some(laid_out(operands))),
+            Extra::Second(operands) => (None, Some(laid_out(*operands))),
         };
         let maps_of =
             |input, weight| [tensor_map(input, tile.rows), tensor_map(weight, WEIGHT_BOX)];

@@ -106,7 +106,7 @@ fn four_fields(
         if comptime!(!(kind.bytes | plane.at).is_multiple_of(4)) {
             // Two shifts, as one by all 32 bits is undefined.
             let skipped = at % 4 * 8;
-            word = (word >> skipped) | ((stored[((at + 3) / 4) as usize] << 1) << (31 - skipped));
+            word = (word >> skipped) | ((stored[((at + 3) >> 2) as usize] << 1) << (31 - skipped));
         }
         (word >> shift) & comptime!(((1u32 << plane.bits) - 1) * ONES)
     }
