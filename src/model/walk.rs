@@ -133,6 +133,20 @@ impl<B: Backend, F: FnMut(&Position, Visited<B>)> ModuleVisitor<OffloadBackend<B
 /// initialised one at a time on the way, and adapters stay attached.
 pub(super) fn map_weights<B: Backend, M: Module<OffloadBackend<B>>>(
     model: M,
+    mut change: impl FnMut(&str, Primitive<B>) -> Primitive<B>,
+) -> M {
+    map_adapted_weights(model, |path, weight| match weight {
+        TensorPrimitive::Float(OffloadTensor(Repr::Adapted(adapted))) => {
+            let base = change(path, TensorPrimitive::Float(adapted.base.clone()));
+            TensorPrimitive::Float(adapted.with_base(base.tensor()))
+        }
+        plain => change(path, plain),
+    })
+}
+
+/// Like [`map_weights`], but `change` gets each weight together with its adapters.
+pub(super) fn map_adapted_weights<B: Backend, M: Module<OffloadBackend<B>>>(
+    model: M,
     change: impl FnMut(&str, Primitive<B>) -> Primitive<B>,
 ) -> M {
     model.map(&mut WeightMapper { position: Position::default(), change })
@@ -177,14 +191,6 @@ where
         param: Param<Tensor<OffloadBackend<B>, D>>,
     ) -> Param<Tensor<OffloadBackend<B>, D>> {
         let path = self.position.path();
-        param.map(|tensor| {
-            let changed = (self.change)(&path, base_of(tensor.clone()));
-            Tensor::from_primitive(match tensor.into_primitive() {
-                TensorPrimitive::Float(OffloadTensor(Repr::Adapted(adapted))) => {
-                    TensorPrimitive::Float(adapted.with_base(changed.tensor()))
-                }
-                _ => changed,
-            })
-        })
+        param.map(|tensor| Tensor::from_primitive((self.change)(&path, tensor.into_primitive())))
     }
 }

@@ -6,14 +6,13 @@ mod targets;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use burn::module::{Module, ModuleMapper, Param};
+use burn::module::Module;
 use burn_backend::ops::FloatTensorOps;
 use burn_backend::{Backend, TensorPrimitive};
 use burn_offload_core::error::NewError;
 use burn_offload_core::storage::Layer;
-use burn_tensor::Tensor;
 
-use super::walk::Position;
+use super::walk::map_adapted_weights;
 use crate::backend::{Adapted, Strength, Term};
 use crate::runtime::Runtime;
 use crate::{Adapter, Error, OffloadBackend};
@@ -73,36 +72,13 @@ pub(crate) fn add_adapter<B: Backend, M: Module<OffloadBackend<B>>>(
 /// `change` gets each float weight's path and terms.
 fn change_terms<B: Backend, M: Module<OffloadBackend<B>>>(
     model: &mut M,
-    change: impl FnMut(&str, &mut Vec<Term<B>>),
+    mut change: impl FnMut(&str, &mut Vec<Term<B>>),
 ) {
-    *model = model.clone().map(&mut TermMapper { position: Position::default(), change });
-}
-
-struct TermMapper<F> {
-    position: Position,
-    change: F,
-}
-
-impl<B: Backend, F: FnMut(&str, &mut Vec<Term<B>>)> ModuleMapper<OffloadBackend<B>>
-    for TermMapper<F>
-{
-    fn enter_module(&mut self, name: &str, container: &str) {
-        self.position.enter(name, container);
-    }
-
-    fn exit_module(&mut self, _: &str, _: &str) {
-        self.position.exit();
-    }
-
-    fn map_float<const D: usize>(
-        &mut self,
-        param: Param<Tensor<OffloadBackend<B>, D>>,
-    ) -> Param<Tensor<OffloadBackend<B>, D>> {
-        let TensorPrimitive::Float(weight) = param.val().into_primitive() else { return param };
-        let path = self.position.path();
+    *model = map_adapted_weights(model.clone(), |path, weight| {
+        let TensorPrimitive::Float(weight) = weight else { return weight };
         let mut terms = weight.as_adapted().map_or_else(Vec::new, |it| it.terms.clone());
-        (self.change)(&path, &mut terms);
+        change(path, &mut terms);
         let adapted = Adapted { base: weight.without_adapters(), terms, path: path.into() };
-        param.map(|_| Tensor::from_primitive(TensorPrimitive::Float(adapted.clone().into_tensor())))
-    }
+        TensorPrimitive::Float(adapted.into_tensor())
+    });
 }
