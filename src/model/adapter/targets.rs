@@ -70,7 +70,7 @@ fn flattened(key: &str) -> String {
 }
 
 impl<B: Backend> Candidate<B> {
-    /// The error goes on from the layer's name.
+    /// The error is the rest of a sentence that begins with the layer's name.
     fn fit<'a>(&self, layer: &'a Layer) -> Result<Target<'a>, String> {
         let Self { path, value, is_known } = self;
         let (shape, [inputs, outputs]) = (value.shape(), layer.shape());

@@ -103,7 +103,8 @@ fn parts(parts: impl IntoIterator<Item = (impl Into<String>, usize)>) -> Parts {
 
 type Keyed<T> = Vec<(String, T)>;
 
-/// What a mapping works on. An error goes on from the item's key.
+/// A tensor or an adapter's layer, whose rows a mapping can move. An error is the rest of a sentence
+/// about that item.
 pub(super) trait Rows: Sized {
     /// Whether its key may have underscores in place of dots.
     fn is_flattened(&self) -> bool;

@@ -45,7 +45,7 @@ impl Region {
         self.0[self.0.len() - 1].place.end
     }
 
-    /// The one that it begins in.
+    /// The file that it begins in.
     pub fn file(&self) -> &Arc<SourceFile> {
         &self.0[0].file
     }

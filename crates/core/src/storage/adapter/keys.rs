@@ -22,7 +22,8 @@ const PREFIXES: [(&str, &str); 13] = [
     ("lora_te2_", "text_encoder_2."),
     ("lora_te3_", "text_encoder_3."),
 ];
-/// A module's path, and then an ending for each role in turn. PEFT may add the adapter's name.
+/// Captures a module's path, and then one ending for each `Role`, in order.
+/// PEFT may add the adapter's name.
 static ENDINGS: LazyLock<Regex> = LazyLock::new(|| {
     let factor = |letter: &str, word: &str| {
         let (gguf, own) = (letter.to_lowercase(), r"(?:\.[^.]+)?");
@@ -34,7 +35,7 @@ static ENDINGS: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!(r"^(.+?)\.(?:{down}|{up}|(alpha)|(base_layer\.weight))$"))
         .expect("the pattern is valid")
 });
-/// What gives other kinds of adapter away.
+/// Parts of names that only other kinds of adapter have, with that kind.
 const KINDS: [(&str, &str); 8] = [
     (".lora_magnitude_vector", "DoRA"),
     (".dora_scale", "DoRA"),
@@ -66,7 +67,7 @@ pub(super) struct Key {
 }
 
 impl Key {
-    /// The error goes on from the name.
+    /// The error is the rest of a sentence that begins with the tensor's name.
     pub fn parse(name: &str) -> Result<(Self, Role), String> {
         if let Some((_, kind)) = KINDS.iter().find(|(mark, _)| name.contains(mark)) {
             return Err(format!("belongs to {kind}, which is not supported"));

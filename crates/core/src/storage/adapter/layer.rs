@@ -75,7 +75,7 @@ impl Layer {
     }
 }
 
-/// One value that is not would spoil every output.
+/// A factor's values. One NaN or infinity among them would spoil every output.
 fn finite(factor: &StoredTensor) -> Result<Vec<f32>, String> {
     let values = factor.values(None, &[])?;
     let is_finite = values.iter().all(|value| value.is_finite());

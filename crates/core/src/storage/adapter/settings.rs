@@ -59,7 +59,8 @@ impl Settings {
         problems.is_empty().then_some(Self { configs, gguf_alpha }).ok_or(problems)
     }
 
-    /// `alpha` is the layer's own tensor. The error goes on from the layer's name.
+    /// `alpha` is the layer's own tensor. The error is the rest of a sentence that begins with the
+    /// layer's name.
     pub fn scale(&self, key: &Key, rank: usize, alpha: Option<f64>) -> Result<f64, String> {
         let rank = rank as f64;
         let Some(config) = self.config(key) else {

@@ -47,7 +47,7 @@ pub struct Integers {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Meaning {
-    /// The field less this.
+    /// The value is the field minus this bias.
     Biased(u8),
     /// A byte in two's complement.
     Signed,
@@ -60,7 +60,7 @@ pub struct Term {
     pub per_group: PerGroup,
 }
 
-/// Each has its place in the block.
+/// A block's own scale or offset. Each variant holds the index of its first byte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Float {
     Half(u32),
@@ -72,7 +72,7 @@ pub enum Float {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum PerGroup {
     One,
-    /// From this index on.
+    /// One integer for each group, starting at this index among the fields.
     Integers(Integers, u32),
     /// The first or second set of eight 6-bit numbers in the bytes 4 to 15. A set has four bytes,
     /// whose low bits are its first four numbers. Their top bits, and a half of each of the last
