@@ -41,6 +41,9 @@ use traffic::Traffic;
 
 /// How many chosen groups that are sure to follow one are copied with it.
 const MOST_FOLLOWERS: usize = 3;
+/// A fence waits until the backend has launched all that is queued, which can take this many
+/// seconds. A shorter copy is better made while that goes on.
+const STALL_WORTH_A_FENCE: f64 = 500e-6;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counters {
@@ -251,13 +254,14 @@ impl Engine {
         let grant = self.memory.lease(needed, may_wait, &self.groups)?;
         self.streams.leased(stream);
 
-        // A backend queues ops lazily. Unless a fence sends them off, they would sit out the stall.
-        let will_stall = grant.ready_after > self.memory.last_finished_copy();
-        if will_stall || self.streams.must_fence_for_others(stream) {
-            self.memory.fence(stream);
-        }
         if self.streaming == Streaming::Overlapped {
             needed.last().into_iter().for_each(|&group| self.prefetch_followers(group));
+        }
+        // A backend queues ops lazily. Unless a fence sends them off, they would sit out the stall.
+        let will_stall = grant.ready_after > self.memory.last_finished_copy();
+        if (will_stall && !self.is_short_miss(needed)) || self.streams.must_fence_for_others(stream)
+        {
+            self.memory.fence(stream);
         }
         if self.streaming != Streaming::OnDemand {
             let has_slack = self.replanner.link_has_slack();
@@ -483,6 +487,14 @@ impl Engine {
                 self.traffic.step_ended(self.copied_bytes);
             }
         }
+    }
+
+    /// Planned groups never count, as their timings rest on a fence before each stall.
+    fn is_short_miss(&self, needed: &[GroupId]) -> bool {
+        let bytes: u64 = needed.iter().map(|&group| self.groups[group].bytes).sum();
+        needed.iter().all(|&group| self.groups[group].is_chosen)
+            && self.memory.queued_copies() <= 1 + MOST_FOLLOWERS as u64
+            && (bytes as f64) < STALL_WORTH_A_FENCE * self.timing.link_speed()
     }
 
     fn prefetch_followers(&mut self, group: GroupId) {

@@ -65,6 +65,17 @@ fn experts_are_cached_beside_the_resident_groups_with_no_guess_and_no_allocation
 }
 
 #[test]
+fn small_experts_take_fewer_fences_than_misses() {
+    let mut mixture = Mixture::new(140);
+    mixture.decode(40);
+    let (before, fences) = (mixture.host.engine.counters(), mixture.host.fences);
+    mixture.decode(100);
+    let misses = mixture.host.engine.counters().misses - before.misses;
+    let fences = mixture.host.fences - fences;
+    assert!(fences < misses, "{fences} for {misses}");
+}
+
+#[test]
 fn a_block_that_is_taken_over_needs_the_release_fence() {
     let audit = |ignores_release_fence| {
         let mut host = Host::new(2);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::device::{Device, Kernel, MIB};
 use crate::engine::{
-    Engine, Family, Grant, GroupId, GroupSpec, ModelId, SearchJob, Stream, Streaming,
+    Action, Engine, Family, Grant, GroupId, GroupSpec, ModelId, SearchJob, Stream, Streaming,
 };
 
 const POLL: Duration = Duration::from_micros(500);
@@ -62,6 +62,7 @@ pub struct Host {
     pub time_between_ops: Duration,
     /// Allocations that took the device above the budget of the moment.
     pub over_budget: u64,
+    pub fences: u64,
     pub now: Duration,
     /// Whether long searches wait in `searches` until the test answers them.
     pub keeps_searches: bool,
@@ -199,6 +200,7 @@ impl Host {
     fn carry_out(&mut self) {
         for action in self.engine.take_actions(self.now) {
             let before = self.device.allocated;
+            self.fences += u64::from(matches!(action, Action::Fence { .. }));
             self.now = self.device.carry_out(action, self.now);
             self.over_budget += u64::from(self.device.allocated > before.max(self.engine.budget()));
         }
