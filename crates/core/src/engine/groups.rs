@@ -47,6 +47,8 @@ pub(super) struct Group {
     pub was_used_whole: bool,
     /// Whether it is too large for the budget, and so moves in slices or tiles.
     pub is_oversized: bool,
+    /// Whether it is resident because its model loops between the passes of another.
+    pub is_held: bool,
     /// Whether the plan gives it memory of its own.
     pub resident: bool,
     /// Whether the step that the plan was made for uses it.
@@ -59,9 +61,14 @@ pub(super) struct Group {
 }
 
 impl Group {
+    /// Whether it moves whole, and in an order that the data has no say in.
+    pub fn is_regular(&self) -> bool {
+        !self.is_chosen && !self.is_oversized && !self.moves_in_slices()
+    }
+
     /// Whether its uses belong in the learned order, and so in plans and prefetches.
     pub fn is_planned(&self) -> bool {
-        !self.is_chosen && !self.is_oversized && !self.moves_in_slices()
+        self.is_regular() && !self.is_held
     }
 
     /// Whether it is expected in a step that has not been seen yet.
@@ -112,6 +119,7 @@ impl Groups {
             is_sliced: spec.kind == Kind::Stack,
             was_used_whole: false,
             is_oversized: false,
+            is_held: false,
             resident: false,
             is_in_cycle: false,
             successor: None,
@@ -176,6 +184,10 @@ impl Groups {
 
     pub fn total_bytes(&self) -> u64 {
         self.wholes().map(|group| group.bytes).sum()
+    }
+
+    pub fn held_bytes(&self) -> u64 {
+        self.iter().filter(|group| group.is_held).map(|group| group.bytes).sum()
     }
 
     /// What a cache could come to hold.

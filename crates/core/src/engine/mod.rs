@@ -5,6 +5,7 @@
 //! |---|---|
 //! | `groups` | Each group's size and planned residency |
 //! | `families` | Which groups the data chooses |
+//! | `alternation` | Whether a small model loops between the passes of a larger one |
 //! | `memory` | What is on the device, the cache of chosen groups, and when memory may be reused |
 //! | `streams` | The order in which each stream uses groups, and its prefetches |
 //! | `timing` | How long uses and copies take |
@@ -12,10 +13,12 @@
 //! | `planner` | Which groups should stay, and when to ask that again |
 
 mod action;
+mod alternation;
 mod families;
 mod groups;
 mod memory;
 mod planner;
+mod status;
 mod streams;
 #[cfg(test)]
 mod tests;
@@ -29,8 +32,10 @@ pub use families::Family;
 pub use groups::{GroupSpec, Kind};
 pub use memory::{CacheSummary, Ranking};
 pub use planner::{Prediction, SearchJob, SearchResult};
+pub use status::Counters;
 pub use timing::Span;
 
+use alternation::Alternation;
 use families::Families;
 use groups::Groups;
 use memory::Memory;
@@ -44,19 +49,6 @@ const MOST_FOLLOWERS: usize = 3;
 /// A fence waits until the backend has launched all that is queued, which can take this many
 /// seconds. A shorter copy is better made while that goes on.
 const STALL_WORTH_A_FENCE: f64 = 500e-6;
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Counters {
-    /// Uses that found their group prefetched.
-    pub hits: u64,
-    /// Uses that had to ask for their group.
-    pub misses: u64,
-    pub wrong_guesses: u64,
-    pub wasted_copies: u64,
-    /// Allocations beyond the budget.
-    pub overflows: u64,
-    pub plans: u64,
-}
 
 /// Device locations of the requested groups. They may be read once the copy `ready_after` has
 /// finished.
@@ -84,6 +76,7 @@ pub struct Engine {
     streaming: Streaming,
     groups: Groups,
     families: Families,
+    alternation: Alternation,
     memory: Memory,
     streams: Streams,
     timing: Timing,
@@ -103,6 +96,7 @@ macro_rules! inputs {
             groups: &$engine.groups,
             memory: &$engine.memory,
             timing: &$engine.timing,
+            alternation: &$engine.alternation,
         }
     };
 }
@@ -188,7 +182,7 @@ impl Engine {
         self.replanner.note_op(needed, inputs!(self));
         self.replan_if_invalid();
         for &group in needed {
-            if self.groups[group].is_chosen {
+            if self.groups[group].is_chosen || self.groups[group].is_held {
                 continue;
             }
             // With nothing to stream there is nothing to plan, and so no need of exact times.
@@ -217,7 +211,10 @@ impl Engine {
     /// Looks for a better plan if that is due. It can take milliseconds, which is why the fence
     /// that times the last op goes out first.
     pub fn review(&mut self, stream: Stream, now: Duration) {
-        let cycle = || self.streams.concurrent_cycles(stream, now, &self.groups);
+        let cycle = || {
+            let inner = self.alternation.streamed_loop(&self.groups).map(|it| it.model);
+            self.streams.concurrent_cycles(stream, now, inner, &self.groups)
+        };
         if let Some(decision) = self.replanner.review(cycle, inputs!(self)) {
             self.apply(decision);
             self.memory.clear_window();
@@ -376,82 +373,6 @@ impl Engine {
         self.everything_fits || (is_there && (trusts_guesses || self.groups[group].was_used_whole))
     }
 
-    pub fn everything_fits(&self) -> bool {
-        self.everything_fits
-    }
-
-    pub fn is_chosen(&self, group: GroupId) -> bool {
-        self.groups[group].is_chosen
-    }
-
-    /// Whether it is chosen, or its slices may be.
-    pub fn is_cacheable(&self, group: GroupId) -> bool {
-        self.groups[group].is_cacheable()
-    }
-
-    /// Whether plans and prefetches take it in.
-    pub fn is_planned(&self, group: GroupId) -> bool {
-        self.groups[group].is_planned()
-    }
-
-    /// The cache's clock, which advances about once a step.
-    pub fn lap(&self) -> u64 {
-        self.memory.cache().lap()
-    }
-
-    /// Absent unless the data chooses a good part of the weights.
-    pub fn cache_summary(&self) -> Option<CacheSummary> {
-        let is_in_use = self.groups.iter().any(|group| group.is_chosen && !group.resident)
-            && self.groups.cacheable_bytes() >= self.groups.total_bytes() / 8;
-        self.memory.cache().summary().filter(|_| is_in_use)
-    }
-
-    pub fn bytes_per_step(&self) -> Option<u64> {
-        self.traffic.bytes_per_step()
-    }
-
-    pub fn is_resident(&self, group: GroupId) -> bool {
-        self.groups[group].resident
-    }
-
-    pub fn is_in_cycle(&self, group: GroupId) -> bool {
-        self.groups[group].is_in_cycle
-    }
-
-    pub fn has_leases(&self) -> bool {
-        self.memory.has_leases()
-    }
-
-    pub fn streaming(&self) -> Streaming {
-        self.streaming
-    }
-
-    pub fn budget(&self) -> u64 {
-        self.memory.budget()
-    }
-
-    /// The least memory that lets copies overlap compute.
-    pub fn least_streaming_budget(&self) -> u64 {
-        self.groups.least_streaming_budget()
-    }
-
-    pub fn window_bytes(&self) -> u64 {
-        self.memory.window_bytes()
-    }
-
-    pub fn counters(&self) -> Counters {
-        let (wrong_guesses, plans) = (self.streams.wrong_guesses(), self.replanner.plans());
-        Counters { wrong_guesses, plans, ..self.memory.counters() }
-    }
-
-    pub fn measured_step(&self) -> Option<Duration> {
-        self.timing.typical_step()
-    }
-
-    pub fn measured_link_speed(&self) -> Option<f64> {
-        self.timing.measured_link_speed()
-    }
-
     /// Puts a plan in force for good, so that a test can time it.
     #[cfg(test)]
     fn impose_plan(&mut self, members: &[GroupId], resident: Vec<bool>, window: u64) {
@@ -479,6 +400,9 @@ impl Engine {
         };
         if has_changed {
             self.groups.request_purge();
+            self.replanner.invalidate();
+        }
+        if !self.groups[group].is_chosen && self.alternation.observe(group, &self.groups) {
             self.replanner.invalidate();
         }
         if self.groups[group].is_chosen && self.memory.note_choice(group, &self.groups) {
@@ -511,6 +435,11 @@ impl Engine {
     }
 
     fn replan_if_invalid(&mut self) {
+        if !self.replanner.is_valid() {
+            self.purge();
+            self.alternation.hold(self.memory.budget(), &mut self.groups);
+            self.purge();
+        }
         if let Some(decision) = self.replanner.replan_if_invalid(inputs!(self)) {
             self.apply(decision);
         }
@@ -542,6 +471,7 @@ impl Engine {
     fn purge(&mut self) {
         if self.groups.needs_purge() {
             self.families.purge(&self.groups);
+            self.alternation.purge(&self.groups);
             self.streams.purge(&mut self.groups);
             self.groups.purge();
             self.timing.forget_spans();

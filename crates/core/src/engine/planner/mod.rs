@@ -38,6 +38,8 @@ struct Workload {
     pub overlaps: bool,
     /// A window, if there is one, must be at least this large.
     pub least_window: u64,
+    /// Whether another model streams between the steps.
+    pub needs_window: bool,
 }
 
 impl Workload {

@@ -31,7 +31,7 @@ pub(in crate::engine) struct Replanner {
     is_valid: bool,
     is_stale: bool,
     is_review_due: bool,
-    /// What plans may spend: the budget, less what they must leave to the cache.
+    /// What plans may spend: the budget, less what is held and what they must leave to the cache.
     budget: u64,
     /// The observed cycle that was last planned for.
     cycle: Cycle,
@@ -64,6 +64,10 @@ impl Replanner {
     /// Whether the link is idle for most of a step, so that copies can wait for a later fence.
     pub fn link_has_slack(&self) -> bool {
         self.link_has_slack
+    }
+
+    pub fn is_valid(&self) -> bool {
+        self.is_valid
     }
 
     /// The budget or the models have changed.
@@ -134,12 +138,14 @@ impl Replanner {
         }
         (self.reviews, self.steps_to_next_review, self.link_has_slack) = (0, 0, false);
         let (mut uses, groups) = (self.cycle.uses.clone(), inputs.groups);
-        self.budget = inputs.memory.budget() - groups.cache_reserve(inputs.memory.budget());
+        let set_aside = groups.held_bytes() + groups.cache_reserve(inputs.memory.budget());
+        self.budget = inputs.memory.budget() - set_aside;
         if uses.is_empty() {
             self.cycle.models.clear();
             self.last_search = SearchBasis::default();
             // A lone model will probably loop. Among several, wait and see which does.
-            if BTreeSet::from_iter(groups.iter().map(|group| group.model)).len() == 1 {
+            let models = groups.iter().filter(|group| group.is_guessed()).map(|group| group.model);
+            if BTreeSet::from_iter(models).len() == 1 {
                 uses = groups.ids().filter(|&id| groups[id].is_guessed()).collect();
             }
         }
@@ -220,7 +226,8 @@ impl Replanner {
             // Its copies were timed as a part of their ops.
             workload.link_speed = f64::INFINITY;
         }
-        (workload.compute() > 0.0).then(|| Prediction::new(workload, inputs.plan_over(&members)))
+        let (plan, held_bytes) = (inputs.plan_over(&members), inputs.groups.held_bytes());
+        (workload.compute() > 0.0).then(|| Prediction::new(workload, plan, held_bytes))
     }
 
     /// A plan that is never reviewed.

@@ -32,7 +32,8 @@ impl Decision {
             // Slices are then taken on the device, except of a group that would be expanded whole.
             let is_wanted_whole =
                 group.kind != Kind::Slice && !(group.is_packed && group.is_sliced);
-            (group.resident, group.is_in_cycle) = (everything_fits && is_wanted_whole, false);
+            group.resident = group.is_held || (everything_fits && is_wanted_whole);
+            group.is_in_cycle = false;
         }
         members.iter().for_each(|&id| groups[id].is_in_cycle = true);
         if everything_fits {
@@ -56,7 +57,8 @@ impl Decision {
 /// The whole cycle is resident. What is left gives other models a window, whose size is returned.
 /// The cache comes next, and then the branches of the looping models that this cycle did not take.
 fn spend_spare_budget(members: &[GroupId], groups: &mut Groups, budget: u64) -> u64 {
-    let mut spare = budget - members.iter().map(|&id| groups[id].bytes).sum::<u64>();
+    let taken = groups.held_bytes() + members.iter().map(|&id| groups[id].bytes).sum::<u64>();
+    let mut spare = budget - taken;
     let is_waiting = |group: &Group| group.is_guessed() && !group.resident;
     let window_bytes = match groups.cache_reserve(budget) {
         0 => groups.least_streaming_budget().min(spare),

@@ -34,7 +34,8 @@ const STREAMED_WEIGHT: f64 = 0.002;
 /// among near equals it stays close to `present`.
 pub(super) fn choose(workload: &Workload, budget: u64, present: &Plan) -> Plan {
     let groups = workload.sizes.len();
-    if workload.sizes.iter().sum::<u64>() <= budget {
+    let for_others = if workload.needs_window && groups > 0 { workload.least_window } else { 0 };
+    if workload.sizes.iter().sum::<u64>() + for_others <= budget {
         return Plan { resident: vec![true; groups], window: 0 };
     }
     if workload.sizes.iter().any(|&bytes| bytes > budget) {
@@ -70,7 +71,7 @@ pub(super) fn choose(workload: &Workload, budget: u64, present: &Plan) -> Plan {
 
 /// Gives a use that has not been timed a share of the link's least time, by its size.
 fn with_guesses(workload: &Workload, budget: u64) -> Workload {
-    let streamed_share = 1.0 - budget as f64 / workload.sizes.iter().sum::<u64>() as f64;
+    let streamed_share = (1.0 - budget as f64 / workload.sizes.iter().sum::<u64>() as f64).max(0.0);
     let seconds_per_byte = GUESSED_COMPUTE * streamed_share / workload.link_speed;
     let mut guessed = workload.clone();
     for used in guessed.uses.iter_mut().filter(|used| used.compute == 0.0) {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::{Plan, Use, Workload};
+use crate::engine::alternation::Alternation;
 use crate::engine::groups::Groups;
 use crate::engine::memory::Memory;
 use crate::engine::timing::Timing;
@@ -23,6 +24,7 @@ pub(in crate::engine) struct Inputs<'a> {
     pub groups: &'a Groups,
     pub memory: &'a Memory,
     pub timing: &'a Timing,
+    pub alternation: &'a Alternation,
 }
 
 impl Inputs<'_> {
@@ -41,13 +43,15 @@ impl Inputs<'_> {
                 .unwrap_or_default()
                 .as_secs_f64(),
         };
+        let for_outer = self.alternation.streamed_loop(self.groups).map(|it| it.least_window);
         let workload = Workload {
             uses: uses.iter().zip(before).map(describe).collect(),
             sizes: members.iter().map(|&id| self.groups[id].bytes).collect(),
             link_speed: self.timing.link_speed(),
             latency: self.timing.latency().as_secs_f64(),
             overlaps: self.streaming != Streaming::Serial,
-            least_window: widest_op.min(self.memory.budget()),
+            least_window: widest_op.max(for_outer.unwrap_or(0)).min(self.memory.budget()),
+            needs_window: for_outer.is_some(),
         };
         (workload, members)
     }

@@ -16,7 +16,7 @@ pub(super) use order::{Observed, Order};
 use super::groups::Groups;
 use super::memory::{Evictable, Memory};
 use super::planner::{Cycle, FENCES_PER_WINDOW};
-use super::{GroupId, Stream};
+use super::{GroupId, ModelId, Stream};
 use lookahead::Lookahead;
 
 /// A stream that has used nothing for this long no longer keeps its prefetches from others.
@@ -203,8 +203,15 @@ impl Streams {
         self.by_id.values_mut().for_each(|it| it.lookahead.purge(groups));
     }
 
-    /// The stream's loop, followed by those of streams that are running other models.
-    pub fn concurrent_cycles(&self, stream: Stream, now: Duration, groups: &Groups) -> Cycle {
+    /// The stream's loop, followed by those of streams that are running other models. If a loop has
+    /// uses of `inner`, only those count.
+    pub fn concurrent_cycles(
+        &self,
+        stream: Stream,
+        now: Duration,
+        inner: Option<ModelId>,
+        groups: &Groups,
+    ) -> Cycle {
         let (mut uses, mut models) = (Vec::new(), BTreeSet::new());
         let recent = self.by_id.values().filter(|it| now < it.last_active + CONCURRENT);
         for state in [&self.by_id[&stream]].into_iter().chain(recent) {
@@ -215,6 +222,10 @@ impl Streams {
             let present = round.len().min(1);
             round.rotate_right(present);
             models.extend(groups.models_of(&round));
+            let is_inner = |&id: &GroupId| Some(groups[id].model) == inner;
+            if round.iter().any(is_inner) {
+                round.retain(is_inner);
+            }
             uses.extend(order::main_loop(&round));
         }
         Cycle { uses, models }

@@ -1,5 +1,6 @@
 //! Runs the engine against a simulated device with a clock of its own.
 
+mod alternation;
 mod choice;
 mod device;
 mod host;

@@ -25,6 +25,8 @@ enum Pass {
     Reversed,
     /// As a router would choose.
     Drawing(Vec<Index>),
+    /// Twice over, the ops on the second model loop before the others run.
+    Alternating,
     AfterNewBudget(u64),
     AfterVacating,
 }
@@ -56,6 +58,7 @@ fn cases() -> impl Strategy<Value = Case> {
         1 => any::<(Index, Index)>().prop_map(|(a, b)| Pass::Swapping(a, b)),
         1 => any::<Index>().prop_map(Pass::EndingAt),
         1 => Just(Pass::Reversed),
+        2 => Just(Pass::Alternating),
         2 => vec(any::<Index>(), 1..40).prop_map(Pass::Drawing),
         1 => (0..40u64).prop_map(Pass::AfterNewBudget),
         1 => Just(Pass::AfterVacating),
@@ -108,13 +111,14 @@ impl Case {
             self.models.iter().flat_map(|sizes| host.add_model(sizes)).collect();
         let first = groups[0];
         groups.extend(self.slices.iter().map(|&size| host.add_slice(first, size)));
+        let second_model = &groups[self.models[0].len()..groups.len() - self.slices.len()];
         let program = |script: &Script| {
             let usual = script.order.iter().map(|(picks, micros)| Command::Op {
                 groups: operands(picks).into_iter().map(|it| groups[it]).collect(),
                 takes: Duration::from_micros(*micros),
             });
             let passes = script.passes.iter().flat_map(|(pass, syncs)| {
-                let commands = pass.of(usual.clone().collect(), least);
+                let commands = pass.of(usual.clone().collect(), least, second_model);
                 commands.into_iter().chain(syncs.then_some(Command::Sync))
             });
             passes.collect()
@@ -130,7 +134,12 @@ impl Case {
 }
 
 impl Pass {
-    fn of(&self, mut ops: Vec<Command>, least_budget: u64) -> Vec<Command> {
+    fn of(
+        &self,
+        mut ops: Vec<Command>,
+        least_budget: u64,
+        second_model: &[GroupId],
+    ) -> Vec<Command> {
         let count = ops.len();
         match self {
             Self::Usual => {}
@@ -140,6 +149,11 @@ impl Pass {
             Self::EndingAt(at) => ops.truncate(at.index(count)),
             Self::Reversed => ops.reverse(),
             Self::Drawing(picks) => ops = picks.iter().map(|it| it.get(&ops).clone()).collect(),
+            Self::Alternating => {
+                let is_inner = |op: &Command| matches!(op, Command::Op { groups, .. } if second_model.contains(&groups[0]));
+                let (inner, outer): (Vec<_>, _) = ops.into_iter().partition(is_inner);
+                ops = repeated(&[repeated(&inner, 3), outer].concat(), 2);
+            }
             Self::AfterNewBudget(spare) => ops.insert(0, Command::SetBudget(least_budget + spare)),
             Self::AfterVacating => ops.insert(0, Command::EvictAll),
         }
