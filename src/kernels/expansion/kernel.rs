@@ -95,7 +95,7 @@ pub(super) struct Sections {
 }
 
 /// `stored_vectors` is the same memory as `stored`.
-#[cube(launch)]
+#[cube(launch, launch_unchecked)]
 pub(super) fn expand<N: Size>(
     stored: &Array<u32>,
     stored_vectors: &Array<Vector<u32, N>>,

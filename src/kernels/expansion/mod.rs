@@ -76,18 +76,33 @@ impl<R: CubeRuntime> Expansion<R> {
         let words = Metadata::new([vectors * VECTOR_BYTES / 4], [1]);
         let (cube, recipe) = (CubeDim::new_1d(UNITS_IN_A_CUBE), self.recipe());
         let units = vectors / recipe.vectors_of_a_unit() as usize;
-        expand::launch(
-            &stored.client,
-            cubecl::calculate_cube_count_elemwise(&stored.client, units, cube),
-            cube,
-            VECTOR_BYTES / 4,
-            stored.clone().into_array_arg(),
-            stored.clone().into_array_arg(),
-            over(output.clone(), words, DType::U32).into_array_arg(),
-            self.geometry(vectors),
-            self.sections(),
-            recipe,
-        );
+        let count = cubecl::calculate_cube_count_elemwise(&stored.client, units, cube);
+        let input = || stored.clone().into_array_arg();
+        let written = over(output.clone(), words, DType::U32).into_array_arg();
+        macro_rules! launch_with {
+            ($launch:path) => {
+                $launch(
+                    &stored.client,
+                    count,
+                    cube,
+                    VECTOR_BYTES / 4,
+                    input(),
+                    input(),
+                    written,
+                    self.geometry(vectors),
+                    self.sections(),
+                    recipe,
+                )
+            };
+        }
+        match self.codec {
+            // SAFETY: a unit ends unless its first element exists. Rows hold whole blocks, whose
+            // vectors come in fours, so its second vector lies in the same block. It reads only
+            // words with a byte of that block, at places that no stored value bears on, and
+            // `stored` is padded to whole words. The checks would take a tenth of its time.
+            Codec::Blocks(_) => unsafe { launch_with!(expand::launch_unchecked) },
+            Codec::Cast(_) | Codec::Lossless(_) => launch_with!(expand::launch),
+        }
         over(output, Metadata::new(self.shape(), axes.arrange(&layout.strides())), self.dtype())
     }
 
