@@ -114,6 +114,13 @@ impl<B: Backend> Device<TensorPrimitive<B>> for Cuda {
         free_pool::<B>(device.expect("it was opened for this backend"), stream)
     }
 
+    fn flush(&self) {
+        if let BackendKind::Fused(fusion) = &self.kind {
+            fusion.flush_queue();
+        }
+        self.server.flush_queue();
+    }
+
     fn fence(&self, stream: Stream) -> Result<Signal<Instant>, Fault> {
         let stream = stream_id(stream);
         let (sender, receiver) = mpsc::channel();

@@ -65,6 +65,10 @@ pub trait Device<T>: Send + Sync {
     /// An op has panicked, so the backend may never drop the weights that it was given.
     fn note_panic(&self) {}
 
+    /// The calling thread is about to wait. Lets the backend go on with the ops that it has queued,
+    /// without waiting for that.
+    fn flush(&self) {}
+
     /// Sends off the stream's queued ops, and signals when they have run. The signal gives the
     /// moment at which the last of them was handed to the device.
     fn fence(&self, stream: Stream) -> Result<Signal<Instant>, Fault>;

@@ -256,8 +256,9 @@ impl Engine {
         }
         // A backend queues ops lazily. Unless a fence sends them off, they would sit out the stall.
         let will_stall = grant.ready_after > self.memory.last_finished_copy();
-        if (will_stall && !self.is_short_miss(needed)) || self.streams.must_fence_for_others(stream)
-        {
+        let can_do_without =
+            || self.is_short_miss(needed) && !self.memory.lacks_fenced_candidates(MOST_FOLLOWERS);
+        if (will_stall && !can_do_without()) || self.streams.must_fence_for_others(stream) {
             self.memory.fence(stream);
         }
         if self.streaming != Streaming::OnDemand {

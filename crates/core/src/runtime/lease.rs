@@ -87,6 +87,9 @@ impl<T: Tensor> Lease<T> {
             stall: asked..asked,
             sources,
         };
+        if !runtime.workers.has_copied(grant.ready_after) {
+            runtime.device.flush();
+        }
         runtime.workers.wait(FenceId::default(), grant.ready_after)?;
         lease.stall.end = runtime.workers.now();
         Ok(lease)

@@ -208,6 +208,12 @@ impl Memory {
             }
     }
 
+    /// Whether the next `misses` would have to wait for a new fence, which one made now would spare.
+    pub fn lacks_fenced_candidates(&self, misses: usize) -> bool {
+        let fenced = self.candidates().filter(|&it| !self.tracker.needs_fence(it)).count();
+        fenced < misses && 2 * fenced < self.candidates().len()
+    }
+
     /// Frees what the plan has no place for, as far as leases allow.
     pub fn trim(&mut self, needed: &[GroupId], groups: &Groups) {
         if self.tracker.window().is_some_and(|window| window.bytes != self.window_bytes) {
@@ -252,6 +258,13 @@ impl Memory {
         self.tracker.allocated() + bytes <= self.budget
     }
 
+    /// The cached groups whose blocks a miss may take over.
+    fn candidates(&self) -> impl ExactSizeIterator<Item = GroupId> + '_ {
+        let coldest = self.cache.contents.coldest();
+        let count = (1 + coldest.len() / CACHED_FOR_A_CANDIDATE).min(MOST_CANDIDATES);
+        coldest.take(count)
+    }
+
     /// Gives a chosen group that finds the budget full the block of a cold one.
     fn take_over_block(&mut self, group: GroupId, needed: &[GroupId], groups: &Groups) -> bool {
         let bytes = groups[group].bytes;
@@ -263,10 +276,8 @@ impl Memory {
             self.tracker.placement(other).is_some_and(|placed| sizes.contains(&placed.bytes))
                 && self.may_evict(other, Evictable::Unwanted, needed, groups)
         };
-        let coldest = self.cache.contents.coldest();
-        let count = (1 + coldest.len() / CACHED_FOR_A_CANDIDATE).min(MOST_CANDIDATES);
         let evicted =
-            coldest.take(count).filter(suits).min_by_key(|&it| self.tracker.needs_fence(it));
+            self.candidates().filter(suits).min_by_key(|&it| self.tracker.needs_fence(it));
         let Some(evicted) = evicted else { return false };
         self.cache.contents.remove(evicted);
         self.tracker.replace(evicted, group, bytes);

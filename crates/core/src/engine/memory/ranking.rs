@@ -62,9 +62,8 @@ impl Ranking {
     }
 
     pub fn insert(&mut self, group: GroupId, bytes: u64) {
-        self.remove(group);
-        self.held.insert((self.rank(group), group), bytes);
-        self.held_bytes += bytes;
+        let earlier = self.held.insert((self.rank(group), group), bytes);
+        self.held_bytes = self.held_bytes + bytes - earlier.unwrap_or(0);
     }
 
     /// Returns its size, if it was held.
@@ -89,10 +88,10 @@ impl Ranking {
     }
 
     fn set_rank(&mut self, group: GroupId, rank: Rank) {
-        let bytes = self.remove(group);
+        let bytes = self.held.remove(&(self.rank(group), group));
         self.ranks.resize(self.ranks.len().max(group.0 + 1), Rank::default());
         self.ranks[group.0] = rank;
-        bytes.into_iter().for_each(|bytes| self.insert(group, bytes));
+        self.held.extend(bytes.map(|bytes| ((rank, group), bytes)));
     }
 }
 

@@ -121,6 +121,10 @@ impl<T: Tensor> Workers<T> {
         self.searches.send(search_job).expect("the planner outlives its queue");
     }
 
+    pub fn has_copied(&self, copy: CopyId) -> bool {
+        self.monitor.progress.lock().last_copy >= copy
+    }
+
     /// Waits for both, then fails if anything ever has.
     pub fn wait(&self, fence: FenceId, copy: CopyId) -> Result<(), Fault> {
         self.monitor.wait(fence, copy)
