@@ -1,4 +1,4 @@
-"""Writes a Llama as GGUF, and runs llama.cpp's tools on it. They must be on the PATH.
+"""Writes a decoder as GGUF, and runs llama.cpp's tools on it. They must be on the PATH.
 
 conda-forge's llama.cpp has no converter. Run alone, this converts a model with SmolLM2's tokenizer.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import gguf
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerFast
 
 TEXTS = [
     "Why is the sky blue?",
@@ -21,6 +21,10 @@ TEXTS = [
     "<|im_start|>user\nHi<|im_end|> <|im_start|><|im_ <s> a</s>b <tool>",
     "a" * 37 + " " * 23 + "b" + " " * 6,
 ]
+ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
+# Within a layer, for experts as transformers 5 holds them.
+STACKS = {"experts.gate_up_proj": ["ffn_gate_exps", "ffn_up_exps"], "experts.down_proj": ["ffn_down_exps"]}
+ROUTERS = ("mlp.gate.weight", "router.weight")
 
 
 @dataclass
@@ -56,12 +60,15 @@ class Vocabulary:
             writer.add_chat_template(self.template)
 
 
-def stored(name: str, rows: torch.Tensor, model: LlamaForCausalLM) -> tuple[str, torch.Tensor]:
-    """A weight under llama.cpp's name, with the halves of each head's queries and keys interleaved."""
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
-    if "q_proj" in name or "k_proj" in name:
-        rows = rows.unflatten(0, (-1, 2, model.config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-    return names.get_name(name, try_suffixes=[".weight"]), rows.detach().float()
+def stored(name: str, rows: torch.Tensor, model: PreTrainedModel) -> tuple[str, torch.Tensor]:
+    """A weight under llama.cpp's name. Except in a Qwen, the halves of each head's queries and keys are interleaved."""
+    config = model.config
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config.num_hidden_layers)
+    if ("q_proj" in name or "k_proj" in name) and not config.model_type.startswith("qwen"):
+        rows = rows.unflatten(0, (-1, 2, model.model.layers[0].self_attn.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+    if name.endswith(ROUTERS):
+        return f"blk.{name.split('.')[2]}.ffn_gate_inp.weight", rows.detach().float()
+    return names.get_name(name, try_suffixes=[".weight", ".bias"]), rows.detach().float()
 
 
 def finish(writer: gguf.GGUFWriter) -> None:
@@ -71,10 +78,8 @@ def finish(writer: gguf.GGUFWriter) -> None:
     writer.close()
 
 
-def write(model: LlamaForCausalLM, vocabulary: Vocabulary, path: Path) -> None:
-    """In f32."""
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    base = config.rope_parameters["rope_theta"]
+def add_settings(writer: gguf.GGUFWriter, model: PreTrainedModel) -> None:
+    config, head = model.config, model.model.layers[0].self_attn.head_dim
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -83,15 +88,47 @@ def write(model: LlamaForCausalLM, vocabulary: Vocabulary, path: Path) -> None:
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(base)
-    writer.add_rope_dimension_count(config.head_dim)
-    vocabulary.add_to(writer)
-    if config.rope_parameters["rope_type"] == "llama3":
-        unscaled = base ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
+    writer.add_key_length(head)
+    writer.add_value_length(head)
+    writer.add_rope_dimension_count(head)
+
+    rope = config.rope_parameters
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] == "llama3":
+        unscaled = rope["rope_theta"] ** -(torch.arange(0, head, 2) / head)
         writer.add_tensor("rope_freqs.weight", (unscaled / model.model.rotary_emb.inv_freq).numpy())
+    elif rope["rope_type"] != "default":
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+    if rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+
+    if getattr(config, "sliding_window", None):
+        writer.add_sliding_window(config.sliding_window)
+    if hasattr(config, "num_local_experts"):
+        writer.add_expert_count(config.num_local_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+    if hasattr(config, "moe_intermediate_size"):
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+    if config.model_type.startswith("granite"):
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
+
+
+def write(model: PreTrainedModel, vocabulary: Vocabulary, path: Path) -> None:
+    """In f32."""
+    writer = gguf.GGUFWriter(path, ARCHITECTURES.get(model.config.model_type, model.config.model_type))
+    add_settings(writer, model)
+    vocabulary.add_to(writer)
     for name, weight in model.named_parameters():
-        name, rows = stored(name, weight, model)
-        writer.add_tensor(name, rows.numpy())
+        parts = STACKS.get(name.split(".", 4)[-1], [])
+        for part, stack in zip(parts, weight.detach().float().chunk(len(parts), 1) if parts else []):
+            writer.add_tensor(f"blk.{name.split('.')[2]}.{part}.weight", stack.contiguous().numpy())
+        if not parts:
+            name, rows = stored(name, weight, model)
+            writer.add_tensor(name, rows.numpy())
     finish(writer)
 
 
@@ -104,7 +141,14 @@ def tokenize(path: Path, text: str) -> list[int]:
     return json.loads(subprocess.run(command, input=text.encode(), check=True, capture_output=True).stdout)
 
 
-def dequantized(path: Path) -> LlamaForCausalLM:
+def complete(path: Path, prompt: str, count: int) -> str:
+    """Greedily, with keys and values in f32."""
+    command = ["llama-completion", "-m", str(path), "-p", prompt, "-n", str(count), "--temp", "0", "-no-cnv"]
+    command += ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-escape", "--no-display-prompt", "-t", "1"]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def dequantized(path: Path) -> PreTrainedModel:
     """By transformers' own reader, which knows nothing of `rope_freqs.weight`."""
     return AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
 

@@ -8,8 +8,9 @@ use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn::tensor::activation::softmax;
-use burn_offload::{Kernels, MemorySize};
-use burn_offload_models::{KvCache, Llama, LlamaConfig};
+use burn_offload::{Kernels, MemorySize, ModelOptions};
+use burn_offload_models::decoder::{Decoder, DecoderConfig, KvCache, RopeConfig, Sequence};
+use burn_offload_models::decoding::{Generator, LanguageModel, Node, Sampling};
 use burn_offload_support::timing::{interleaved, per_step};
 use serde_json::json;
 
@@ -19,48 +20,63 @@ use crate::{Args, Offloaded, Plain};
 
 const THREADS: u32 = 4;
 
-/// A sequence that starts from one token, so that every step has the same shapes.
-struct Sequence<'a, B: Backend> {
-    model: &'a Llama<B>,
-    cache: KvCache<B>,
+/// Of a pass that checks guesses: its tokens, and how many of them turn out right.
+const TREE_TOKENS: usize = 128;
+const ACCEPTED: u32 = 6;
+
+/// A text that starts from one token, so that every step has the same shapes.
+struct Text<'a> {
+    generator: Generator<'a>,
     tokens: Vec<u32>,
 }
 
-impl<'a, B: Backend> Sequence<'a, B> {
-    fn new(model: &'a Llama<B>, config: &LlamaConfig, first: u32) -> Self {
-        Self { model, cache: KvCache::new(config, &Default::default()), tokens: vec![first] }
+impl<'a> Text<'a> {
+    fn new<B: Backend>(model: &'a Decoder<B>, config: &DecoderConfig, first: u32) -> Self {
+        let sequence = Sequence::new(model, config, &Default::default());
+        Self { generator: Generator::new(sequence, Sampling::default()), tokens: vec![first] }
     }
 
-    fn advance(&mut self) {
-        let last = self.tokens.len() - 1;
-        self.tokens.push(self.model.next_token(&self.tokens[last..], &mut self.cache));
+    fn advance(&mut self) -> Result<()> {
+        self.tokens.extend(self.generator.advance(&self.tokens, 1).map_err(anyhow::Error::msg)?);
+        Ok(())
     }
 
     fn per_token(&mut self, tokens: usize) -> Result<f64> {
-        per_step(tokens, || {
-            self.advance();
-            Ok(())
-        })
+        per_step(tokens, || self.advance())
     }
 }
 
+/// Checks a binary tree as decoding does: it reads the logits along one branch, and keeps that.
+fn check_tree(model: &mut dyn LanguageModel) {
+    let node =
+        |index: usize| Node { token: index as u32, parent: index.checked_sub(1).map(|it| it / 2) };
+    model.keep(None);
+    model.read(&Vec::from_iter((0..TREE_TOKENS).map(node)), TREE_TOKENS);
+    let branch = (0..=ACCEPTED).map(|depth| (2 << depth) - 2);
+    branch.clone().for_each(|row| drop(model.logits(row..row + 1)));
+    model.keep(branch.max());
+}
+
 /// Times one token at each call, in sequences too short for the cache to grow.
-fn token_timer<B: Backend>(model: &Llama<B>, config: &LlamaConfig) -> impl FnMut() -> Result<f64> {
+fn token_timer<B: Backend>(
+    model: &Decoder<B>,
+    config: &DecoderConfig,
+) -> impl FnMut() -> Result<f64> {
     const LONGEST: usize = 100;
-    let mut sequence = Sequence::new(model, config, 1);
+    let mut sequence = Text::new(model, config, 1);
     move || {
         if sequence.tokens.len() == LONGEST {
-            sequence = Sequence::new(model, config, 1);
+            sequence = Text::new(model, config, 1);
         }
         let start = Instant::now();
-        sequence.advance();
+        sequence.advance()?;
         Ok(start.elapsed().as_secs_f64())
     }
 }
 
 /// Times a token's attention in every layer, as a model writes it with `matmul`. Only the plain
 /// backend fuses these products with the ops after them, and may then get them wrong.
-fn scores_timer<B: Backend>(config: &LlamaConfig) -> impl FnMut() -> Result<f64> {
+fn scores_timer<B: Backend>(config: &DecoderConfig) -> impl FnMut() -> Result<f64> {
     let (heads, size, device) =
         (config.num_attention_heads, config.head_size(), Default::default());
     let random =
@@ -79,7 +95,7 @@ fn scores_timer<B: Backend>(config: &LlamaConfig) -> impl FnMut() -> Result<f64>
 }
 
 pub fn overhead(args: &Args) -> Result<Table> {
-    let config = LlamaConfig {
+    let config = DecoderConfig {
         vocab_size: 49_152,
         hidden_size: 576,
         intermediate_size: 1536,
@@ -87,7 +103,7 @@ pub fn overhead(args: &Args) -> Result<Table> {
         num_attention_heads: 9,
         num_key_value_heads: Some(3),
         tie_word_embeddings: true,
-        ..LlamaConfig::default()
+        ..DecoderConfig::default()
     };
     let device = Default::default();
     let offload = args.offload(Some(args.budget_or(1024)))?;
@@ -135,44 +151,54 @@ pub fn overhead(args: &Args) -> Result<Table> {
 
 pub fn llama(args: &Args, card: &Card) -> Result<Table> {
     const TOKENS: usize = 4;
-    let config = LlamaConfig {
+    let config = DecoderConfig {
         vocab_size: 128_256,
         intermediate_size: 14_336,
         num_key_value_heads: Some(8),
-        rope_theta: 500_000.0,
-        ..LlamaConfig::default()
+        rope_parameters: RopeConfig { rope_theta: 500_000.0, ..RopeConfig::default() },
+        ..DecoderConfig::default()
     };
     let device = Default::default();
     let reference = seeded(config.init::<Offloaded>(&device), Ok)?;
-    let mut expected = Sequence::new(&reference, &config, 1);
+    let mut expected = Text::new(&reference, &config, 1);
     expected.per_token(2 * TOKENS)?;
 
     let offload = args.offload(Some(args.budget_or(4096)))?;
     let start = Instant::now();
-    let model = seeded(config.init(&device), |model| Ok(offload.apply(model)?))?;
-    let mut sequence = Sequence::new(&model, &config, 1);
+    let loader = offload.with_options(ModelOptions::new().with_storage(args.storage));
+    let model = loader.apply(reference.clone())?;
+    let mut sequence = Text::new(&model, &config, 1);
     sequence.per_token(2 * TOKENS)?;
     let set_up = start.elapsed().as_secs_f64();
 
     let mut report = offload.report();
-    let [seconds_per_byte, resident, step] = interleaved(
+    let mut checker = Sequence::new(&model, &config, &device);
+    let mut time_tree = || {
+        per_step(TOKENS, || {
+            check_tree(&mut checker);
+            Ok(())
+        })
+    };
+    time_tree()?;
+    let mut time_token = || sequence.per_token(TOKENS).inspect(|_| report = offload.report());
+    let [seconds_per_byte, resident, step, tree] = interleaved(
         args.repeats,
-        [&mut card.link()?, &mut || expected.per_token(TOKENS), &mut || {
-            sequence.per_token(TOKENS).inspect(|_| report = offload.report())
-        }],
+        [&mut card.link()?, &mut || expected.per_token(TOKENS), &mut time_token, &mut time_tree],
     )?;
     let together = per_token_together(&model, &config, 2 * TOKENS)?;
     args.write_trace(&offload)?;
 
     // A step reads one row of the embedding table.
     let table_bytes = config.vocab_size * config.hidden_size * DType::BF16.size();
-    let copied = (report.model_bytes - table_bytes as u64).saturating_sub(report.budget_bytes);
-    let floor = resident.max(copied as f64 * seconds_per_byte);
+    let read = report.stored_bytes as f64 * (1.0 - table_bytes as f64 / report.model_bytes as f64);
+    let floor = resident.max((read - report.budget_bytes as f64) * seconds_per_byte);
     Ok(Table(vec![vec![
         ("link_gb_per_s", json!(1e-9 / seconds_per_byte)),
         ("resident_ms", millis(resident)),
         ("floor_ms", millis(floor)),
         ("step_ms", millis(step)),
+        ("tree_ms", millis(tree)),
+        ("tree_ratio", json!(tree / step)),
         ("predicted_ms", json!(report.predicted_step_seconds.map(millis))),
         ("ratio_to_floor", json!(step / floor)),
         ("logit_difference", json!(logit_difference(&model, &reference, &config))),
@@ -186,11 +212,11 @@ pub fn llama(args: &Args, card: &Card) -> Result<Table> {
 }
 
 fn logit_difference(
-    model: &Llama<Offloaded>,
-    reference: &Llama<Offloaded>,
-    config: &LlamaConfig,
+    model: &Decoder<Offloaded>,
+    reference: &Decoder<Offloaded>,
+    config: &DecoderConfig,
 ) -> f32 {
-    fn logits<B: Backend>(model: &Llama<B>, config: &LlamaConfig) -> TensorData {
+    fn logits<B: Backend>(model: &Decoder<B>, config: &DecoderConfig) -> TensorData {
         let mut cache = KvCache::new(config, &Default::default());
         let steps = (1..=3).map(|token| model.forward(&[token], &mut cache).into_data());
         let values = steps.flat_map(|logits| logits.iter().collect::<Vec<f32>>());
@@ -201,8 +227,8 @@ fn logit_difference(
 
 /// The wall time for each token when several threads decode their own sequences.
 fn per_token_together(
-    model: &Llama<Offloaded>,
-    config: &LlamaConfig,
+    model: &Decoder<Offloaded>,
+    config: &DecoderConfig,
     tokens: usize,
 ) -> Result<f64> {
     let warmed_up = Barrier::new(THREADS as usize + 1);
@@ -210,7 +236,7 @@ fn per_token_together(
         let spawn = |first| {
             let (model, warmed_up) = (model.clone(), &warmed_up);
             scope.spawn(move || {
-                let mut sequence = Sequence::new(&model, config, first);
+                let mut sequence = Text::new(&model, config, first);
                 let warm_up = sequence.per_token(1);
                 warmed_up.wait();
                 warm_up.and_then(|_| sequence.per_token(tokens - 1))

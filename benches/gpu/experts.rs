@@ -3,6 +3,7 @@
 use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::Distribution;
+use burn_offload::OffloadBackend;
 use burn_offload_models::{ExpertForm, Mixture, MixtureConfig};
 use burn_offload_support::routing::{Routing, ideal_misses, skewed};
 use burn_offload_support::timing::{interleaved, per_step};
@@ -10,7 +11,7 @@ use serde_json::json;
 
 use crate::measure::{Card, difference, free_pool, seeded};
 use crate::table::{Row, Table, millis};
-use crate::{Args, Offloaded};
+use crate::{Args, Plain, Unfused};
 
 const LAYERS: usize = 16;
 const EXPERTS: usize = 64;
@@ -23,19 +24,20 @@ const WARM_UP_TOKENS: usize = 32;
 const TOKENS_IN_A_REPEAT: usize = 8;
 
 pub fn decode(args: &Args, card: &Card) -> Result<Table> {
+    let case = if args.unfused { case::<Unfused> } else { case::<Plain> };
     let rows = [ExpertForm::Modules, ExpertForm::Narrowed].map(|form| case(args, card, form));
     Ok(Table(rows.into_iter().collect::<Result<_>>()?))
 }
 
-fn case(args: &Args, card: &Card, form: ExpertForm) -> Result<Row> {
+fn case<B: Backend>(args: &Args, card: &Card, form: ExpertForm) -> Result<Row> {
     free_pool()?;
     let config =
         MixtureConfig { form, layers: LAYERS, experts: EXPERTS, width: WIDTH, hidden: HIDDEN };
-    let (offload, device) = (args.offload(Some(args.budget_or(3072)))?, Default::default());
-    let resident = seeded(config.init::<Offloaded>(&device), Ok)?;
+    let (offload, device) = (args.offload_on::<B>(Some(args.budget_or(3072)))?, Default::default());
+    let resident = seeded(config.init::<OffloadBackend<B>>(&device), Ok)?;
     let model = offload.apply(resident.clone())?;
     let input = Tensor::random([1, WIDTH], Distribution::Normal(0.0, 1.0), &device);
-    let run = |model: &Mixture<Offloaded>, routing: &Routing| {
+    let run = |model: &Mixture<OffloadBackend<B>>, routing: &Routing| {
         model.forward(input.clone(), routing).try_into_data()
     };
 

@@ -38,17 +38,11 @@ pub struct Case {
     /// The image is 1024 pixels wide
     #[arg(long, default_value_t = 576)]
     height: usize,
-    /// As in a config, such as `lossless` or `fp8_e4m3`
-    #[arg(long, default_value = "native", value_parser = |it: &str| serde_json::from_value::<StorageFormat>(json!(it)))]
-    storage: StorageFormat,
     #[arg(long)]
     host_budget: Option<MemorySize>,
     /// Leave only this much of the card to the process
     #[arg(long)]
     card: Option<MemorySize>,
-    /// Without Fusion
-    #[arg(long)]
-    unfused: bool,
     /// A file in the checkpoint's folder that has the transformer, under its original names
     #[arg(long, value_name = "NAME")]
     gguf: Option<String>,
@@ -58,7 +52,7 @@ pub struct Case {
 }
 
 pub fn case(args: &Args, card: &Card) -> Result<Table> {
-    match args.flux.unfused {
+    match args.unfused {
         true => measure::<Unfused>(args, card),
         false => measure::<Plain>(args, card),
     }
@@ -114,30 +108,36 @@ impl Case {
         &self,
         offload: &Offload<B>,
         config: &FluxConfig,
+        storage: StorageFormat,
     ) -> Result<Flux<OffloadBackend<B>>> {
         let checkpoint =
             Checkpoint::open(self.path(self.gguf.as_deref().unwrap_or("transformer"))?)?;
         let checkpoint = checkpoint.with_mapping(&flux_mapping())?.with_pytorch_layout();
-        let loader = offload.with_options(ModelOptions::new().with_storage(self.storage));
+        let loader = offload.with_options(ModelOptions::new().with_storage(storage));
         Ok(loader.load(config.init(&Default::default()), checkpoint)?)
     }
 
     /// Through an `Offload` of its own, so that the timed one sees no strange order.
-    fn resident<B: Backend>(&self, config: &FluxConfig) -> Result<Run<OffloadBackend<B>>> {
+    fn resident<B: Backend>(
+        &self,
+        config: &FluxConfig,
+        storage: StorageFormat,
+    ) -> Result<Run<OffloadBackend<B>>> {
         if self.gguf.is_some() {
             // Its blocks stay packed on the device.
             let settings = OffloadConfig::new().with_weight_budget("16GiB".parse()?);
             return Run::new(
-                self.load(&Offload::<B>::new(&Default::default(), settings)?, config)?,
+                self.load(&Offload::<B>::new(&Default::default(), settings)?, config, storage)?,
                 config,
                 self,
             );
         }
         let mut settings = OffloadConfig::new().with_weight_budget("1GiB".parse()?);
-        if self.storage == StorageFormat::Native {
+        if storage == StorageFormat::Native {
             settings = settings.with_host_budget("512MiB".parse()?);
         }
-        let source = self.load(&Offload::<B>::new(&Default::default(), settings)?, config)?;
+        let source =
+            self.load(&Offload::<B>::new(&Default::default(), settings)?, config, storage)?;
         Run::new(resident_twin(&source, config.init(&Default::default())), config, self)
     }
 }
@@ -157,7 +157,7 @@ fn measure<B: Backend>(args: &Args, card: &Card) -> Result<Table> {
     }
     let offload = Offload::<B>::new(&device, settings)?;
     offload.set_weight_budget(args.budget)?;
-    let mut run = Run::new(case.load(&offload, &config)?, &config, case)?;
+    let mut run = Run::new(case.load(&offload, &config, args.storage)?, &config, case)?;
     let velocity = run.velocity()?.into_data();
     let set_up = start.elapsed().as_secs_f64();
     let latents = run.denoise();
@@ -171,7 +171,7 @@ fn measure<B: Backend>(args: &Args, card: &Card) -> Result<Table> {
         offload.set_weight_budget(MemorySize::bytes(settled.budget_bytes))?;
     }
     drop(crowd);
-    let resident = case.resident::<B>(&config)?;
+    let resident = case.resident::<B>(&config, args.storage)?;
     let expected = resident.denoise();
     let [seconds_per_byte, resident_step, step] = interleaved(
         args.repeats,
@@ -183,7 +183,7 @@ fn measure<B: Backend>(args: &Args, card: &Card) -> Result<Table> {
 
     let budget_copy = report.budget_bytes as f64 * seconds_per_byte;
     let floor = resident_step.max(report.stored_bytes as f64 * seconds_per_byte - budget_copy);
-    let loader = offload.with_options(ModelOptions::new().with_storage(case.storage));
+    let loader = offload.with_options(ModelOptions::new().with_storage(args.storage));
     let uses = measured_uses(&offload, &loader.dry_run(&config.init(&device))?, seconds_per_byte)?;
     // A dry run knows nothing of a file's blocks.
     let best =

@@ -19,7 +19,7 @@ mod wan;
 use anyhow::Result;
 use burn::prelude::Backend;
 use burn::tensor::bf16;
-use burn_offload::{Kernels, MemorySize, Offload, OffloadBackend, OffloadConfig};
+use burn_offload::{Kernels, MemorySize, Offload, OffloadBackend, OffloadConfig, StorageFormat};
 use clap::{Parser, ValueEnum};
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 
@@ -45,6 +45,12 @@ struct Args {
     /// `auto`, `burn`, `own` or `ampere`
     #[arg(long, default_value = "auto", value_parser = |it: &str| serde_json::from_value::<Kernels>(it.into()))]
     kernels: Kernels,
+    /// For `llama` and `flux`: as in a config, such as `lossless` or `fp8_e4m3`
+    #[arg(long, default_value = "native", value_parser = |it: &str| serde_json::from_value::<StorageFormat>(it.into()))]
+    storage: StorageFormat,
+    /// For `experts` and `flux`: without Fusion
+    #[arg(long)]
+    unfused: bool,
     /// For `kernels`: where `benches/kernels.py` has put inputs, and wants their outputs
     #[arg(long, value_name = "FOLDER")]
     cases: Option<std::path::PathBuf>,
@@ -94,6 +100,10 @@ enum Benchmark {
 
 impl Args {
     fn offload(&self, budget: Option<MemorySize>) -> Result<Offload<Plain>> {
+        self.offload_on(budget)
+    }
+
+    fn offload_on<B: Backend>(&self, budget: Option<MemorySize>) -> Result<Offload<B>> {
         let config = OffloadConfig::new().with_trace(self.trace.is_some());
         let offload = Offload::new(&Default::default(), config)?;
         offload.set_weight_budget(budget)?;

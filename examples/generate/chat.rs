@@ -43,8 +43,12 @@ pub fn template(files: &Files, settings: &Value) -> Result<Option<String>> {
     }
 }
 
-/// The prompt as a user's turn.
-pub fn render(template: &str, prompt: &str, special_tokens: &Map<String, Value>) -> Result<String> {
+/// The user has the first of `turns` and the last, and the assistant every other.
+pub fn render(
+    template: &str,
+    turns: &[String],
+    special_tokens: &Map<String, Value>,
+) -> Result<String> {
     // This tag of transformers' only marks the assistant's text for training.
     let generation = Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")?;
     let template = generation.replace_all(template, "${1}${2}with${3}");
@@ -62,8 +66,9 @@ pub fn render(template: &str, prompt: &str, special_tokens: &Map<String, Value>)
         write!(text, "{}", chrono::Local::now().format(format))?;
         Ok::<_, Error>(text)
     });
+    let roles = ["user", "assistant"].into_iter().cycle();
     let turn = context! {
-        messages => [context! { role => "user", content => prompt }],
+        messages => Vec::from_iter(roles.zip(turns).map(|(role, content)| context! { role, content })),
         add_generation_prompt => true,
         tools => (),
         documents => (),

@@ -7,58 +7,51 @@ use burn::module::ParamId;
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_offload::Checkpoint;
-use burn_offload_models::{Llama, LlamaConfig};
+use burn_offload_models::decoder::{Decoder, DecoderConfig, ExpertLayout};
 use burn_offload_support::Files;
 use burn_store::{ModuleSnapshot, ModuleStore, SafetensorsStore, TensorSnapshot};
 use regex::{Regex, RegexSet};
 
-use crate::gguf;
+use crate::{gguf, names};
 
 const TABLE: &str = "embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
-/// From the names in a checkpoint to the model's paths. A base model that was saved without its
-/// head has no prefix, and transformers 5 can save Granite's experts under names of its own.
-const RENAMINGS: [(&str, &str); 4] = [
-    (r"^model\.", ""),
-    (r"moe\.experts\.gate_up_proj$", "moe.input_linear.weight"),
-    (r"moe\.experts\.down_proj$", "moe.output_linear.weight"),
-    (r"moe\.router\.weight$", "moe.router.layer.weight"),
-];
 /// `with_pytorch_layout` does this for a checkpoint that is streamed.
 const GAINS: (&str, &str) = (r"norm\.weight$", "norm.gamma");
 
 /// A checkpoint whose files are all on this machine.
 pub struct Weights {
     checkpoint: Checkpoint,
+    config: DecoderConfig,
     is_gguf: bool,
 }
 
 impl Weights {
-    pub fn fetch(files: &Files) -> Result<Self> {
+    pub fn fetch(files: &Files, config: &DecoderConfig) -> Result<Self> {
         let mut checkpoint = Checkpoint::open(files.checkpoint("model")?)?;
-        for (from, to) in RENAMINGS {
-            let pattern = Regex::new(from)?;
+        for [from, to] in names::patterns(config) {
+            let pattern = Regex::new(&from)?;
             if checkpoint.keys().any(|key| pattern.is_match(key)) {
-                checkpoint = checkpoint.with_key_remapping(from, to)?;
+                checkpoint = checkpoint.with_key_remapping(&from, &to)?;
             }
         }
-        Ok(Self { checkpoint: checkpoint.with_pytorch_layout(), is_gguf: false })
+        let is_stacked = checkpoint.keys().any(|key| key.contains(".moe.stacks."));
+        let expert_layout = if is_stacked { ExpertLayout::Fused } else { ExpertLayout::Separate };
+        let config = DecoderConfig { expert_layout, ..config.clone() };
+        Ok(Self { checkpoint: checkpoint.with_pytorch_layout(), config, is_gguf: false })
     }
 
-    pub fn of_gguf(file: Checkpoint, config: &LlamaConfig) -> Result<Self> {
-        let checkpoint = file.with_mapping(&gguf::mapping(config))?.with_pytorch_layout();
-        Ok(Self { checkpoint, is_gguf: true })
+    pub fn of_gguf(file: Checkpoint, config: &DecoderConfig) -> Result<Self> {
+        let mapping = gguf::mapping(config, gguf::has_interleaved_heads(&file));
+        let checkpoint = file.with_mapping(&mapping)?.with_pytorch_layout();
+        Ok(Self { checkpoint, config: config.clone(), is_gguf: true })
     }
 
     /// The model for these weights. As in transformers, a head that the checkpoint holds is used
     /// even if the config ties it to the table, and either one can stand for both. With
     /// adapters, a tied head needs a path of its own.
-    pub fn model<B: Backend>(
-        &self,
-        config: &LlamaConfig,
-        has_adapters: bool,
-        device: &B::Device,
-    ) -> Result<Llama<B>> {
+    pub fn model<B: Backend>(&self, has_adapters: bool, device: &B::Device) -> Result<Decoder<B>> {
+        let config = &self.config;
         let [has_table, has_head] =
             [TABLE, HEAD].map(|name| self.checkpoint.keys().any(|it| it == name));
         ensure!(
@@ -78,13 +71,13 @@ impl Weights {
     }
 
     /// Loads the whole model through Burn's own means, converting it to `dtype`.
-    pub fn fill<B: Backend, M: Module<B>>(
+    pub fn resident<B: Backend>(
         &self,
-        mut model: M,
         dtype: DType,
-        is_tied: bool,
         allow_unused: &[String],
-    ) -> Result<M> {
+        device: &B::Device,
+    ) -> Result<Decoder<B>> {
+        let (mut model, is_tied) = (self.model(false, device)?, self.config.tie_word_embeddings);
         let mut tensors = if self.is_gguf { self.expanded(dtype)? } else { self.stored(dtype)? };
         if !tensors.iter().any(|it| it.full_path() == TABLE) {
             let head = tensors.iter().find(|it| it.full_path() == HEAD).cloned();
@@ -124,10 +117,9 @@ impl Weights {
         let mut tensors = Vec::new();
         for path in self.checkpoint.files() {
             let store = SafetensorsStore::from_file(path);
-            let mut store = RENAMINGS
-                .iter()
-                .chain([&GAINS])
-                .fold(store, |it, &(from, to)| it.with_key_remapping(from, to));
+            let mut store = (names::patterns(&self.config).into_iter())
+                .fold(store, |it, [from, to]| it.with_key_remapping(from, to))
+                .with_key_remapping(GAINS.0, GAINS.1);
             let found = store.get_all_snapshots().map_err(|error| {
                 anyhow!(
                     "Burn's store cannot read {} ({error}). Fetch it again if it is damaged, or \

@@ -1,51 +1,80 @@
-//! Loads the model on a backend and decodes.
+//! Loads the models on a backend, and sets them to the work that the flags ask for.
 
 use std::io::{self, Write};
-use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use burn::prelude::*;
 use burn::tensor::{DType, IntDType, set_default_dtypes};
 use burn_offload::{
-    Adapter, DryRun, MemorySize, Offload, OffloadBackend, OffloadConfig, WeightPlan,
+    Adapter, DryRun, Loader, MemorySize, Offload, OffloadBackend, OffloadConfig, StorageFormat,
+    WeightPlan,
 };
-use burn_offload_models::{KvCache, Llama, LlamaConfig};
+use burn_offload_models::decoder::{Decoder, DecoderConfig, KvCache, Sequence};
+use burn_offload_models::decoding::Generator;
 use serde_json::{Value, json};
 
-use crate::Args;
-use crate::gguf;
+use crate::conversation::converse;
 use crate::perplexity::perplexity;
+use crate::reply::{Replier, check_prompt};
 use crate::shared::{self, Task};
 use crate::source::Source;
 use crate::text::Vocabulary;
+use crate::{Args, gguf};
+
+const USUAL_PROMPT: &str = "Why is the sky blue?";
 
 pub struct Job {
     args: Args,
     source: Source,
+    draft: Option<Source>,
 }
 
 impl Job {
     pub fn open(args: Args) -> Result<Self> {
-        Ok(Self { source: Source::open(&args.model)?, args })
+        let source = Source::open(&args.model)?;
+        Ok(Self { source, draft: args.draft.as_deref().map(Source::open).transpose()?, args })
     }
 }
 
 impl Task for Job {
     fn run<B: Backend>(&self, device: &B::Device) -> Result<()> {
-        let Self { args, source } = self;
+        let Self { args, source, draft } = self;
         set_default_dtypes::<B>(device, DType::from(args.compute.dtype), IntDType::I32)?;
         OffloadBackend::<B>::set_kernels(device, args.compute.kernels.into());
-        source.consistently(|| {
-            let run = Run { args, source, config: source.config()? };
+        let run = || {
+            let model = Named::open(&args.model, source)?;
+            let draft = args.draft.as_ref().zip(draft.as_ref());
+            let draft = draft.map(|(name, source)| Named::open(name, source)).transpose()?;
+            let run = Run { args, model, draft };
             if args.no_offload { run.resident::<B>(device) } else { run.offloaded::<B>(device) }
-        })
+        };
+        source.consistently(|| draft.as_ref().map_or_else(run, |draft| draft.consistently(run)))
     }
+}
+
+struct Named<'a> {
+    name: &'a str,
+    source: &'a Source,
+    config: DecoderConfig,
+}
+
+impl<'a> Named<'a> {
+    fn open(name: &'a str, source: &'a Source) -> Result<Self> {
+        Ok(Self { name, source, config: source.config()? })
+    }
+}
+
+enum Work {
+    Score(Vec<u32>),
+    Reply(Vec<u32>),
+    /// With this template.
+    Chat(String),
 }
 
 struct Run<'a> {
     args: &'a Args,
-    source: &'a Source,
-    config: LlamaConfig,
+    model: Named<'a>,
+    draft: Option<Named<'a>>,
 }
 
 impl Run<'_> {
@@ -55,62 +84,72 @@ impl Run<'_> {
             settings = settings.with_host_budget(budget);
         }
         let offload = Offload::<B>::new(device, settings)?;
-        let model = self.config.init::<OffloadBackend<B>>(device);
-        let options = self.args.allow_unused.options().with_name(&self.args.model);
-        let mut options = options.with_storage(self.args.compute.storage.into());
-        if !self.config.rope_divisors.is_empty() {
-            options = options.allow_unused(gguf::ROPE_DIVISORS);
-        }
-        let loader = offload.with_options(options);
-        let sizes = loader.dry_run(&model)?;
-        offload.set_weight_budget(self.args.budget.unwrap_or(default_budget(&sizes)))?;
+        let loader = self.loader(&offload, &self.model, self.args.compute.storage.into());
+        // A draft is small and runs often, so expanding its weights would cost more than it saves.
+        let draft =
+            self.draft.as_ref().map(|it| (it, self.loader(&offload, it, StorageFormat::Native)));
+        let dry_run = || loader.dry_run(&self.model.config.init(device));
+        let draft_sizes =
+            draft.as_ref().map(|(it, loader)| loader.dry_run(&it.config.init(device)));
+        let budget = default_budget(&dry_run()?, draft_sizes.transpose()?);
+        offload.set_weight_budget(self.args.budget.unwrap_or(budget))?;
         if self.args.dry_run {
-            let plan = loader.dry_run(&model)?;
+            let plan = dry_run()?;
             let text =
                 if self.args.json { serde_json::to_string(&plan)? } else { plan.to_string() };
             return Ok(writeln!(io::stdout(), "{text}")?);
         }
-        if let Some(path) = &self.args.trace {
-            // Better to hear of a bad path now than after the run.
-            offload.write_trace(path)?;
-        }
+        let write_trace = || self.args.trace.iter().try_for_each(|path| offload.write_trace(path));
+        // Better to hear of a bad path now than after the run.
+        write_trace()?;
 
-        let (vocabulary, prompt) = self.prompt()?;
+        let (vocabulary, work) = self.prepare()?;
         let adapters = self.adapters()?;
-        let weights = self.source.weights(&self.config)?;
-        let model = weights.model(&self.config, !adapters.is_empty(), device)?;
-        let mut model = shared::with_progress_bar(loader)?.load(model, weights.in_place())?;
+        let load = |it: &Named, loader, has_adapters| -> Result<_> {
+            let weights = it.source.weights(&it.config)?;
+            let model = weights.model(has_adapters, device)?;
+            Ok(shared::with_progress_bar(loader)?.load(model, weights.in_place())?)
+        };
+        let mut model = load(&self.model, loader, !adapters.is_empty())?;
+        let draft = draft.map(|(it, loader)| load(it, loader, false)).transpose()?;
         for (adapter, strength) in &adapters {
             offload.add_adapter(&mut model, adapter, *strength)?;
         }
-        let result = self.work(&model, &vocabulary, prompt, device)?;
+        let report = || Ok(serde_json::to_value(offload.report())?);
+        self.work(work, (&model, draft.as_ref()), &vocabulary, report, device)?;
 
-        let report = offload.report();
-        if let Some(path) = &self.args.trace {
-            offload.write_trace(path)?;
+        write_trace()?;
+        if !self.args.json {
+            writeln!(io::stdout(), "\n{}", offload.report())?;
         }
-        if self.args.json {
-            return print_json(result, serde_json::to_value(report)?);
+        Ok(())
+    }
+
+    fn loader<B: Backend>(
+        &self,
+        offload: &Offload<B>,
+        it: &Named,
+        storage: StorageFormat,
+    ) -> Loader<B> {
+        let mut options = self.args.allow_unused.options().with_name(it.name).with_storage(storage);
+        if !it.config.rope_parameters.divisors.is_empty() {
+            options = options.allow_unused(gguf::ROPE_DIVISORS);
         }
-        Ok(writeln!(io::stdout(), "\n{report}")?)
+        offload.with_options(options)
     }
 
     fn resident<B: Backend>(&self, device: &B::Device) -> Result<()> {
         let dtype = DType::from(self.args.compute.dtype);
-        let (vocabulary, prompt) = self.prompt()?;
-        let weights = self.source.weights(&self.config)?;
-        let model = weights.model::<B>(&self.config, false, device)?;
-        let model = weights.fill(
-            model,
-            dtype,
-            self.config.tie_word_embeddings,
-            &self.args.allow_unused.patterns,
-        )?;
-        let result = self.work(&model, &vocabulary, prompt, device)?;
-        if !self.args.json {
-            return Ok(());
-        }
-        let bytes = model.num_params() * dtype.size();
+        let (vocabulary, work) = self.prepare()?;
+        let load = |it: &Named| {
+            it.source.weights(&it.config)?.resident::<B>(
+                dtype,
+                &self.args.allow_unused.patterns,
+                device,
+            )
+        };
+        let (model, draft) = (load(&self.model)?, self.draft.as_ref().map(load).transpose()?);
+        let bytes = (model.num_params() + draft.num_params()) * dtype.size();
         let report = json!({
             "transport": "none",
             "model_bytes": bytes,
@@ -119,114 +158,102 @@ impl Run<'_> {
             "peak_weight_bytes": bytes,
             "streamed_bytes": 0,
         });
-        print_json(result, report)
+        self.work(work, (&model, draft.as_ref()), &vocabulary, || Ok(report.clone()), device)
     }
 
-    /// They may have transformers' names or llama.cpp's, whatever the model's files have.
     fn adapters(&self) -> Result<Vec<(Adapter, f64)>> {
-        let mapping = gguf::mapping(&self.config).rename("model", "");
+        let mapping = self.model.source.adapter_mapping(&self.model.config);
         let loras = self.args.adapters.loras.iter();
         loras
             .map(|(path, strength)| Ok((Adapter::open(path)?.with_mapping(&mapping)?, *strength)))
             .collect()
     }
 
-    fn prompt(&self) -> Result<(Vocabulary, Vec<u32>)> {
-        let vocabulary = self.source.vocabulary()?;
-        let prompt = match &self.args.perplexity {
-            Some(path) => {
-                let text = std::fs::read_to_string(path)
-                    .with_context(|| format!("cannot read {}", path.display()))?;
-                vocabulary.encode(&text, None)?
-            }
-            None if self.args.raw => vocabulary.encode(&self.args.prompt, None)?,
-            None => {
-                let template = self.source.chat_template(&vocabulary)?;
-                if template.is_none() {
-                    eprintln!(
-                        "The model has no chat template, so it continues the prompt as it is."
-                    );
-                }
-                vocabulary.encode(&self.args.prompt, template)?
-            }
+    /// All that can be refused before any weight is fetched.
+    fn prepare(&self) -> Result<(Vocabulary, Work)> {
+        let (Named { source, config, .. }, args) = (&self.model, self.args);
+        let vocabulary = source.vocabulary()?;
+        if let Some(draft) = &self.draft {
+            let drafts = draft.source.vocabulary()?;
+            vocabulary.check_draft(config.vocab_size, &drafts, draft.config.vocab_size)?;
+        }
+        let prompt = args.prompt.as_deref().unwrap_or(USUAL_PROMPT);
+        let work = if let Some(path) = &args.perplexity {
+            let text = std::fs::read_to_string(path)
+                .with_context(|| format!("cannot read {}", path.display()))?;
+            Work::Score(vocabulary.encode_raw(&text)?)
+        } else if args.raw {
+            Work::Reply(vocabulary.encode_raw(prompt)?)
+        } else if args.chat {
+            let lacking =
+                "the model has no chat template; drop --chat, or choose an instruct model";
+            Work::Chat(source.chat_template(&vocabulary)?.context(lacking)?)
+        } else if let Some(template) = source.chat_template(&vocabulary)? {
+            Work::Reply(vocabulary.encode_turns(&template, &[prompt.to_owned()])?)
+        } else {
+            eprintln!("The model has no chat template, so it continues the prompt as it is.");
+            Work::Reply(vocabulary.encode_raw(prompt)?)
         };
-        let highest = *prompt.iter().max().context("the prompt is empty")?;
-        let LlamaConfig { vocab_size, max_position_embeddings: longest, .. } = self.config;
-        ensure!(
-            (highest as usize) < vocab_size,
-            "the prompt has token {highest}, but the model knows only {vocab_size}"
-        );
-        ensure!(
-            prompt.len() < longest,
-            "the prompt has {} tokens and the model takes {longest} in all; shorten it",
-            prompt.len()
-        );
-        Ok((vocabulary, prompt))
+        if let Work::Score(tokens) | Work::Reply(tokens) = &work {
+            check_prompt(tokens, config)?;
+        }
+        Ok((vocabulary, work))
     }
 
-    /// Prints what is for people, and returns the same as JSON.
     fn work<B: Backend>(
         &self,
-        model: &Llama<B>,
+        work: Work,
+        (model, draft): (&Decoder<B>, Option<&Decoder<B>>),
         vocabulary: &Vocabulary,
-        prompt: Vec<u32>,
+        report: impl Fn() -> Result<Value>,
         device: &B::Device,
-    ) -> Result<Value> {
-        if self.args.perplexity.is_none() {
-            let tokens = self.decode(model, vocabulary, prompt.clone(), device)?;
-            let text = vocabulary.decode(&tokens)?;
-            return Ok(json!({ "prompt_tokens": prompt, "tokens": tokens, "text": text }));
-        }
-        let perplexity = perplexity(model, &prompt, KvCache::new(&self.config, device))?;
-        let scored = prompt.len() - 1;
-        if !self.args.json {
-            writeln!(io::stdout(), "The perplexity of {scored} tokens is {perplexity:.4}.")?;
-        }
-        Ok(json!({ "perplexity": perplexity, "scored_tokens": scored }))
-    }
-
-    fn decode<B: Backend>(
-        &self,
-        model: &Llama<B>,
-        vocabulary: &Vocabulary,
-        mut unread: Vec<u32>,
-        device: &B::Device,
-    ) -> Result<Vec<u32>> {
-        let most = self.args.max_tokens.min(self.config.max_position_embeddings - unread.len());
-        let mut cache = KvCache::new(&self.config, device);
-        let mut pieces = vocabulary.tokenizer.decode_stream(true);
-        let (mut tokens, mut stdout, start) = (Vec::new(), io::stdout(), Instant::now());
-        while tokens.len() < most && !tokens.last().is_some_and(|&it| vocabulary.ends_text(it)) {
-            let token = model.next_token(&unread, &mut cache);
-            tokens.push(token);
-            unread = vec![token];
-            if !self.args.json {
-                let piece = pieces.step(token).map_err(anyhow::Error::from_boxed)?;
-                write!(stdout, "{}", piece.unwrap_or_default())?;
-                stdout.flush()?;
+    ) -> Result<()> {
+        let (args, config) = (self.args, &self.model.config);
+        let emit = |mut result: Value| {
+            if args.json {
+                result["report"] = report()?;
+                writeln!(io::stdout(), "{result}")?;
+            }
+            Ok(())
+        };
+        let replier = |usual_tokens| {
+            let mut generator =
+                Generator::new(Sequence::new(model, config, device), args.sampling.resolve());
+            if let Some((draft, named)) = draft.zip(self.draft.as_ref()) {
+                let draft = Sequence::new(draft, &named.config, device);
+                generator = generator.with_draft(draft, args.draft_tokens.map(usize::from));
+            }
+            let max_tokens = args.max_tokens.unwrap_or(usual_tokens);
+            Replier { generator, config, vocabulary, max_tokens, is_quiet: args.json }
+        };
+        match work {
+            Work::Reply(prompt) => emit(replier(64).reply(&prompt)?),
+            Work::Chat(template) => {
+                converse(&mut replier(1024), &template, args.prompt.clone(), emit)
+            }
+            Work::Score(text) => {
+                let perplexity = perplexity(model, &text, KvCache::new(config, device))?;
+                let scored = text.len() - 1;
+                if !args.json {
+                    writeln!(
+                        io::stdout(),
+                        "The perplexity of {scored} tokens is {perplexity:.4}."
+                    )?;
+                }
+                emit(json!({ "perplexity": perplexity, "scored_tokens": scored }))
             }
         }
-        if !self.args.json {
-            writeln!(stdout)?;
-        }
-        eprintln!("{} tokens in {:.1?}", tokens.len(), start.elapsed());
-        Ok(tokens)
     }
 }
 
-/// A third of the model, in whole MiB, unless its largest weight asks for more.
-fn default_budget(sizes: &DryRun) -> MemorySize {
+/// A third of the model, unless its largest weight asks for more, and all of a draft. In whole MiB.
+fn default_budget(sizes: &DryRun, draft: Option<DryRun>) -> MemorySize {
     let largest = sizes.weights.iter().map(|it| room_for(it) + it.bytes / 4).max().unwrap_or(0);
     let bytes = (sizes.model_bytes / 3).max(largest).max(sizes.smallest_budget_bytes);
-    MemorySize::bytes(bytes.next_multiple_of(1 << 20))
+    MemorySize::bytes((bytes + draft.map_or(0, |it| it.model_bytes)).next_multiple_of(1 << 20))
 }
 
 /// A packed weight is on the device beside its expansion.
 fn room_for(weight: &WeightPlan) -> u64 {
     weight.bytes + if weight.stored_bytes < weight.bytes { weight.stored_bytes } else { 0 }
-}
-
-fn print_json(mut result: Value, report: Value) -> Result<()> {
-    result["report"] = report;
-    Ok(writeln!(io::stdout(), "{result}")?)
 }

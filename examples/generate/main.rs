@@ -2,9 +2,13 @@
 
 mod chat;
 mod checkpoint;
+mod conversation;
 mod gguf;
 mod job;
+mod names;
 mod perplexity;
+mod reply;
+mod sampling;
 #[path = "../shared/mod.rs"]
 mod shared;
 mod source;
@@ -14,27 +18,39 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use burn_offload::MemorySize;
-use clap::Parser;
+use clap::{Parser, value_parser};
 
 use job::Job;
+use sampling::SamplingFlags;
 use shared::{AllowUnused, Compute, Loras, Storage};
 
-/// Generates text, greedily, with a model whose weights stream through a small memory budget.
+/// Generates text with a model whose weights stream through a small memory budget.
 #[derive(Parser)]
 struct Args {
-    /// A `llama` or `granitemoe` model: its id on the Hugging Face hub, a folder, or a GGUF file
+    /// A Llama, Mistral, Mixtral, Qwen or Granite: its id on the Hugging Face hub, a folder, or a GGUF file
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
-    /// What to ask
-    #[arg(long, default_value = "Why is the sky blue?", allow_hyphen_values = true)]
-    prompt: String,
+    /// A small model with the same vocabulary, whose guesses let one pass give many tokens
+    #[arg(long, value_name = "MODEL", conflicts_with_all = ["perplexity", "dry_run"])]
+    draft: Option<String>,
+    /// How many guesses each pass checks [default: by the measured times]
+    #[arg(long, value_name = "N", requires = "draft", value_parser = value_parser!(u16).range(1..=1024))]
+    draft_tokens: Option<u16>,
+    /// What to ask [default: Why is the sky blue?]
+    #[arg(long, allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// Hold a conversation, with a turn for each line of the input. Any `--prompt` is the first
+    #[arg(long, conflicts_with_all = ["raw", "perplexity"])]
+    chat: bool,
     /// Continue the prompt as it is, without the chat template
     #[arg(long)]
     raw: bool,
-    /// Stop after this many tokens
-    #[arg(long, default_value_t = 64)]
-    max_tokens: usize,
-    /// Device memory for weights, such as 200MiB, 4g or 50% [default: a third of the model]
+    /// Stop a reply after this many tokens [default: 64, or 1024 with --chat]
+    #[arg(long)]
+    max_tokens: Option<usize>,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+    /// Device memory for weights, such as 200MiB, 4g or 50% [default: a third of the model, and the draft]
     #[arg(long, value_name = "SIZE")]
     budget: Option<MemorySize>,
     /// Host memory for weights; the rest is read from disk [default: by what is available]
@@ -47,12 +63,12 @@ struct Args {
     #[command(flatten)]
     adapters: Loras,
     /// Score this text, and generate none
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "raw", "max_tokens"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "raw", "max_tokens", "SamplingFlags"])]
     perplexity: Option<PathBuf>,
     /// Load the whole model on the plain backend
     #[arg(long, conflicts_with = "loras")]
     no_offload: bool,
-    /// Print one JSON object with the tokens, the text and the report
+    /// Print one JSON object, or one for each turn, with the tokens, the text and the report
     #[arg(long)]
     json: bool,
     /// Write a timeline of copies, compute and stalls, which Perfetto opens

@@ -4,14 +4,14 @@ use anyhow::{Result, ensure};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn::tensor::activation::log_softmax;
-use burn_offload_models::{KvCache, Llama};
+use burn_offload_models::decoder::{Decoder, KvCache};
 
 /// Tokens are scored this many at a time, which bounds the size of the logits.
 const STRETCH: usize = 256;
 
 /// Each token after the first is scored given all before it.
 pub fn perplexity<B: Backend>(
-    model: &Llama<B>,
+    model: &Decoder<B>,
     tokens: &[u32],
     mut cache: KvCache<B>,
 ) -> Result<f64> {

@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use burn_offload::Checkpoint;
-use burn_offload_models::LlamaConfig;
+use burn_offload::{Checkpoint, Mapping};
+use burn_offload_models::decoder::DecoderConfig;
 use burn_offload_support::{Files, read_json};
 
 use crate::checkpoint::Weights;
 use crate::text::Vocabulary;
-use crate::{chat, gguf};
+use crate::{chat, gguf, names};
 
 pub enum Source {
     Files(Files),
@@ -34,12 +34,19 @@ impl Source {
         }
     }
 
-    pub fn config(&self) -> Result<LlamaConfig> {
+    pub fn config(&self) -> Result<DecoderConfig> {
         match self {
             Self::Files(files) => {
                 let path = files.path("config.json")?;
-                let config: LlamaConfig = read_json(&path)?;
-                config.check().map_err(|cause| anyhow!("{}: {cause}", path.display()))?;
+                let (config, unread) = DecoderConfig::from_json(read_json(&path)?)
+                    .map_err(|cause| anyhow!("{}: {cause}", path.display()))?;
+                if !unread.is_empty() {
+                    tracing::warn!(
+                        "{} sets `{}`, which its `model_type` does not have, so that has no effect",
+                        path.display(),
+                        unread.join("`, `")
+                    );
+                }
                 Ok(config)
             }
             Self::Gguf(path, file) => gguf::config(file).with_context(|| as_gguf(path)),
@@ -60,9 +67,19 @@ impl Source {
         }
     }
 
-    pub fn weights(&self, config: &LlamaConfig) -> Result<Weights> {
+    /// For adapters, which may have transformers' names or llama.cpp's, whatever the model has.
+    pub fn adapter_mapping(&self, config: &DecoderConfig) -> Mapping {
+        let is_interleaved = match self {
+            // llama.cpp interleaves all families but Qwen's.
+            Self::Files(_) => !(config.qkv_bias || config.qk_norm),
+            Self::Gguf(_, file) => gguf::has_interleaved_heads(file),
+        };
+        names::with_renamings(gguf::mapping(config, is_interleaved), config)
+    }
+
+    pub fn weights(&self, config: &DecoderConfig) -> Result<Weights> {
         match self {
-            Self::Files(files) => Weights::fetch(files),
+            Self::Files(files) => Weights::fetch(files, config),
             Self::Gguf(_, file) => Weights::of_gguf((**file).clone(), config),
         }
     }

@@ -1,6 +1,6 @@
 //! From a prompt to tokens, and from tokens to text.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use burn_offload_support::{Files, read_json};
 use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
@@ -74,12 +74,35 @@ impl Vocabulary {
         })
     }
 
-    pub fn encode(&self, prompt: &str, template: Option<String>) -> Result<Vec<u32>> {
-        let chat = template.map(|it| chat::render(&it, prompt, &self.special_tokens)).transpose();
-        let chat =
-            chat.context("the model's chat template failed; write the turn out and pass --raw")?;
+    pub fn encode_turns(&self, template: &str, turns: &[String]) -> Result<Vec<u32>> {
+        let text = chat::render(template, turns, &self.special_tokens)
+            .context("the model's chat template failed; write the turn out and pass --raw")?;
         // A template writes the special tokens itself.
-        let (text, is_raw) = (chat.as_deref().unwrap_or(prompt), chat.is_none());
+        self.encode(&text, false)
+    }
+
+    pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode(text, true)
+    }
+
+    /// Refuses a draft's vocabulary if it differs. Each comes with the rows of its model's table.
+    pub fn check_draft(&self, rows: usize, draft: &Self, draft_rows: usize) -> Result<()> {
+        let text = |vocabulary: &Self, rows, id| {
+            let text = vocabulary.tokenizer.id_to_token(id).filter(|_| (id as usize) < rows);
+            // llama.cpp gives these names to the rows that pad a table.
+            text.filter(|text| *text != format!("[PAD{id}]"))
+        };
+        let differs = |&id: &u32| text(self, rows, id) != text(draft, draft_rows, id);
+        let Some(id) = (0..rows.max(draft_rows) as u32).find(differs) else { return Ok(()) };
+        let [own, drafts] = [text(self, rows, id), text(draft, draft_rows, id)]
+            .map(|text| text.map_or("absent".to_owned(), |text| format!("`{text}`")));
+        bail!(
+            "the draft has another vocabulary: token {id} is {drafts} there and {own} in the model. \
+             Choose a smaller model of the same family"
+        )
+    }
+
+    fn encode(&self, text: &str, is_raw: bool) -> Result<Vec<u32>> {
         let tokens = match &self.pieces {
             Some(pieces) => pieces.encode(&self.tokenizer, text)?,
             None => {

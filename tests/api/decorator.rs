@@ -2,12 +2,13 @@
 
 use burn::backend::Autodiff;
 use burn::module::{AutodiffModule, Param};
-use burn::nn::{BatchNorm, BatchNormConfig};
+use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig, LinearLayout};
 use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn_flex::Flex;
 use burn_offload::{ModelOptions, Offload, OffloadConfig, TransportKind};
-use burn_offload_models::{KvCache, LlamaConfig, Zoo};
+use burn_offload_models::Zoo;
+use burn_offload_models::decoder::{DecoderConfig, KvCache};
 use burn_offload_support::testing::{Weights, assert_same_steps, is_same, zoo};
 
 use crate::{CPU, Offloaded, SMALL, offload, twins};
@@ -58,14 +59,14 @@ fn blocks_may_be_skipped_repeated_and_reordered() {
 
 #[test]
 fn decoding_past_a_growing_cache_is_identical() {
-    let config = LlamaConfig {
+    let config = DecoderConfig {
         vocab_size: 64,
         hidden_size: 16,
         intermediate_size: 24,
         num_hidden_layers: 2,
         num_attention_heads: 4,
         num_key_value_heads: Some(2),
-        ..LlamaConfig::default()
+        ..DecoderConfig::default()
     };
     let weights = Weights::of(&config.init::<Flex>(&CPU));
     let reference = weights.fill(config.init::<Flex>(&CPU));
@@ -163,5 +164,29 @@ fn updates_to_running_statistics_persist() {
         assert_eq!(offload.report().streamed_bytes > 0, streams);
         assert!(is_same(trained.running_mean.value(), expected.running_mean.value()));
         assert!(is_same(trained.running_var.value(), expected.running_var.value()));
+    }
+}
+
+/// The library takes another route for some of these.
+#[test]
+fn few_rows_times_a_transposed_weight_are_identical() {
+    fn results<B: Backend>(linear: &Linear<B>, input: &TensorData) -> Vec<TensorData> {
+        let input = Tensor::<B, 2>::from_data(input.clone(), &linear.weight.device());
+        let product = input.clone().matmul(linear.weight.val());
+        let batched = linear.forward(input.clone().unsqueeze::<3>());
+        let matrices = [product.clone().sum_dim(1), product, linear.forward(input)];
+        matrices.map(Tensor::into_data).into_iter().chain([batched.into_data()]).collect()
+    }
+    for [depth, columns] in [[2, 200], [3, 129], [70, 128], [70, 131], [2100, 140]] {
+        let config = LinearConfig::new(depth, columns).with_layout(LinearLayout::Col);
+        let weights = Weights::of(&config.init::<Flex>(&CPU));
+        let reference = weights.fill(config.init::<Flex>(&CPU));
+        let model = offload(2 << 20).load(config.init(&CPU), &mut weights.store()).unwrap();
+        for rows in [1, 2, 7, 64, 65] {
+            let input =
+                Tensor::<Flex, 2>::random([rows, depth], Default::default(), &CPU).into_data();
+            let is_identical = results(&model, &input) == results(&reference, &input);
+            assert!(is_identical, "{rows} × {depth} × {columns}");
+        }
     }
 }

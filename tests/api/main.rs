@@ -22,6 +22,7 @@ mod mappings;
 mod numbered;
 mod pipeline_models;
 mod products;
+mod prompts;
 mod quantized;
 mod released;
 mod schemes;

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use burn::tensor::TensorData;
-use burn_offload_support::testing::File;
+use burn_offload_support::read_json;
+use burn_offload_support::testing::{File, stored};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
@@ -76,6 +77,30 @@ impl Folder {
 
     pub fn new() -> Self {
         Self::with_layers(2)
+    }
+
+    /// With the config and the weights that transformers saved there, in place of its own.
+    pub fn saved(path: &str, rename: impl Fn(&str) -> String) -> Self {
+        let weights = format!("{path}/model.safetensors");
+        let names = File::read(&weights).header.into_iter().map(|it| it.0);
+        let tensor = |name: String| (rename(&name), stored(&weights, &name));
+        let mut folder = Self::new();
+        folder.tensors = names.filter(|it| it != "__metadata__").map(tensor).collect();
+        folder.with_config(&format!("{path}/config.json"))
+    }
+
+    pub fn with_config(mut self, path: &str) -> Self {
+        self.json.insert("config.json".to_owned(), read_json(path.as_ref()).unwrap());
+        self
+    }
+
+    /// The text that has these tokens.
+    pub fn words(tokens: &Value) -> String {
+        let word = |token: &Value| match token.as_u64().unwrap() as usize {
+            token if token < SPECIAL.len() => SPECIAL[token].to_owned(),
+            token => format!("w{}", token - SPECIAL.len()),
+        };
+        Vec::from_iter(tokens.as_array().unwrap().iter().map(word)).join(" ")
     }
 
     /// A model that says nothing but this special word.

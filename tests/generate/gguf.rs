@@ -140,8 +140,8 @@ fn what_is_not_known_is_refused_by_name() {
         ("tokenizer.ggml.model", json!("bert"), "`bert`"),
         ("tokenizer.ggml.eos_token_id", json!(400), "eos_token_id"),
         ("general.architecture", json!("mamba"), "`mamba`"),
-        ("llama.rope.scaling.type", json!("yarn"), "`yarn`"),
-        ("llama.attention.sliding_window", json!(4), "sliding_window"),
+        ("llama.rope.scaling.type", json!("longrope"), "`longrope`"),
+        ("llama.attention.clamp_kqv", json!(4), "clamp_kqv"),
         ("llama.block_count", json!(4_000_000_000u32), "block_count"),
         ("llama.attention.head_count", json!(0), "above zero"),
     ] {

@@ -1,6 +1,6 @@
 //! A tiny random mixture of experts, which transformers saved.
 
-use burn_offload_support::testing::{File, Outcome, example, stored};
+use burn_offload_support::testing::{Outcome, example};
 use serde_json::{Value, json};
 
 use crate::folder::{Folder, PROMPT};
@@ -12,11 +12,7 @@ fn read(name: &str) -> Value {
 }
 
 fn granite(rename: impl Fn(&str) -> String) -> Folder {
-    let (mut folder, path) = (Folder::new(), format!("{FIXTURE}/model.safetensors"));
-    let names =
-        File::read(&path).header.into_iter().map(|it| it.0).filter(|it| it != "__metadata__");
-    folder.tensors = names.map(|name| (rename(&name), stored(&path, &name))).collect();
-    folder.with_text("config.json", &read("config.json").to_string())
+    Folder::saved(FIXTURE, rename)
 }
 
 #[test]
@@ -47,8 +43,6 @@ fn it_gives_transformers_loss() {
 
 #[test]
 fn more_experts_for_a_token_than_there_are_is_refused() {
-    let mut config = read("config.json");
-    config["num_experts_per_tok"] = json!(9);
-    let folder = granite(str::to_owned).with_text("config.json", &config.to_string());
+    let folder = granite(str::to_owned).set("config.json", "num_experts_per_tok", json!(9));
     folder.run(PROMPT, &[]).assert_fails(&["config.json", "num_experts_per_tok"]);
 }

@@ -1,9 +1,13 @@
 //! The `generate` example as a user runs it, on tiny models.
 
+mod conversation;
+mod draft;
+mod families;
 mod folder;
 mod gguf;
 mod granite;
 mod hub;
+mod sampling;
 mod text;
 mod weights;
 

@@ -2,12 +2,10 @@
 
 mod attention;
 pub mod clip;
+pub mod decoder;
+pub mod decoding;
 pub mod flux;
-mod granite_moe;
-mod kv_cache;
 mod layers;
-mod llama;
-mod llama_config;
 mod lora;
 mod mixture;
 mod product;
@@ -17,9 +15,6 @@ pub mod vae;
 pub mod wan;
 mod zoo;
 
-pub use kv_cache::KvCache;
-pub use llama::Llama;
-pub use llama_config::LlamaConfig;
 pub use mixture::{ExpertForm, Mixture, MixtureConfig};
 pub use stack::{Stack, StackConfig};
 pub use zoo::Zoo;

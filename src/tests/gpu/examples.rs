@@ -6,11 +6,11 @@ use burn::tensor::{DType, bf16};
 use burn_cubecl::CubeBackend;
 use burn_flex::{Flex, FlexDevice};
 use burn_offload_models::clip::{Clip, ClipConfig};
+use burn_offload_models::decoder::{DecoderConfig, KvCache};
 use burn_offload_models::flux::{self, FluxConfig, Prompt};
 use burn_offload_models::t5::{T5Config, T5Encoder};
 use burn_offload_models::vae::{VaeConfig, VaeDecoder};
 use burn_offload_models::wan::{self, WanConfig};
-use burn_offload_models::{KvCache, LlamaConfig};
 use burn_offload_support::testing::{Weights, round_to_bf16};
 use burn_store::ModuleSnapshot;
 use cubecl::cuda::{CudaDevice, CudaRuntime};
@@ -69,11 +69,11 @@ impl Example for WanConfig {
     }
 }
 
-impl Example for LlamaConfig {
-    type Model<B: Backend> = burn_offload_models::Llama<B>;
+impl Example for DecoderConfig {
+    type Model<B: Backend> = burn_offload_models::decoder::Decoder<B>;
 
     fn init<B: Backend>(&self, device: &B::Device) -> Self::Model<B> {
-        LlamaConfig::init(self, device)
+        DecoderConfig::init(self, device)
     }
 
     fn run<B: Backend>(&self, model: &Self::Model<B>, device: &B::Device) -> TensorData {
@@ -187,14 +187,14 @@ fn check_all<B: Backend<Device = CudaDevice>>() {
         ffn_dim: 200,
         ..WanConfig::default()
     });
-    check::<B, _>(&LlamaConfig {
+    check::<B, _>(&DecoderConfig {
         vocab_size: 96,
         hidden_size: 128,
         intermediate_size: 200,
         num_hidden_layers: 2,
         num_attention_heads: 2,
         num_key_value_heads: Some(2),
-        ..LlamaConfig::default()
+        ..DecoderConfig::default()
     });
     check::<B, _>(&ClipConfig {
         vocab_size: 96,

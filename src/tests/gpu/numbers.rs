@@ -7,7 +7,8 @@ use burn::nn::{Linear, LinearConfig, LinearLayout};
 use burn::prelude::*;
 use burn::tensor::{Distribution, Tolerance};
 use burn_flex::{Flex, FlexDevice};
-use burn_offload_models::{KvCache, LlamaConfig, Zoo};
+use burn_offload_models::Zoo;
+use burn_offload_models::decoder::{DecoderConfig, KvCache};
 use burn_offload_support::testing::{Weights, is_same};
 use cubecl::cuda::CudaDevice;
 
@@ -86,14 +87,14 @@ fn weights_on_disk_give_the_resident_numbers<B: Backend<Device = CudaDevice>>() 
 }
 
 fn decoding_gives_the_resident_logits<B: Backend<Device = CudaDevice>>() {
-    let config = LlamaConfig {
+    let config = DecoderConfig {
         vocab_size: 32_768,
         hidden_size: 128,
         intermediate_size: 384,
         num_hidden_layers: 4,
         num_attention_heads: 4,
         num_key_value_heads: Some(2),
-        ..LlamaConfig::default()
+        ..DecoderConfig::default()
     };
     let weights = Weights::of(&config.init::<B>(&DEVICE));
     let reference = weights.fill(config.init::<B>(&DEVICE));

@@ -1,0 +1,67 @@
+"""Runs `generate` on ten prompts with a draft and without, and compares tokens, passes and times.
+
+Build the example first: cargo build --release --example generate
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+PROMPTS = [
+    "Why is the sky blue?",
+    "Write a Python function that merges two sorted lists.",
+    "Tell me a short story about a fox.",
+    "What is 17 times 23? Show your steps.",
+    "Write a polite email that asks for a later deadline.",
+    "Summarize the plot of Hamlet.",
+    "How do I bake bread?",
+    "Compare cats and dogs as pets.",
+    "Plan three days in Rome.",
+    "What is inflation, and what causes it?",
+]
+
+
+@dataclass
+class Run:
+    tokens: list[int]
+    passes: int
+    seconds: float
+
+
+def run(command: list[str]) -> Run:
+    start = time.monotonic()
+    result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return Run(result["tokens"], result["passes"], time.monotonic() - start)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--draft-tokens", help="[default: automatic]")
+    parser.add_argument("--budget", default="1GiB")
+    parser.add_argument("--max-tokens", default="48")
+    parser.add_argument("--prompts", type=int, default=len(PROMPTS), help="take only the first so many")
+    parser.add_argument("--generate", default="target/release/examples/generate")
+    args = parser.parse_args()
+
+    common = [args.generate, "--json", "--model", args.model, "--budget", args.budget, "--max-tokens", args.max_tokens]
+    drafting = ["--draft", args.draft, *(["--draft-tokens", args.draft_tokens] if args.draft_tokens else [])]
+    pairs = []
+    print("| Prompt | Tokens | Passes | With the draft | Without | The same |\n|---|---|---|---|---|---|")
+    for prompt in PROMPTS[: args.prompts]:
+        drafted, plain = (run([*common, "--prompt", prompt, *flags]) for flags in [drafting, []])
+        pairs.append((drafted, plain))
+        times = f"{drafted.seconds:.1f} s | {plain.seconds:.1f} s"
+        print(f"| {prompt} | {len(plain.tokens)} | {drafted.passes} | {times} | {drafted.tokens == plain.tokens} |", flush=True)
+    gain = statistics.mean(plain.passes / drafted.passes for drafted, plain in pairs)
+    speed_up = sum(plain.seconds for _, plain in pairs) / sum(drafted.seconds for drafted, _ in pairs)
+    print(f"A pass gives {gain:.2f} tokens on average, and the draft makes the runs {speed_up:.2f} times as fast.")
+    sys.exit(any(drafted.tokens != plain.tokens for drafted, plain in pairs))
+
+
+main()

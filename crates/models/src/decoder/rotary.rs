@@ -1,0 +1,153 @@
+//! Rotary embeddings that turn a head's first half against its second, and their scaled forms.
+
+use std::f64::consts::TAU;
+
+use burn::prelude::*;
+use serde::Deserialize;
+
+use super::DecoderConfig;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RopeConfig {
+    pub rope_type: String,
+    pub rope_theta: f32,
+    pub factor: Option<f64>,
+    pub original_max_position_embeddings: Option<usize>,
+    pub partial_rotary_factor: f64,
+    /// For `llama3`.
+    pub low_freq_factor: Option<f64>,
+    pub high_freq_factor: Option<f64>,
+    /// For `yarn`.
+    pub attention_factor: Option<f64>,
+    pub beta_fast: f64,
+    pub beta_slow: f64,
+    pub truncate: bool,
+    /// What each pair's frequency is divided by, if anything. It comes from a GGUF file's tensor.
+    #[serde(skip)]
+    pub divisors: Vec<f32>,
+}
+
+impl Default for RopeConfig {
+    fn default() -> Self {
+        Self {
+            rope_type: "default".to_owned(),
+            rope_theta: 10_000.0,
+            factor: None,
+            original_max_position_embeddings: None,
+            partial_rotary_factor: 1.0,
+            low_freq_factor: None,
+            high_freq_factor: None,
+            attention_factor: None,
+            beta_fast: 32.0,
+            beta_slow: 1.0,
+            truncate: true,
+            divisors: Vec::new(),
+        }
+    }
+}
+
+impl RopeConfig {
+    /// People switch YaRN on without raising `max_position_embeddings`.
+    pub(super) fn stretched_context(&self) -> usize {
+        let original = self.original_max_position_embeddings.filter(|_| self.rope_type == "yarn");
+        (original.unwrap_or(0) as f64 * self.factor.unwrap_or(0.0)) as usize
+    }
+
+    fn required(&self, value: Option<f64>, name: &str) -> Result<f64, String> {
+        value.ok_or_else(|| format!("the rotary scaling `{}` needs `{name}`", self.rope_type))
+    }
+}
+
+pub(super) struct Rotary {
+    /// For each pair, in radians a position.
+    frequencies: Vec<f32>,
+    amplitude: f32,
+}
+
+impl Rotary {
+    pub fn new(config: &DecoderConfig) -> Result<Self, String> {
+        let (rope, size) = (&config.rope_parameters, config.head_size());
+        if rope.partial_rotary_factor != 1.0 {
+            return Err("only a `partial_rotary_factor` of 1 is supported".to_owned());
+        }
+        let original =
+            rope.original_max_position_embeddings.unwrap_or(config.max_position_embeddings) as f64;
+        let plain = |pair: usize| rope.rope_theta.powf((2 * pair) as f32 / size as f32).recip();
+        let (factor, mut amplitude) = (rope.required(rope.factor, "factor"), 1.0);
+        // The share of a pair's frequency that is divided by the factor.
+        let slowed: Box<dyn Fn(usize) -> f64> = match &*rope.rope_type {
+            "default" => Box::new(|_| 0.0),
+            "linear" => Box::new(|_| 1.0),
+            "llama3" => {
+                let low = rope.required(rope.low_freq_factor, "low_freq_factor")?;
+                let high = rope.required(rope.high_freq_factor, "high_freq_factor")?;
+                Box::new(move |pair| {
+                    (high - original * f64::from(plain(pair)) / TAU) / (high - low)
+                })
+            }
+            "yarn" => {
+                amplitude =
+                    rope.attention_factor.unwrap_or(1.0 + 0.1 * factor.clone()?.max(1.0).ln());
+                let [first, last] = yarn_ramp(rope, original, size);
+                Box::new(move |pair| (pair as f64 - first) / (last - first))
+            }
+            other => {
+                return Err(format!(
+                    "`rope_type` is `{other}`, and only default, linear, llama3 and yarn are \
+                     supported"
+                ));
+            }
+        };
+        let factor = if rope.rope_type == "default" { 1.0 } else { factor? };
+        let frequency = |pair| {
+            let slowed = slowed(pair).clamp(0.0, 1.0);
+            (f64::from(plain(pair)) * (1.0 - slowed + slowed / factor)) as f32
+                / rope.divisors.get(pair).unwrap_or(&1.0)
+        };
+        let frequencies = Vec::from_iter((0..size / 2).map(frequency));
+        let is_sound = [0, size / 2].contains(&rope.divisors.len())
+            && frequencies.iter().all(|it| it.is_finite() && *it > 0.0);
+        is_sound.then_some(Self { frequencies, amplitude: amplitude as f32 }).ok_or_else(|| {
+            "the rotary settings must give each pair of a head a frequency above zero".to_owned()
+        })
+    }
+
+    pub fn at<B: Backend>(&self, positions: &[usize], device: &B::Device) -> Rotation<B> {
+        let angles = positions.iter().flat_map(|&position| {
+            let halves = self.frequencies.iter().chain(&self.frequencies);
+            halves.map(move |frequency| position as f32 * frequency)
+        });
+        let [cosines, sines] = [f32::cos, f32::sin].map(|wave| {
+            let values = angles.clone().map(|angle| self.amplitude * wave(angle)).collect();
+            let shape = [1, positions.len(), 2 * self.frequencies.len()];
+            Tensor::from_data(TensorData::new(values, shape), device)
+        });
+        Rotation { cosines, sines }
+    }
+}
+
+/// The pairs that make `beta_fast` and `beta_slow` turns over the original context.
+fn yarn_ramp(rope: &RopeConfig, original: f64, size: usize) -> [f64; 2] {
+    let pair_making =
+        |turns: f64| size as f64 / 2.0 * (original / (turns * TAU)).log(rope.rope_theta.into());
+    let [first, last] = [rope.beta_fast, rope.beta_slow].map(pair_making);
+    let [first, last] = if rope.truncate { [first.floor(), last.ceil()] } else { [first, last] };
+    let [first, last] = [first.max(0.0), last.min(size as f64 - 1.0)];
+    [first, if last == first { last + 1e-3 } else { last }]
+}
+
+/// For the tokens of one pass, as `[1, tokens, head_size]`.
+pub(super) struct Rotation<B: Backend> {
+    cosines: Tensor<B, 3>,
+    sines: Tensor<B, 3>,
+}
+
+impl<B: Backend> Rotation<B> {
+    /// Takes and gives `[heads, tokens, head_size]`.
+    pub fn apply(&self, x: Tensor<B, 3>) -> Tensor<B, 3> {
+        let half = x.dims()[2] / 2;
+        let halves = vec![-x.clone().narrow(2, half, half), x.clone().narrow(2, 0, half)];
+        x * self.cosines.clone() + Tensor::cat(halves, 2) * self.sines.clone()
+    }
+}

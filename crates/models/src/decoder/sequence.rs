@@ -1,0 +1,50 @@
+//! A decoder with the cache of one sequence, as decoding drives it.
+
+use std::ops::Range;
+
+use burn::prelude::*;
+
+use super::{Decoder, DecoderConfig, KvCache};
+use crate::decoding::{LanguageModel, Node};
+
+pub struct Sequence<'a, B: Backend> {
+    model: &'a Decoder<B>,
+    cache: KvCache<B>,
+    vocab_size: usize,
+    /// Of the last pass. They stay on the device, as only a few rows are ever read.
+    logits: Option<Tensor<B, 2>>,
+}
+
+impl<'a, B: Backend> Sequence<'a, B> {
+    pub fn new(model: &'a Decoder<B>, config: &DecoderConfig, device: &B::Device) -> Self {
+        let cache = KvCache::new(config, device);
+        Self { model, cache, vocab_size: config.vocab_size, logits: None }
+    }
+}
+
+impl<B: Backend> LanguageModel for Sequence<'_, B> {
+    fn vocab_size(&self) -> usize {
+        self.vocab_size
+    }
+
+    fn chunk_tokens(&self, length: usize) -> usize {
+        self.cache.chunk_tokens(length, self.model.norm.gamma.dtype().size())
+    }
+
+    fn read(&mut self, nodes: &[Node], scored: usize) {
+        self.logits = None;
+        let x = self.model.run_layers(nodes, &mut self.cache);
+        self.logits =
+            (scored > 0).then(|| self.model.logits(x.narrow(0, nodes.len() - scored, scored)));
+    }
+
+    fn logits(&self, rows: Range<usize>) -> Vec<f32> {
+        let logits = self.logits.clone().expect("the last pass scored some tokens");
+        let values = logits.narrow(0, rows.start, rows.len()).into_data().convert::<f32>();
+        values.into_vec().expect("they were converted")
+    }
+
+    fn keep(&mut self, last: Option<usize>) {
+        self.cache.keep(last);
+    }
+}

@@ -1,0 +1,66 @@
+//! Keeps a model's cache in step with a text.
+
+use std::ops::Range;
+
+use super::{LanguageModel, Node};
+
+pub(super) struct Reader<'a> {
+    model: Box<dyn LanguageModel + 'a>,
+    /// What the cache holds, by slot.
+    nodes: Vec<Node>,
+    passes: usize,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(model: impl LanguageModel + 'a) -> Self {
+        Self { model: Box::new(model), nodes: Vec::new(), passes: 0 }
+    }
+
+    pub fn vocab_size(&self) -> usize {
+        self.model.vocab_size()
+    }
+
+    pub fn passes(&self) -> usize {
+        self.passes
+    }
+
+    pub fn next_slot(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// The last slot of the longest start of `text` that is cached, and its length. The text's last
+    /// token never counts, as its logits are needed.
+    pub fn cached(&self, text: &[u32]) -> (Option<usize>, usize) {
+        let (mut last, mut length) = (None, 0);
+        for (slot, &node) in self.nodes.iter().enumerate() {
+            if length + 1 < text.len() && node == (Node { token: text[length], parent: last }) {
+                (last, length) = (Some(slot), length + 1);
+            }
+        }
+        (last, length)
+    }
+
+    /// Leaves only a start of `text` in the cache, and reads the rest up to its last chunk. The
+    /// caller must read that chunk, which is returned.
+    pub fn catch_up(&mut self, text: &[u32]) -> Vec<Node> {
+        let (last, length) = self.cached(text);
+        self.model.keep(last);
+        self.nodes = Node::chain(0, &text[..length]);
+
+        let unread = Node::chain(length, &text[length..]);
+        let mut chunks = unread.chunks(self.model.chunk_tokens(text.len()));
+        let last_chunk = chunks.next_back().expect("the last token is never cached");
+        chunks.for_each(|chunk| self.read(chunk, 0));
+        last_chunk.to_vec()
+    }
+
+    pub fn read(&mut self, nodes: &[Node], scored: usize) {
+        self.model.read(nodes, scored);
+        self.nodes.extend(nodes);
+        self.passes += 1;
+    }
+
+    pub fn logits(&self, rows: Range<usize>) -> Vec<f32> {
+        self.model.logits(rows)
+    }
+}

@@ -1,0 +1,137 @@
+//! Decides how many guesses a pass checks, and how long the draft goes on.
+//!
+//! Time has a price: the tokens that a second has lately been worth. Each choice takes the size
+//! whose expected tokens exceed the price of its time by most.
+
+use super::timings::Timings;
+
+/// The guesses of a pass until one has been timed, and the most after that.
+const FIRST_SIZE: usize = 15;
+const LARGEST_SIZE: usize = 255;
+/// Without timings, a step extends this part of the tree's size, if it gains so many tokens.
+const STEP_DIVISOR: usize = 8;
+const LEAST_GAIN: f64 = 0.05;
+/// The weight that the past keeps at each turn.
+const MEMORY: f64 = 0.9;
+/// The draft's chances start out trusted as if this many tokens had borne them out.
+const PRIOR_TOKENS: f64 = 1.0;
+
+#[derive(Default)]
+pub(super) struct Sizing {
+    fixed: Option<usize>,
+    passes: Timings,
+    steps: Timings,
+    /// Of recent turns: tokens a second, the guesses that were right, and those expected to be.
+    rate: f64,
+    accepted: f64,
+    expected: f64,
+}
+
+impl Sizing {
+    pub fn new(fixed: Option<usize>) -> Self {
+        Self { fixed, ..Self::default() }
+    }
+
+    /// How many of the guesses to check. Their `chances` are in falling order.
+    pub fn tree_size(&self, chances: &[f64]) -> usize {
+        // The text's last token is in the pass too.
+        let sizes = self.passes.estimates().map(|(tokens, seconds)| (tokens - 1, seconds));
+        let best = || self.best(chances, sizes.filter(|&(size, _)| size <= LARGEST_SIZE));
+        self.fixed.or_else(best).unwrap_or(FIRST_SIZE).min(chances.len())
+    }
+
+    /// How many leaves the draft's next step extends, if any. Their `gains` are in falling order.
+    pub fn step_size(&self, gains: &[f64]) -> usize {
+        if self.fixed.is_none() && self.rate > 0.0 && self.steps.estimates().next().is_some() {
+            return self.best(gains, self.steps.estimates().chain([(0, 0.0)])).unwrap_or(0);
+        }
+        let size = self.fixed.unwrap_or(FIRST_SIZE).div_ceil(STEP_DIVISOR).min(gains.len());
+        if gains[..size].iter().sum::<f64>() < LEAST_GAIN { 0 } else { size }
+    }
+
+    pub fn note_step(&mut self, leaves: usize, seconds: f64) {
+        self.steps.record(leaves, seconds);
+    }
+
+    /// A pass over `guesses` whose chances added up to `expected` gave `tokens`. It has its own
+    /// seconds, and those of the turn with the drafting.
+    pub fn note_pass(
+        &mut self,
+        guesses: usize,
+        expected: f64,
+        tokens: usize,
+        [pass, turn]: [f64; 2],
+    ) {
+        [&mut self.passes, &mut self.steps].into_iter().for_each(Timings::end_turn);
+        self.passes.record(guesses + 1, pass);
+        self.accepted = MEMORY * self.accepted + (tokens - 1) as f64;
+        self.expected = MEMORY * self.expected + expected;
+        // A mean of rates, which one stalled turn cannot drag down for long.
+        let rate = (1.0 + self.trust() * expected) / turn;
+        self.rate = if self.rate > 0.0 { self.rate.midpoint(rate) } else { rate };
+    }
+
+    fn trust(&self) -> f64 {
+        (self.accepted + PRIOR_TOKENS) / (self.expected + PRIOR_TOKENS)
+    }
+
+    fn best(&self, gains: &[f64], sizes: impl Iterator<Item = (usize, f64)>) -> Option<usize> {
+        let surplus = |&(size, seconds): &(usize, f64)| {
+            self.trust() * gains[..size].iter().sum::<f64>() - self.rate * seconds
+        };
+        let possible = sizes.filter(|&(size, _)| size <= gains.len());
+        Some(possible.max_by(|a, b| surplus(a).total_cmp(&surplus(b)))?.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The sizes of 60 passes. The chances fall as real ones do, and `right` of them come true.
+    fn sizes(right: f64, seconds: impl Fn(usize, usize) -> f64) -> Vec<usize> {
+        let chances = Vec::from_iter((0..1000).map(|rank| 1.5 / f64::from(rank + 2)));
+        let mut sizing = Sizing::new(None);
+        let turn = |turn| {
+            let size = sizing.tree_size(&chances);
+            let expected: f64 = chances[..size].iter().sum();
+            let tokens = 1 + (right * expected).round() as usize;
+            sizing.note_pass(size, expected, tokens, [seconds(turn, size + 1); 2]);
+            size
+        };
+        (0..60).map(turn).collect()
+    }
+
+    fn usual(sizes: &[usize]) -> usize {
+        let mut last = sizes[30..].to_vec();
+        last.sort_unstable();
+        last[last.len() / 2]
+    }
+
+    #[test]
+    fn the_tree_is_as_large_as_the_link_hides() {
+        assert_eq!(sizes(1.0, |_, _| 0.25)[..6], [15, 31, 63, 127, 255, 255]);
+        assert_eq!(usual(&sizes(1.0, |_, tokens| 0.25f64.max(tokens as f64 / 256.0))), 63);
+    }
+
+    #[test]
+    fn it_is_small_if_compute_is_dear_and_empty_if_guesses_are_wrong() {
+        let seconds = |_, tokens| 1.0 + 0.1 * tokens as f64;
+        assert_eq!(usual(&sizes(1.0, seconds)), 7);
+        assert_eq!(usual(&sizes(0.0, |_, tokens| 1.0 + 0.3 * tokens as f64)), 0);
+    }
+
+    #[test]
+    fn a_size_whose_first_pass_was_slow_is_tried_again() {
+        assert_eq!(usual(&sizes(1.0, |turn, _| if turn == 1 { 60.0 } else { 0.25 })), 255);
+    }
+
+    #[test]
+    fn the_draft_steps_only_while_that_pays() {
+        let mut sizing = Sizing::new(None);
+        sizing.note_pass(15, 3.0, 4, [1.0; 2]);
+        [(1, 0.05), (2, 0.05), (4, 0.1)].into_iter().for_each(|(n, it)| sizing.note_step(n, it));
+        let size = |gains: &[f64]| sizing.step_size(gains);
+        assert_eq!([size(&[0.1]), size(&[0.3, 0.1, 0.05, 0.05]), size(&[0.3; 4])], [0, 2, 4]);
+    }
+}

@@ -1,0 +1,46 @@
+//! A conversation on the terminal.
+
+use std::io::{self, IsTerminal};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::reply::{Replier, check_prompt};
+
+/// Replies to `first` and then to each line of the input, and hands each reply to `emit`.
+pub fn converse(
+    replier: &mut Replier,
+    template: &str,
+    first: Option<String>,
+    emit: impl Fn(Value) -> Result<()>,
+) -> Result<()> {
+    let is_typed = io::stdin().is_terminal();
+    let typed = std::iter::from_fn(|| {
+        if is_typed {
+            eprint!("> ");
+        }
+        io::stdin().lines().next()
+    });
+    let mut turns = Vec::new();
+    for line in first.map(Ok).into_iter().chain(typed) {
+        let line = line.context("cannot read the input")?;
+        if line.trim().is_empty() {
+            continue;
+        }
+        turns.push(line);
+        // All is rendered again, as a template may rewrite earlier turns. What stays is cached.
+        let prompt = replier.vocabulary.encode_turns(template, &turns)?;
+        match check_prompt(&prompt, replier.config) {
+            Err(error) if is_typed => {
+                eprintln!("That turn is left out: {error}.");
+                turns.pop();
+                continue;
+            }
+            checked => checked?,
+        }
+        let reply = replier.reply(&prompt)?;
+        turns.extend(reply["text"].as_str().map(str::to_owned));
+        emit(reply)?;
+    }
+    Ok(())
+}
