@@ -4,6 +4,7 @@ mod adapted;
 mod attention;
 mod capture;
 mod conv;
+mod few_rows;
 mod lazy;
 mod lease;
 mod lookup;

@@ -4,6 +4,7 @@ use burn_backend::ops::FloatTensorOps;
 use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, Slice, TensorMetadata, TensorPrimitive};
 
+use super::few_rows;
 use super::tiles::{self, Outputs};
 use super::{
     Aliasing, LeasedOperands, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, Operand,
@@ -40,7 +41,9 @@ pub(super) fn matmul<B: Backend>(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -
     let operands =
         LeasedOperands::of([&lhs, &rhs].into_iter().map(Operand::Float), Aliasing::Never);
     let stays_alone = may_be_wrong_if_fused(&lhs, &rhs) || is_faster_alone(&lhs, &rhs);
-    let product = operands.run(|operands| B::float_matmul(operands.take(lhs), operands.take(rhs)));
+    let multiply =
+        if few_rows::suits(&lhs, &rhs) { few_rows::product::<B> } else { B::float_matmul };
+    let product = operands.run(|operands| multiply(operands.take(lhs), operands.take(rhs)));
     OffloadTensor::from_inner(if stays_alone { end_chain::<B>(product) } else { product })
 }
 
@@ -93,13 +96,15 @@ pub(super) fn linear<B: Backend>(
         Aliasing::Never,
     );
     let stays_alone = may_be_wrong_if_fused(&x, &weight) || is_faster_alone(&x, &weight);
+    let has_few_rows = few_rows::suits(&x, &weight);
     OffloadTensor::from_inner(operands.run(|operands| {
         let (x, weight, bias) =
             (operands.take(x), operands.take(weight), bias.map(|it| operands.take(it)));
-        if !stays_alone {
-            return B::linear(x, weight, bias);
-        }
-        let product = end_chain::<B>(B::linear(x, weight, None));
+        let product = match (has_few_rows, stays_alone) {
+            (true, _) => few_rows::product::<B>(x, weight),
+            (false, true) => end_chain::<B>(B::linear(x, weight, None)),
+            (false, false) => return B::linear(x, weight, bias),
+        };
         let Some(bias) = bias else { return product };
         let mut row = vec![1; product.rank() - 1];
         row.push(bias.shape().num_elements());
