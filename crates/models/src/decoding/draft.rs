@@ -18,8 +18,8 @@ pub(super) struct Draft<'a> {
     /// Both models know the tokens below this. Tables are often padded beyond the tokenizer.
     shared_tokens: usize,
     sizing: Sizing,
-    /// The sum of the last tree's chances.
-    expected: f64,
+    /// The sum of the last tree's chances, unless the draft rested in that turn.
+    expected: Option<f64>,
 }
 
 struct Guess {
@@ -35,11 +35,15 @@ struct Guess {
 impl<'a> Draft<'a> {
     pub fn new(model: Reader<'a>, vocab_size: usize, guesses: Option<usize>) -> Self {
         let shared_tokens = vocab_size.min(model.vocab_size());
-        Self { model, shared_tokens, sizing: Sizing::new(guesses), expected: 0.0 }
+        Self { model, shared_tokens, sizing: Sizing::new(guesses), expected: None }
     }
 
     /// Guesses up to `most_depth` tokens ahead, for the slots after `text`. Parents come first.
     pub fn guess(&mut self, text: &[u32], most_depth: usize, sampling: &Sampling) -> Vec<Node> {
+        self.expected = None;
+        if !self.sizing.is_worth_drafting() {
+            return Vec::new();
+        }
         let mut guesses = vec![Guess { token: 0, parent: 0, depth: 0, chance: 1.0, slot: None }];
         // A stable sort, so that no child gets ahead of its parent.
         let mut ranked = vec![0];
@@ -59,7 +63,7 @@ impl<'a> Draft<'a> {
             let mut leaves = Vec::from_iter(ranked[..=size].iter().copied().filter(is_leaf));
             leaves.truncate(self.sizing.step_size(&Vec::from_iter(leaves.iter().map(gain))));
             if leaves.is_empty() {
-                self.expected = chances[..size].iter().sum();
+                self.expected = Some(chances[..size].iter().sum());
                 return nodes(&guesses, &ranked[..=size], text.len() - 1);
             }
             let known = guesses.len();
@@ -70,12 +74,11 @@ impl<'a> Draft<'a> {
 
     /// The last tree's `guesses` were checked in a `pass`, which with the drafting made a `turn`.
     pub fn note_pass(&mut self, guesses: usize, tokens: usize, pass: Duration, turn: Duration) {
-        self.sizing.note_pass(
-            guesses,
-            self.expected,
-            tokens,
-            [pass, turn].map(|it| it.as_secs_f64()),
-        );
+        let seconds = [pass, turn].map(|it| it.as_secs_f64());
+        match self.expected {
+            Some(expected) => self.sizing.note_pass(guesses, expected, tokens, seconds),
+            None => self.sizing.note_rest(seconds[0]),
+        }
     }
 
     fn extend(

@@ -11,6 +11,10 @@ const LARGEST_SIZE: usize = 255;
 /// Without timings, a step extends this part of the tree's size, if it gains so many tokens.
 const STEP_DIVISOR: usize = 8;
 const LEAST_GAIN: f64 = 0.05;
+/// Once passes without guesses are faster, the draft is tried again after this many.
+const RESTING_TURNS: usize = 16;
+/// A pass over one token can have kernels of its own, and be this much faster than others suggest.
+const ONE_TOKEN_GAIN: f64 = 2.0;
 /// The weight that the past keeps at each turn.
 const MEMORY: f64 = 0.9;
 /// The draft's chances start out trusted as if this many tokens had borne them out.
@@ -21,7 +25,9 @@ pub(super) struct Sizing {
     fixed: Option<usize>,
     passes: Timings,
     steps: Timings,
-    /// Of recent turns: tokens a second, the guesses that were right, and those expected to be.
+    /// Turns in a row without the draft.
+    rested: usize,
+    /// Of recent turns with it: tokens a second, the guesses that were right, and those expected to be.
     rate: f64,
     accepted: f64,
     expected: f64,
@@ -30,6 +36,19 @@ pub(super) struct Sizing {
 impl Sizing {
     pub fn new(fixed: Option<usize>) -> Self {
         Self { fixed, ..Self::default() }
+    }
+
+    /// Whether the next turn should use the draft at all.
+    pub fn is_worth_drafting(&self) -> bool {
+        let Some((_, estimate)) = self.passes.estimates().next() else { return true };
+        let plain = if self.passes.has(1) { estimate } else { estimate / ONE_TOKEN_GAIN };
+        self.fixed.is_some() || self.rested >= RESTING_TURNS || self.rate * plain >= 1.0
+    }
+
+    /// A turn without the draft took this long.
+    pub fn note_rest(&mut self, seconds: f64) {
+        self.passes.record(1, seconds);
+        self.rested += 1;
     }
 
     /// How many of the guesses to check. Their `chances` are in falling order.
@@ -64,6 +83,7 @@ impl Sizing {
     ) {
         [&mut self.passes, &mut self.steps].into_iter().for_each(Timings::end_turn);
         self.passes.record(guesses + 1, pass);
+        self.rested = 0;
         self.accepted = MEMORY * self.accepted + (tokens - 1) as f64;
         self.expected = MEMORY * self.expected + expected;
         // A mean of rates, which one stalled turn cannot drag down for long.
@@ -124,6 +144,23 @@ mod tests {
     #[test]
     fn a_size_whose_first_pass_was_slow_is_tried_again() {
         assert_eq!(usual(&sizes(1.0, |turn, _| if turn == 1 { 60.0 } else { 0.25 })), 255);
+    }
+
+    #[test]
+    fn a_draft_that_is_slower_than_none_mostly_rests() {
+        let drafted_turns = |one_token_seconds| {
+            let mut sizing = Sizing::new(None);
+            let mut drafts = |_: &usize| {
+                let drafts = sizing.is_worth_drafting();
+                match drafts {
+                    true => sizing.note_pass(15, 3.0, 4, [0.3, 0.7]),
+                    false => sizing.note_rest(one_token_seconds),
+                }
+                drafts
+            };
+            (0..100).filter(&mut drafts).count()
+        };
+        assert!(drafted_turns(0.12) < 8 && drafted_turns(0.25) > 90);
     }
 
     #[test]
