@@ -16,10 +16,11 @@ pub use backend::{Aliasing, OffloadBackend, OffloadQuantizedTensor, OffloadTenso
 pub use burn_offload_core::device::TransportKind;
 pub use burn_offload_core::dry_run::{DryRun, ModuleSize, Placement, WeightPlan};
 pub use burn_offload_core::grouping::Grouping;
+pub use burn_offload_core::model::{LoadProgress, Refused};
 pub use burn_offload_core::storage::{Adapter, Checkpoint, Mapping};
 pub use burn_offload_core::{Error, MemorySize, ModelReport, OffloadConfig, Report};
 pub use kernels::Kernels;
-pub use model::{
-    AdapterHandle, LoadProgress, Loader, ModelOptions, Refused, StorageFormat, WeightSource,
-};
+pub use model::{AdapterHandle, Loader, StorageFormat, WeightSource};
 pub use offload::Offload;
+
+burn_offload_core::model_options!(StorageFormat);

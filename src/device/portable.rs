@@ -1,20 +1,16 @@
-//! The transport for any backend. A block is no allocation: each weight in it is an ordinary
-//! tensor, which the backend keeps alive for as long as an op on the same stream needs it.
+//! The transport for any backend, which uploads with the backend's own `from_data`.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Instant;
 
 use burn_backend::{Backend, TensorPrimitive};
+use burn_offload_core::device::table::Table;
 use burn_offload_core::device::{
-    Block, Capabilities, Chunk, Device, DeviceMemory, Fault, Signal, Stream, TransportKind,
-    signalled,
+    Block, Capabilities, Chunk, Device, DeviceMemory, Fault, Signal, Stream, signalled,
 };
 use burn_offload_core::storage::{Form, Pages, Pinning};
-use burn_offload_core::tensor::{Axes, Padding};
-use bytes::Bytes;
+use burn_offload_core::tensor::Axes;
 use derive_new::new;
-use parking_lot::Mutex;
 
 use super::sharing::Sharing;
 use super::{arrange, free_pool, stream_id, upload};
@@ -39,14 +35,7 @@ impl<B: Backend> Portable<B> {
 
 impl<B: Backend> Device<TensorPrimitive<B>> for Portable<B> {
     fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            transport: TransportKind::Portable,
-            padding: Padding::None,
-            copies_in_place: false,
-            may_compute_on_host: true,
-            lookup_latency_bytes: 0,
-            lookup_slowdown: 1,
-        }
+        Capabilities::PORTABLE
     }
 
     fn memory(&self) -> Option<DeviceMemory> {
@@ -76,27 +65,17 @@ impl<B: Backend> Device<TensorPrimitive<B>> for Portable<B> {
     }
 }
 
-struct Slot<B: Backend> {
-    len: u64,
-    /// Given up at the upload, so that a weight read from a file is not held twice.
-    bytes: Mutex<Bytes>,
-    uploaded: OnceLock<Uploaded<B>>,
-}
-
 enum Uploaded<B: Backend> {
     /// Holding a reference also keeps ops from working in place.
     Tensor(TensorPrimitive<B>),
     Packed(Expand<B>),
 }
 
-/// Tensors are made and dropped on the threads of ops, since a backend may queue by thread.
 #[derive(new)]
 struct TensorTable<B: Backend> {
     portable: Portable<B>,
     #[new(default)]
-    slots: Mutex<BTreeMap<u64, Arc<Slot<B>>>>,
-    #[new(default)]
-    overwritten: Mutex<Vec<Arc<Slot<B>>>>,
+    table: Table<Uploaded<B>>,
 }
 
 impl<B: Backend> Drop for TensorTable<B> {
@@ -108,35 +87,22 @@ impl<B: Backend> Drop for TensorTable<B> {
 }
 
 impl<B: Backend> Block<TensorPrimitive<B>> for TensorTable<B> {
-    fn write(self: Arc<Self>, Chunk { offset, bytes }: Chunk) -> Result<Signal, Fault> {
-        let (mut slots, len) = (self.slots.lock(), bytes.len() as u64);
-        while let Some((&start, slot)) = slots.range(..offset + len).next_back()
-            && start + slot.len > offset
-        {
-            self.overwritten.lock().extend(slots.remove(&start));
-        }
-        slots.insert(
-            offset,
-            Arc::new(Slot { len, bytes: Mutex::new(bytes), uploaded: OnceLock::new() }),
-        );
-        Ok(signalled(()))
+    fn write(self: Arc<Self>, chunk: Chunk) -> Result<Signal, Fault> {
+        Ok(self.table.write(chunk))
     }
 
     fn tensor(&self, offset: u64, form: &Form, axes: &Axes, path: &Arc<str>) -> TensorPrimitive<B> {
         let Portable { device, upload_packed, sharing } = &self.portable;
         sharing.note_caller().unwrap_or_else(|fault| panic!("{fault}"));
-        drop(std::mem::take(&mut *self.overwritten.lock()));
-        let slot = self.slots.lock()[&offset].clone();
-        let bytes = || slot.bytes.lock().clone();
-        let tensor = || upload::<B>(form.to_data(bytes()), device);
+        let (slot, tensor) =
+            (self.table.slot(offset), |bytes| upload::<B>(form.to_data(bytes), device));
         let uploaded = match (form.codec(), upload_packed) {
-            (Some(_), None) => return arrange(tensor(), axes),
+            (Some(_), None) => return arrange(tensor(slot.bytes()), axes),
             (Some(_), Some(upload)) => {
-                slot.uploaded.get_or_init(|| Uploaded::Packed(upload(&bytes(), form)))
+                slot.uploaded(|bytes| Uploaded::Packed(upload(&bytes, form)))
             }
-            (None, _) => slot.uploaded.get_or_init(|| Uploaded::Tensor(tensor())),
+            (None, _) => slot.uploaded(|bytes| Uploaded::Tensor(tensor(bytes))),
         };
-        *slot.bytes.lock() = Bytes::new();
         match uploaded {
             Uploaded::Tensor(tensor) => arrange(tensor.clone(), axes),
             Uploaded::Packed(expand) => expand(axes, path),

@@ -6,12 +6,13 @@ use std::path::Path;
 use burn::module::{Module, ModuleVisitor, Param};
 use burn_backend::{Backend, DType, TensorData};
 use burn_offload_core::error::NewError;
+use burn_offload_core::model::Position;
 use burn_offload_core::storage;
 use burn_offload_core::storage::{Element, Exported};
 use burn_tensor::{BasicOps, Bool, Int, Tensor};
 
 use super::saving;
-use super::walk::{Position, base_of};
+use super::walk::base_of;
 use crate::backend::Lazy;
 use crate::convert::ToCore;
 use crate::{Error, OffloadBackend};

@@ -1,12 +1,12 @@
 //! The formats in which a model's weights can be stored.
 
-use burn_backend::quantization::{QuantLevel, QuantParam, QuantScheme, QuantValue};
-use burn_offload_core::error::NewError;
-use burn_offload_core::storage::codec::{Code, Grid, Target};
-use burn_offload_core::tensor::Shape;
+use burn_backend::quantization::{QuantLevel, QuantParam, QuantScheme};
+use burn_offload_core::model::Packing;
+use burn_offload_core::storage::codec::Code;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
+use crate::convert::ToCore;
 
 /// How a model's weights are held on the host, on the link and on the device.
 ///
@@ -38,48 +38,26 @@ pub enum StorageFormat {
 }
 
 impl StorageFormat {
-    pub(super) fn rounds(self) -> bool {
-        !matches!(self, Self::Native | Self::Lossless)
-    }
-
-    pub(super) fn check(self) -> Result<(), Error> {
-        let Self::Quantized(scheme) = self else { return Ok(()) };
-        let cause = match scheme.level {
-            _ if integers(scheme).is_none() => "its values must be Q8S, Q8F, Q4S or Q4F",
-            _ if scheme.param != QuantParam::F32 => "its scales must be F32",
-            QuantLevel::Block(block) if block.len() != 1 || block[0] == 0 => {
-                "its blocks must have one dimension, as in `QuantLevel::block([64])`"
+    pub(crate) fn packing(self) -> Result<Packing, Error> {
+        Ok(match self {
+            Self::Native => Packing::Native,
+            Self::Lossless => Packing::Lossless,
+            Self::Fp8E4m3 => Packing::Cast(Code::E4M3),
+            Self::Fp8E5m2 => Packing::Cast(Code::E5M2),
+            Self::Fp8Scaled => Packing::ScaledByChannel(Code::E4M3),
+            Self::F16 => Packing::Cast(Code::F16),
+            Self::Bf16 => Packing::Cast(Code::BF16),
+            Self::Quantized(scheme) => {
+                let block = match &scheme.level {
+                    QuantLevel::Tensor => None,
+                    QuantLevel::Block(block) => Some(block.as_slice()),
+                };
+                Packing::quantized(
+                    Some(scheme.value.to_core()),
+                    scheme.param == QuantParam::F32,
+                    block,
+                )?
             }
-            _ => return Ok(()),
-        };
-        Err(Error::unsupported_scheme(cause))
+        })
     }
-
-    /// For a weight that is stored with `shape`.
-    pub(super) fn target(self, shape: &Shape, has_outputs_last: bool) -> Option<Target> {
-        const ALL: usize = usize::MAX;
-        let (code, grid) = match self {
-            Self::Native => return None,
-            Self::Lossless => return Some(Target::Lossless),
-            Self::Fp8E4m3 => (Code::E4M3, None),
-            Self::Fp8E5m2 => (Code::E5M2, None),
-            Self::Fp8Scaled if has_outputs_last => (Code::E4M3, Some(Grid::new(shape, ALL, 1))),
-            Self::Fp8Scaled => (Code::E4M3, Some(Grid::new(shape, 1, ALL))),
-            Self::F16 => (Code::F16, None),
-            Self::Bf16 => (Code::BF16, None),
-            Self::Quantized(scheme) => match scheme.level {
-                QuantLevel::Tensor => (integers(scheme)?, Some(Grid::whole(shape))),
-                QuantLevel::Block(block) => {
-                    (integers(scheme)?, Some(Grid::new(shape, 1, block.num_elements())))
-                }
-            },
-        };
-        Some(Target::Cast(code, grid))
-    }
-}
-
-fn integers(scheme: QuantScheme) -> Option<Code> {
-    use QuantValue::{Q4F, Q4S, Q8F, Q8S};
-    let (bits, least) = (scheme.size_bits_value() as u32, scheme.value.range().0 as i8);
-    matches!(scheme.value, Q8S | Q8F | Q4S | Q4F).then_some(Code::Int { bits, least })
 }

@@ -9,12 +9,13 @@ use burn_backend::quantization::QuantLevel;
 use burn_backend::{Backend, DType, Shape, TensorMetadata, TensorPrimitive, get_device_settings};
 use burn_offload_core::error::NewError;
 use burn_offload_core::grouping::WeightInfo;
+use burn_offload_core::model::Position;
 use burn_offload_core::storage::Form;
 use burn_offload_core::tensor as core;
 use burn_offload_core::tensor::{Axes, Padding};
 use burn_tensor::{Bool, Int, Tensor};
 
-use super::walk::{Position, base_of};
+use super::walk::base_of;
 use crate::backend::{Lazy, QuantizedRepr, Repr, Weight};
 use crate::convert::ToCore;
 use crate::{Error, OffloadBackend, OffloadQuantizedTensor, OffloadTensor};
@@ -34,9 +35,6 @@ pub(super) struct Entry<B: Backend> {
     pub id: ParamId,
     pub holds: Holds<B>,
     pub device: B::Device,
-    /// Whether its output channels lie along the last stored axis, and not the first.
-    pub has_outputs_last: bool,
-    pub module_types: Vec<Option<String>>,
 }
 
 impl<B: Backend> Deref for Entry<B> {
@@ -64,11 +62,6 @@ impl<B: Backend> Inventory<B> {
 
     pub fn paths(&self) -> impl Iterator<Item = &str> + Clone {
         self.0.iter().map(|entry| &*entry.path)
-    }
-
-    /// The entries that are not tied to an earlier one, with their indices.
-    pub fn originals(&self) -> impl Iterator<Item = (usize, &Entry<B>)> {
-        self.0.iter().enumerate().filter(|(index, entry)| entry.original == *index)
     }
 
     /// The elements that a load or an apply will go through.
@@ -152,11 +145,13 @@ impl<B: Backend> Visitor<B> {
             form,
             is_table: self.position.is_in("Struct:Embedding"),
             is_filter: self.position.last().is_some_and(|(_, holder)| holder.contains("Conv")),
+            is_divisible: true,
+            has_outputs_last,
+            module_types: self.position.types(),
             block: self.position.block(),
             original: *self.originals.entry(identity).or_insert(self.entries.len()),
         };
-        let (id, device, module_types) = (param.id, param.lazy_device(), self.position.types());
-        self.entries.push(Entry { info, id, holds, device, has_outputs_last, module_types });
+        self.entries.push(Entry { info, id: param.id, holds, device: param.lazy_device() });
     }
 }
 

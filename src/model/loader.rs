@@ -1,45 +1,32 @@
 //! The ways in which a model joins an `Offload`.
 
-use std::any::type_name;
 use std::fmt::{self, Display};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use burn::module::Module;
-use burn_backend::Backend;
-use burn_offload_core::dry_run;
+use burn_backend::{Backend, TensorPrimitive};
 use burn_offload_core::error::{NewError, unused_warning};
-use burn_offload_core::grouping::{Arrangement, Choices, Patterns};
-use burn_offload_core::runtime::{GroupContents, ModelContents};
+use burn_offload_core::grouping::Patterns;
+use burn_offload_core::model::{
+    Filled, Joining, Progress, ProgressCallback, Targets, name_of, refused,
+};
 
 use super::inventory::{Holds, Inventory};
-use super::packing::Targets;
-use super::source::Filled;
 use super::ties::Ties;
 use super::transfer::{keep_the_rest, move_to_host};
-use super::{missing, saving};
+use super::{missing, packing, saving};
 use crate::backend::{Capture, OnProgress, Weight};
 use crate::runtime::Runtime;
-use crate::{DryRun, Error, ModelOptions, OffloadBackend, Refused, StorageFormat, WeightSource};
-
-/// How far a load has come, counted in the elements of the model's float weights.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct LoadProgress {
-    /// Elements on the host so far.
-    pub done: u64,
-    /// Elements in all. The last call has `done == total`.
-    pub total: u64,
-}
-
-type Callback = Arc<dyn Fn(LoadProgress) + Send + Sync>;
+use crate::{
+    DryRun, Error, LoadProgress, ModelOptions, OffloadBackend, Refused, StorageFormat, WeightSource,
+};
 
 /// An [`Offload`](crate::Offload) together with the options for a model.
 #[derive(Clone)]
 pub struct Loader<B: Backend> {
     pub(super) runtime: Runtime<B>,
     pub(super) options: ModelOptions,
-    on_progress: Callback,
+    on_progress: ProgressCallback,
 }
 
 impl<B: Backend> Loader<B> {
@@ -85,31 +72,29 @@ impl<B: Backend> Loader<B> {
     /// that is refused has its weights unrounded.
     pub fn apply<M: Module<OffloadBackend<B>>>(&self, model: M) -> Result<M, Refused<M>> {
         match self.check_budget(&model).map(|inventory| self.progress(&inventory)) {
-            Ok(progress) => {
-                self.offload(model, &progress, self.options.storage.rounds(), Vec::new())
-            }
-            Err(error) => Err(Refused::new(error, model)),
+            Ok(progress) => self.offload(model, &progress, self.rounds(), Vec::new()),
+            Err(error) => Err(refused(error, model)),
         }
     }
 
     /// Tells the model's sizes and where its weights would go, without loading or initialising
     /// any. A weight that is not loaded yet is taken to have the device's default float type.
     pub fn dry_run<M: Module<OffloadBackend<B>>>(&self, model: &M) -> Result<DryRun, Error> {
-        let (inventory, choices) = self.inspect(model)?;
-        Ok(dry_run::describe(&self.runtime.core, self.name::<M>(), &inventory.infos(), choices))
+        self.joining::<M>(&self.inspect(model)?)?.dry_run()
     }
 
     /// Finds every mistake that can be found before any weight moves.
-    fn inspect<M>(&self, model: &M) -> Result<(Inventory<B>, Choices), Error>
+    fn inspect<M>(&self, model: &M) -> Result<Inventory<B>, Error>
     where
         M: Module<OffloadBackend<B>>,
     {
         let mut inventory = Inventory::of(model, self.runtime.padding());
         inventory.check_is_fresh_on(&self.runtime.device)?;
         Patterns::new(&self.options.allow_missing, inventory.paths())?;
-        Targets::choose(&inventory, &self.options)?.predict_forms(&mut inventory);
-        let choices = self.choices(&inventory)?;
-        Ok((inventory, choices))
+        let targets = self.targets(&inventory)?;
+        inventory.0.iter_mut().for_each(|entry| targets.predict_form(&mut entry.info));
+        self.joining::<M>(&inventory)?.check_grouping()?;
+        Ok(inventory)
     }
 
     fn capture<M: Module<OffloadBackend<B>>>(
@@ -129,15 +114,15 @@ impl<B: Backend> Loader<B> {
         load: impl FnOnce(M) -> Result<(M, Filled), Error>,
     ) -> Result<(M, Progress, Vec<String>), Error> {
         // The budget is checked afterwards, as only the checkpoint knows the weights' types.
-        let (inventory, _) = self.inspect(&model)?;
+        let inventory = self.inspect(&model)?;
         let allowed = Patterns::new(&self.options.allow_missing, inventory.paths())?;
         let progress = self.progress(&inventory);
         drop(inventory);
         let ties = Ties::of(&model);
 
         let (model, filled) = Capture::run(
-            self.runtime.core.weight_store(progress.total),
-            progress.counter(),
+            self.runtime.core.weight_store(progress.total()),
+            counter(&progress),
             || load(model),
         )??;
         let (model, doubts) = ties.restore(model, &allowed)?;
@@ -146,7 +131,10 @@ impl<B: Backend> Loader<B> {
         missing::check(&inventory, &filled, &doubts, &allowed)?;
         drop(inventory);
         if !filled.unused.is_empty() {
-            tracing::warn!("{}", unused_warning(&self.name::<M>(), &filled.unused));
+            tracing::warn!(
+                "{}",
+                unused_warning(&name_of::<M>(self.options.settings()?), &filled.unused)
+            );
         }
         Ok((model, progress, filled.unused))
     }
@@ -159,17 +147,16 @@ impl<B: Backend> Loader<B> {
         keeps_originals: bool,
         unused: Vec<String>,
     ) -> Result<M, Refused<M>> {
-        let model = move_to_host(&self.runtime, model, &mut progress.counter())?;
+        let model = move_to_host(&self.runtime, model, &mut counter(progress))?;
         // Done before the kept weights return, which would each hold a large piece in place.
         self.runtime.core.free_pool();
         let original = keeps_originals.then(|| model.clone());
         let offloaded = self.pack(model, progress).and_then(|model| self.register(model, unused));
-        let model = offloaded.map_err(|refused| match original {
-            Some(original) => Refused::new(refused.into(), original),
-            None => refused,
+        let model = offloaded.map_err(|failure| match original {
+            Some(original) => refused(failure.into(), original),
+            None => failure,
         })?;
-        (progress.callback)(LoadProgress { done: progress.total, total: progress.total });
-        tracing::info!(model = self.name::<M>(), "offloaded");
+        progress.finish();
         Ok(model)
     }
 
@@ -182,15 +169,18 @@ impl<B: Backend> Loader<B> {
             return Ok(model);
         }
         // Packing takes a while, so a budget that is sure to be too small is refused first.
-        let is_sure = self.options.storage.rounds();
+        let is_sure = self.rounds();
         let checked = if is_sure { self.check_budget(&model).map(drop) } else { Ok(()) };
-        let choose =
-            |()| Targets::choose(&Inventory::of(&model, self.runtime.padding()), &self.options);
+        let choose = |()| self.targets(&Inventory::of(&model, self.runtime.padding()));
         match checked.and_then(choose) {
-            Ok(targets) => {
-                targets.pack(&self.runtime, model, progress.total, &mut progress.counter())
-            }
-            Err(error) => Err(Refused::new(error, model)),
+            Ok(targets) => packing::pack(
+                &targets,
+                &self.runtime,
+                model,
+                progress.total(),
+                &mut counter(progress),
+            ),
+            Err(error) => Err(refused(error, model)),
         }
     }
 
@@ -201,75 +191,51 @@ impl<B: Backend> Loader<B> {
     ) -> Result<M, Refused<M>> {
         let inventory = Inventory::of(&model, self.runtime.padding());
         let has_matrices = inventory.0.iter().any(|it| it.form.is_some() && it.shape.len() > 1);
-        let registered = self.choices(&inventory).and_then(|choices| {
-            let (core, others) = (&self.runtime.core, self.runtime.core.requirements());
-            let arrangement = choices.pick(&others);
-            arrangement.joining(&others).check()?;
-            core.make_room(arrangement.kept_bytes)?;
+        let registered = self.joining::<M>(&inventory).and_then(|joining| {
+            let weight = |index| host_weight(&inventory, index);
             let (handle, registrations) =
-                core.register(self.contents::<M>(&inventory, &arrangement, unused))?;
-            let members = arrangement.groups.iter().flat_map(|group| &group.members);
-            members
-                .zip(registrations)
-                .for_each(|(&index, it)| host_weight(&inventory, index).register(it));
+                joining.register(|index| weight(index).host().clone(), unused)?;
+            registrations.into_iter().for_each(|(index, it)| weight(index).register(it));
             Ok(handle)
         });
         drop(inventory);
         match registered {
             Ok(model_handle) => keep_the_rest(model, &model_handle, has_matrices),
-            Err(error) => Err(Refused::new(error, model)),
+            Err(error) => Err(refused(error, model)),
         }
     }
 
     fn check_budget<M: Module<OffloadBackend<B>>>(&self, model: &M) -> Result<Inventory<B>, Error> {
-        let ((inventory, choices), others) =
-            (self.inspect(model)?, self.runtime.core.requirements());
-        choices.pick(&others).joining(&others).check()?;
+        let inventory = self.inspect(model)?;
+        self.joining::<M>(&inventory)?.check_budget()?;
         Ok(inventory)
     }
 
-    fn choices(&self, inventory: &Inventory<B>) -> Result<Choices, Error> {
-        let ModelOptions { grouping, keep_resident, .. } = &self.options;
-        Choices::new(&inventory.infos(), grouping, keep_resident, self.runtime.float_dtype())
+    fn targets(&self, inventory: &Inventory<B>) -> Result<Targets, Error> {
+        Targets::choose(&inventory.infos(), self.options.settings()?)
     }
 
-    fn contents<M>(
-        &self,
-        inventory: &Inventory<B>,
-        arrangement: &Arrangement,
-        unused_tensors: Vec<String>,
-    ) -> ModelContents {
-        let entries = &inventory.0;
-        let weight = |&index: &usize| {
-            (entries[index].path.clone(), host_weight(inventory, index).host().clone())
-        };
-        let groups = arrangement.groups.iter().map(|group| GroupContents {
-            weights: group.members.iter().map(weight).collect(),
-            name: group.name.clone(),
-            demand: group.demand,
-            divisible: group.divisible,
-        });
-        ModelContents {
-            name: self.name::<M>(),
-            groups: groups.collect(),
-            kept_data_bytes: arrangement.kept.iter().map(|&index| entries[index].data_bytes).sum(),
-            kept_bytes: arrangement.kept_bytes,
-            float: self.runtime.float_dtype(),
-            has_native_storage: self.options.storage == StorageFormat::Native,
-            unused_tensors,
-        }
+    fn joining<'a, M>(
+        &'a self,
+        inventory: &'a Inventory<B>,
+    ) -> Result<Joining<'a, TensorPrimitive<B>>, Error> {
+        let (settings, float) = (self.options.settings()?, self.runtime.float_dtype());
+        let (runtime, weights) = (&self.runtime.core, inventory.infos());
+        Ok(Joining { runtime, name: name_of::<M>(settings), weights, settings, float })
     }
 
-    fn name<M>(&self) -> String {
-        let without_generics = type_name::<M>().split('<').next().unwrap_or_default();
-        let of_type = || without_generics.rsplit("::").next().unwrap_or_default().to_owned();
-        self.options.name.clone().unwrap_or_else(of_type)
+    fn rounds(&self) -> bool {
+        self.options.settings().is_ok_and(|it| it.packing.rounds())
     }
 
     fn progress(&self, inventory: &Inventory<B>) -> Progress {
-        let (callback, total) = (self.on_progress.clone(), inventory.float_elements());
-        Progress { callback, total, done: Arc::default() }
+        Progress::new(self.on_progress.clone(), inventory.float_elements())
     }
+}
+
+fn counter(progress: &Progress) -> OnProgress {
+    let progress = progress.clone();
+    Box::new(move |elements| progress.add(elements))
 }
 
 fn host_weight<B: Backend>(inventory: &Inventory<B>, index: usize) -> &Weight<B> {
@@ -282,22 +248,5 @@ fn host_weight<B: Backend>(inventory: &Inventory<B>, index: usize) -> &Weight<B>
 impl<B: Backend> fmt::Debug for Loader<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Loader").field("options", &self.options).finish_non_exhaustive()
-    }
-}
-
-#[derive(Clone)]
-struct Progress {
-    callback: Callback,
-    done: Arc<AtomicU64>,
-    total: u64,
-}
-
-impl Progress {
-    fn counter(&self) -> OnProgress {
-        let Self { callback, done, total } = self.clone();
-        Box::new(move |elements| {
-            let done = done.fetch_add(elements, Ordering::Relaxed) + elements;
-            callback(LoadProgress { done: done.min(total), total });
-        })
     }
 }

@@ -3,15 +3,11 @@
 use std::collections::HashMap;
 
 use burn_backend::Backend;
-use burn_offload_core::error::NewError;
 use burn_offload_core::grouping::Patterns;
+use burn_offload_core::model::Filled;
 
 use super::inventory::{Entry, Holds, Inventory};
-use super::source::Filled;
 use crate::Error;
-
-const USUAL_REMEDY: &str =
-    "remap its keys, or name weights that should start fresh with `ModelOptions::allow_missing`";
 
 /// `doubts` says, by path, why a parameter was not given the value of another with its id.
 pub(super) fn check<B: Backend>(
@@ -27,8 +23,5 @@ pub(super) fn check<B: Backend>(
         Holds::HostWeight(_) | Holds::OffloadedWeight => false,
     };
     let missing = inventory.0.iter().filter(is_missing).map(|entry| &entry.path);
-    let paths: Vec<_> = missing.filter(|path| !allowed.cover(path)).cloned().collect();
-    let Some(first) = paths.first() else { return Ok(()) };
-    let remedy = filled.remedy.as_ref().or(doubts.get(first)).map_or(USUAL_REMEDY, |it| it);
-    Err(Error::missing_weights(paths, remedy.to_owned()))
+    filled.refuse_missing(missing, allowed, doubts)
 }

@@ -1,9 +1,8 @@
 //! Where `load` can get weights from.
 
-use std::collections::HashSet;
-
 use burn::module::Module;
 use burn_backend::Backend;
+use burn_offload_core::model::Filled;
 use burn_store::ModuleStore;
 
 use super::{in_place, store};
@@ -12,17 +11,6 @@ use crate::{Checkpoint, Error, Loader, OffloadBackend};
 /// Something that [`Offload::load`](crate::Offload::load) can read: a [`Checkpoint`], or `&mut`
 /// any of Burn's stores, with its remapping, adapters and filters. This trait is sealed.
 pub trait WeightSource: Sealed {}
-
-/// How well a source and a model have matched.
-#[derive(Default)]
-pub struct Filled {
-    /// The paths that the source has nothing for.
-    pub(super) missing: HashSet<String>,
-    /// What to do about them, where the cause is known.
-    pub(super) remedy: Option<String>,
-    /// The source's tensors that the model has no place for, and that may matter.
-    pub(super) unused: Vec<String>,
-}
 
 pub trait Sealed {
     fn fill<B: Backend, M: Module<OffloadBackend<B>>>(

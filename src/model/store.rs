@@ -6,15 +6,13 @@ use burn::module::Module;
 use burn_backend::Backend;
 use burn_offload_core::error::NewError;
 use burn_offload_core::grouping::Patterns;
+use burn_offload_core::model::{Filled, prefix, pytorch_norm_key};
 use burn_offload_core::storage::names::{is_harmless, modules_above, split, unsupported_scheme};
 use burn_offload_core::storage::refusal;
 use burn_offload_core::tensor::Padding;
 use burn_store::ModuleStore;
 
-use super::in_place::pytorch_norm_key;
 use super::inventory::Inventory;
-use super::prefix;
-use super::source::Filled;
 use crate::{Error, OffloadBackend};
 
 pub(super) fn fill<B: Backend, M: Module<OffloadBackend<B>>>(

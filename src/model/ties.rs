@@ -10,9 +10,10 @@ use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn_backend::{Backend, TensorMetadata};
 use burn_offload_core::error::NewError;
 use burn_offload_core::grouping::{Patterns, parent};
+use burn_offload_core::model::Position;
 use burn_tensor::{Bool, Int, Tensor};
 
-use super::walk::{Position, Primitive, Visited, is_permuted, visit_weights};
+use super::walk::{Primitive, Visited, is_permuted, visit_weights};
 use crate::backend::Lazy;
 use crate::{Error, OffloadBackend};
 

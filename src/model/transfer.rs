@@ -9,6 +9,7 @@ use burn_backend::{
     Backend, ExecutionError, TensorData, TensorMetadata, TensorPrimitive, read_sync,
 };
 use burn_offload_core::error::NewError;
+use burn_offload_core::model::refused;
 use burn_offload_core::storage::WeightStore;
 use burn_offload_core::tensor::Axes;
 
@@ -165,7 +166,7 @@ pub(crate) fn restore<B: Backend, M: Module<OffloadBackend<B>>>(
         tensor
     });
     if let Err(error) = runtime.core.make_room(sizes.values().sum()) {
-        return Err(Refused::new(error, model));
+        return Err(refused(error, model));
     }
     let mut uploads = Uploads::default();
     try_map_weights(model, |_, tensor| match Lazy::within(tensor) {

@@ -1,6 +1,6 @@
 //! The parts of `burn-offload` that know nothing of Burn.
 //!
-//! Use `burn-offload` itself. Only the types that it re-exports from here are stable.
+//! Use `burn-offload` or `burn-offload-22`. Only the types that they re-export from here are stable.
 
 #![deny(clippy::undocumented_unsafe_blocks)]
 
@@ -13,6 +13,7 @@ mod engine;
 #[deny(missing_docs)]
 pub mod error;
 pub mod grouping;
+pub mod model;
 #[deny(missing_docs)]
 mod report;
 pub mod runtime;

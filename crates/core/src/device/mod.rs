@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cuda")]
 pub mod cuda;
+pub mod table;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -36,6 +37,17 @@ pub struct Capabilities {
     /// `lookup_slowdown` times the rows' own bytes.
     pub lookup_latency_bytes: u64,
     pub lookup_slowdown: u64,
+}
+
+impl Capabilities {
+    pub const PORTABLE: Self = Self {
+        transport: TransportKind::Portable,
+        padding: Padding::None,
+        copies_in_place: false,
+        may_compute_on_host: true,
+        lookup_latency_bytes: 0,
+        lookup_slowdown: 1,
+    };
 }
 
 /// A backend's tensor, which the core only holds and hands on.

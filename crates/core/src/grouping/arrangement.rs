@@ -114,7 +114,7 @@ impl Role {
         if entry.is_small() {
             Self::Small
         // Burn dequantizes all of a tensor for a lookup or a slice.
-        } else if form.is_quantized() {
+        } else if form.is_quantized() || !entry.is_divisible {
             Self::Large
         } else if entry.is_table {
             Self::Table
@@ -204,6 +204,7 @@ impl Sorter<'_> {
 
         let [(place, role, form)] = large[..] else { return };
         demand.unit = match role {
+            _ if !self.entries[members[place]].is_divisible => Unit::Whole,
             Role::Table => Unit::Rows,
             Role::Stack => Unit::slice_of(form, self.float),
             _ if form.layout.shape.len() == 2 && !form.is_quantized() => {
@@ -271,6 +272,9 @@ mod tests {
                 form: Some(form),
                 is_table: false,
                 is_filter: false,
+                is_divisible: true,
+                has_outputs_last: false,
+                module_types: Vec::new(),
                 block: None,
                 original,
             }

@@ -56,6 +56,12 @@ pub struct WeightInfo {
     pub is_table: bool,
     /// Whether it belongs to a convolution, which always needs all of it.
     pub is_filter: bool,
+    /// Whether the front end can move it in slices or tiles.
+    pub is_divisible: bool,
+    /// Whether its output channels lie along the last stored axis, and not the first.
+    pub has_outputs_last: bool,
+    /// Of each module on the way to it, outermost first. Lists and tuples have none.
+    pub module_types: Vec<Option<String>>,
     /// Its element of the outermost list of modules.
     pub block: Option<String>,
     /// The index of the first parameter with the same weight, which is its own unless it is tied.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use super::in_place::pytorch_norm_key;
+use super::pytorch_norm_key;
 
 /// Prefixes are guessed from this many missing names, and this many guesses are tried on all of
 /// them, which keeps the search linear.
@@ -10,7 +10,7 @@ const SAMPLES: usize = 4;
 const GUESSES: usize = 8;
 
 /// The remapping that would turn `offered` names into most of the `wanted` ones, as a sentence.
-pub(super) fn remedy<'a>(
+pub fn remedy<'a>(
     wanted: impl Iterator<Item = &'a str>,
     offered: impl Iterator<Item = &'a str>,
 ) -> Option<String> {

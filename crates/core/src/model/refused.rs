@@ -7,11 +7,12 @@ use crate::Error;
 /// An [`Error`] together with the model that was passed in, which still works.
 pub struct Refused<M>(Box<(Error, M)>);
 
-impl<M> Refused<M> {
-    pub(crate) fn new(error: Error, model: M) -> Self {
-        Self(Box::new((error, model)))
-    }
+/// For the front ends, whose users make none.
+pub fn refused<M>(error: Error, model: M) -> Refused<M> {
+    Refused(Box::new((error, model)))
+}
 
+impl<M> Refused<M> {
     /// Why the model was refused.
     pub fn error(&self) -> &Error {
         &self.0.0

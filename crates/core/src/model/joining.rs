@@ -1,0 +1,86 @@
+//! Groups a model's weights, checks them against the budget, and registers them.
+
+use std::any::type_name;
+use std::sync::Arc;
+
+use super::{Packing, Settings};
+use crate::Error;
+use crate::device::Tensor;
+use crate::dry_run::{self, DryRun};
+use crate::grouping::{Arrangement, Choices, Group, WeightInfo};
+use crate::runtime::{GroupContents, ModelContents, ModelHandle, Registration, Runtime};
+use crate::storage::HostWeight;
+use crate::tensor::DType;
+
+/// The name of a model of the type `M` in reports.
+pub fn name_of<M>(settings: Settings) -> String {
+    let without_generics = type_name::<M>().split('<').next().unwrap_or_default();
+    settings.name.or(without_generics.rsplit("::").next()).unwrap_or_default().to_owned()
+}
+
+/// A model that is about to join a runtime.
+pub struct Joining<'a, T: Tensor> {
+    pub runtime: &'a Arc<Runtime<T>>,
+    pub name: String,
+    pub weights: Vec<&'a WeightInfo>,
+    pub settings: Settings<'a>,
+    /// The type that its quantized weights are expanded to.
+    pub float: DType,
+}
+
+/// Each registration comes with the index of its weight.
+type Joined<T> = (Arc<ModelHandle<T>>, Vec<(usize, Registration<T>)>);
+
+impl<T: Tensor> Joining<'_, T> {
+    pub fn check_grouping(&self) -> Result<(), Error> {
+        self.choices().map(drop)
+    }
+
+    pub fn check_budget(&self) -> Result<(), Error> {
+        self.arrange().map(drop)
+    }
+
+    pub fn dry_run(&self) -> Result<DryRun, Error> {
+        Ok(dry_run::describe(self.runtime, self.name.clone(), &self.weights, self.choices()?))
+    }
+
+    /// `host` gives the bytes of the weight with an index. The caller must keep those on the device
+    /// that get no registration.
+    pub fn register(
+        &self,
+        host: impl Fn(usize) -> Arc<HostWeight>,
+        unused_tensors: Vec<String>,
+    ) -> Result<Joined<T>, Error> {
+        let Arrangement { kept, kept_bytes, groups } = self.arrange()?;
+        self.runtime.make_room(kept_bytes)?;
+        let weight = |&index: &usize| (self.weights[index].path.clone(), host(index));
+        let contents = |group: &Group| GroupContents {
+            weights: group.members.iter().map(weight).collect(),
+            name: group.name.clone(),
+            demand: group.demand,
+            divisible: group.divisible,
+        };
+        let (handle, registrations) = self.runtime.register(ModelContents {
+            name: self.name.clone(),
+            groups: groups.iter().map(contents).collect(),
+            kept_data_bytes: kept.iter().map(|&index| self.weights[index].data_bytes).sum(),
+            kept_bytes,
+            float: self.float,
+            has_native_storage: self.settings.packing == Packing::Native,
+            unused_tensors,
+        })?;
+        tracing::info!(model = self.name, "offloaded");
+        Ok((handle, groups.into_iter().flat_map(|it| it.members).zip(registrations).collect()))
+    }
+
+    fn choices(&self) -> Result<Choices, Error> {
+        Choices::new(&self.weights, self.settings.grouping, self.settings.keep_resident, self.float)
+    }
+
+    fn arrange(&self) -> Result<Arrangement, Error> {
+        let others = self.runtime.requirements();
+        let arrangement = self.choices()?.pick(&others);
+        arrangement.joining(&others).check()?;
+        Ok(arrangement)
+    }
+}

@@ -1,0 +1,20 @@
+//! The steps of loading a model that are the same in each version of Burn. A front end walks its
+//! `Module`, and hands each parameter's path, shape and bytes to these.
+
+mod joining;
+mod matching;
+mod options;
+mod packing;
+mod position;
+pub mod prefix;
+mod progress;
+#[deny(missing_docs)]
+mod refused;
+
+pub use joining::{Joining, name_of};
+pub use matching::{Filled, Matcher, pytorch_norm_key};
+pub use options::Settings;
+pub use packing::{Packing, Targets};
+pub use position::Position;
+pub use progress::{LoadProgress, Progress, ProgressCallback};
+pub use refused::{Refused, refused};
