@@ -1,0 +1,202 @@
+//! An offloaded parameter: a stub that cannot be read, and the hook through which `Param::val()`
+//! gives the weight in its place.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use burn::backend::DispatchTensor;
+use burn::module::{
+    Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamId, ParamMapper, Reparameterization,
+    Reparameterizer,
+};
+use burn::tensor::{Device, StreamId, Tensor};
+use burn_offload_core::device::{Fault, Stream};
+use burn_offload_core::runtime::{Lease, OpKind, Registration, Request, run_on_op_pool};
+use burn_offload_core::storage::SaveGuard;
+use burn_offload_core::tensor::Axes;
+
+use crate::convert::to_burn;
+use crate::deferred::{View, deferred};
+use crate::model::Value;
+
+/// What Burn's visitors are told that a hook is.
+pub(crate) const CONTAINER: &str = "Reparameterization";
+
+#[derive(Clone)]
+pub(crate) struct Hook<const D: usize>(Arc<Shared<D>>);
+
+struct Shared<const D: usize> {
+    id: ParamId,
+    path: String,
+    stub: Tensor<D>,
+    value: Value,
+    /// Tied parameters share it.
+    registration: Arc<Registration<DispatchTensor>>,
+    /// Whether a load has run for this parameter since the hook was last mapped.
+    was_just_loaded: AtomicBool,
+    was_replaced: AtomicBool,
+}
+
+impl<const D: usize> Hook<D> {
+    /// `mapper` has the parameter's own changes at load and at save, which go on working.
+    pub fn param(
+        (id, mapper): (ParamId, ParamMapper<Tensor<D>>),
+        path: String,
+        value: Value,
+        registration: Arc<Registration<DispatchTensor>>,
+        guard: Option<Arc<SaveGuard>>,
+    ) -> Param<Tensor<D>> {
+        let name = path.clone();
+        let stub = deferred(&value.shape(), to_burn(value.host.layout().dtype), move || {
+            panic!(
+                "`{name}` is offloaded, and only `Param::val()` gives its values. Something has read \
+                 it past that, as a deref, `base`, `Param::map` or a `ModuleMapper` does. Do that \
+                 before offloading or after `restore`, or name it with `ModelOptions::keep_resident`"
+            )
+        });
+        let (was_just_loaded, was_replaced) = Default::default();
+        let shared = Shared { id, path, stub, value, registration, was_just_loaded, was_replaced };
+        let hook = Self(Arc::new(shared));
+        // Mappers outlive the hook, in a model that has been restored.
+        let [for_load, for_save] = [(); 2].map(|()| Arc::downgrade(&hook.0));
+        let own = mapper.clone();
+        let param = Param::initialized(id, hook.0.stub.clone()).load_mapper(move |tensor| {
+            for_load.upgrade().inspect(|it| it.was_just_loaded.store(true, Relaxed));
+            own.on_load(tensor)
+        });
+        let param = param.save_mapper(move |tensor| {
+            guard.iter().for_each(|guard| guard.before_save());
+            let saved = for_save.upgrade().filter(|it| it.is_stub(&tensor));
+            mapper.on_save(saved.map_or(tensor, |it| it.value.deferred(&it.path)))
+        });
+        param.apply_reparameterization(hook)
+    }
+}
+
+impl<const D: usize> Shared<D> {
+    fn is_stub<const N: usize>(&self, tensor: &Tensor<N>) -> bool {
+        let stub = Tensor::from_dispatch(self.stub.clone().into_dispatch());
+        View::between(&stub, tensor) == Some(Axes::default())
+    }
+
+    /// The lease can end at once, as the tensor keeps its own memory alive.
+    fn onload(&self) -> Result<DispatchTensor, Fault> {
+        let requests = [Request { weight: &self.registration, axes: &self.value.axes }];
+        let mut lease =
+            Lease::take(&requests, Stream(StreamId::current().value), 0, OpKind::Builtin)?;
+        let (is_isolated, mut tensors) = (lease.is_isolated(), Ok(Vec::new()));
+        let mut make = || tensors = lease.tensors(&requests);
+        if is_isolated {
+            run_on_op_pool(&mut make)
+        } else {
+            make()
+        }
+        Ok(tensors?.remove(0))
+    }
+}
+
+impl<const D: usize> Reparameterization for Hook<D> {
+    const NAME: &'static str = "offload";
+
+    fn apply<const N: usize>(&self, base: Tensor<N>) -> Tensor<N> {
+        let Shared { path, registration, was_replaced, .. } = &*self.0;
+        if !self.0.is_stub(&base) {
+            if !was_replaced.swap(true, Relaxed) {
+                tracing::warn!(
+                    "`{path}` was loaded after offloading, and is now outside the budget"
+                );
+                registration.count_temporary_copy();
+            }
+            return base;
+        }
+        assert!(
+            !base.is_require_grad(),
+            "`{path}` is offloaded, and so cannot be trained; name it with `ModelOptions::keep_resident`"
+        );
+        let onloaded = self.0.onload();
+        Tensor::from_dispatch(
+            onloaded.unwrap_or_else(|fault| {
+                panic!("could not bring `{path}` onto the device: {fault}")
+            }),
+        )
+    }
+}
+
+impl<const D: usize> Reparameterizer for Hook<D> {
+    type Reparam = Self;
+
+    fn reparameterize<const N: usize>(
+        &mut self,
+        _: &str,
+        param: Param<Tensor<N>>,
+    ) -> (Param<Tensor<N>>, Option<Self>) {
+        (param, Some(self.clone()))
+    }
+}
+
+impl<const D: usize> Module for Hook<D> {
+    /// Burn has just mapped the stub, and will put this hook back over any that the mapper attached.
+    /// So the mapper gets the stub once more, under the same path, to see what it does.
+    fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
+        let Shared { id, path, stub, was_just_loaded, .. } = &*self.0;
+        if !was_just_loaded.swap(false, Relaxed) {
+            mapper.exit_module(Self::NAME, CONTAINER);
+            let mapped = mapper.map_float(Param::initialized(*id, stub.clone()));
+            mapper.enter_module(Self::NAME, CONTAINER);
+            assert!(
+                self.0.is_stub(&mapped.base()) && !has_hook(&mapped),
+                "`{path}` is offloaded, so a `ModuleMapper` cannot change it and Burn's LoRA cannot \
+                 attach to it. Do that after `restore`, or name it with `ModelOptions::keep_resident`"
+            );
+        }
+        self
+    }
+
+    fn visit<V: ModuleVisitor>(&self, _: &mut V) {}
+
+    fn collect_devices(&self, devices: Devices) -> Devices {
+        devices
+    }
+
+    // A move to another device reads the stub, and so has panicked by now.
+    fn to_device(self, _: &Device) -> Self {
+        self
+    }
+
+    fn fork(self, _: &Device) -> Self {
+        self
+    }
+
+    fn train(self) -> Self {
+        self
+    }
+
+    fn valid(&self) -> Self {
+        self.clone()
+    }
+
+    fn materialize(self) -> Self {
+        self
+    }
+}
+
+impl<const D: usize> fmt::Debug for Hook<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Offloaded({})", self.0.path)
+    }
+}
+
+fn has_hook(module: &impl Module) -> bool {
+    struct Finder(bool);
+
+    impl ModuleVisitor for Finder {
+        fn enter_module(&mut self, _: &str, container: &str) {
+            self.0 |= container == CONTAINER;
+        }
+    }
+
+    let mut finder = Finder(false);
+    module.visit(&mut finder);
+    finder.0
+}

@@ -1,0 +1,42 @@
+//! Runs a Burn 0.22 model within a memory budget for its weights. **So far it serves Flex only.**
+//!
+//! ```
+//! use burn::nn::transformer::{TransformerEncoderConfig, TransformerEncoderInput};
+//! use burn::tensor::{Device, Tensor};
+//! use burn_offload_22::{Error, Offload, OffloadConfig};
+//!
+//! let device = Device::flex();
+//! let offload = Offload::new(&device, OffloadConfig::new().with_weight_budget("1MiB".parse()?))?;
+//! // For real weights: `offload.load(model, Checkpoint::open(path)?)?`.
+//! let model = offload.apply(TransformerEncoderConfig::new(128, 512, 4, 4).init(&device))?;
+//!
+//! let output = model.forward(TransformerEncoderInput::new(Tensor::ones([1, 4, 128], &device)));
+//! assert!(offload.report().peak_weight_bytes <= 1 << 20);
+//! # Ok::<_, Error>(())
+//! ```
+//!
+//! Each `Param::val()` of an offloaded parameter brings its weight in. Any other way to its values
+//! panics, and names the weight.
+
+#![deny(missing_docs)]
+#![deny(clippy::undocumented_unsafe_blocks)]
+
+mod convert;
+mod deferred;
+mod device;
+mod format;
+mod hook;
+mod model;
+mod offload;
+
+pub use burn_offload_core::device::TransportKind;
+pub use burn_offload_core::dry_run::{DryRun, ModuleSize, Placement, WeightPlan};
+pub use burn_offload_core::grouping::Grouping;
+pub use burn_offload_core::model::{LoadProgress, Refused};
+pub use burn_offload_core::storage::{Checkpoint, Mapping};
+pub use burn_offload_core::{Error, MemorySize, ModelReport, OffloadConfig, Report};
+pub use format::StorageFormat;
+pub use model::{Loader, WeightSource};
+pub use offload::Offload;
+
+burn_offload_core::model_options!(StorageFormat);

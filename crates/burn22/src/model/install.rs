@@ -1,0 +1,85 @@
+//! Gives a registered model's parameters their hooks, and takes them away again.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use burn::backend::DispatchTensor;
+use burn::module::{Module, Param, Reparameterization};
+use burn_offload_core::error::NewError;
+use burn_offload_core::model::{Position, refused};
+use burn_offload_core::runtime::{ModelHandle, Registration};
+use burn_offload_core::storage::SaveGuard;
+
+use super::inventory::Lister;
+use super::values::Values;
+use super::walk::{Change, Float, identity, walk};
+use crate::hook::Hook;
+use crate::{Error, Refused};
+
+pub(super) struct Installer<'a> {
+    pub values: &'a Values,
+    /// By path. A weight without one is kept on the device.
+    pub registrations: HashMap<&'a str, Arc<Registration<DispatchTensor>>>,
+    pub model_handle: Arc<ModelHandle<DispatchTensor>>,
+    pub guard: Option<Arc<SaveGuard>>,
+    pub failure: Option<Error>,
+}
+
+impl Installer<'_> {
+    pub fn install<M: Module>(mut self, model: M) -> Result<M, Refused<M>> {
+        let model = walk(model, &mut self);
+        match self.failure {
+            None => Ok(model),
+            Some(error) => Err(refused(error, model)),
+        }
+    }
+}
+
+impl Change for Installer<'_> {
+    fn float<const D: usize>(&mut self, at: &Position, param: Float<D>) -> Float<D> {
+        let path = at.path();
+        let Some(value) = self.values.get(&path) else { return param };
+        if let Some(registration) = self.registrations.get(&*path).cloned() {
+            return Hook::param(
+                identity(param),
+                path,
+                value.clone(),
+                registration,
+                self.guard.clone(),
+            );
+        }
+        match value.upload(&param.lazy_device()) {
+            Ok(tensor) => {
+                let (id, mapper) = identity(param);
+                let kept = Param::from_mapped_value(id, tensor, mapper.clone());
+                if !self.registrations.is_empty() {
+                    return kept;
+                }
+                // With no hook, only this keeps the model in the budget and in reports.
+                let model_handle = self.model_handle.clone();
+                kept.save_mapper(move |tensor| {
+                    let _ = &model_handle;
+                    mapper.on_save(tensor)
+                })
+            }
+            Err(error) => {
+                self.failure = Some(error);
+                param
+            }
+        }
+    }
+}
+
+pub(crate) fn restore<M: Module>(model: M) -> Result<M, Refused<M>> {
+    let mut hooks = Lister::run(&model, None).hooks.into_iter();
+    match hooks.find(|(_, name)| name != Hook::<1>::NAME) {
+        None => Ok(model.materialize()),
+        Some((path, name)) => {
+            let cause = format!(
+                "restoring would also merge the reparameterization `{name}` of `{path}`. If that is \
+                 meant, call `Module::materialize`"
+            );
+            Err(refused(Error::load(cause), model))
+        }
+    }
+}

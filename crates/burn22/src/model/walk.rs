@@ -1,0 +1,73 @@
+//! Maps a model's parameters, each with its position.
+
+use burn::module::{Module, ModuleMapper, Param, ParamId, ParamMapper};
+use burn::tensor::{Bool, Int, Tensor};
+use burn_offload_core::model::Position;
+
+pub(super) type Float<const D: usize> = Param<Tensor<D>>;
+
+pub(super) trait Change {
+    fn float<const D: usize>(&mut self, at: &Position, param: Float<D>) -> Float<D>;
+
+    fn int<const D: usize>(
+        &mut self,
+        _: &Position,
+        param: Param<Tensor<D, Int>>,
+    ) -> Param<Tensor<D, Int>> {
+        param
+    }
+
+    fn bool<const D: usize>(
+        &mut self,
+        _: &Position,
+        param: Param<Tensor<D, Bool>>,
+    ) -> Param<Tensor<D, Bool>> {
+        param
+    }
+}
+
+pub(super) fn walk<M: Module>(model: M, change: &mut impl Change) -> M {
+    model.map(&mut Walk { position: Position::default(), change })
+}
+
+/// A parameter's id, and what it does to a tensor at load and at save. No initialiser runs.
+pub(super) fn identity<const D: usize>(mut param: Float<D>) -> (ParamId, ParamMapper<Tensor<D>>) {
+    if !param.is_initialized() {
+        let zeros =
+            Tensor::<D>::zeros([1; D], &param.lazy_device()).expand(param.lazy_shape().dims::<D>());
+        let id = param.id;
+        param = param.transform_for_load(zeros, id);
+    }
+    let (id, _, mapper) = param.consume();
+    (id, mapper)
+}
+
+struct Walk<'a, C> {
+    position: Position,
+    change: &'a mut C,
+}
+
+impl<C: Change> ModuleMapper for Walk<'_, C> {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        self.position.enter(name, container);
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.position.exit();
+    }
+
+    fn map_float<const D: usize>(&mut self, param: Float<D>) -> Float<D> {
+        self.change.float(&self.position, param)
+    }
+
+    fn map_int<const D: usize>(&mut self, param: Param<Tensor<D, Int>>) -> Param<Tensor<D, Int>> {
+        self.change.int(&self.position, param)
+    }
+
+    fn map_bool<const D: usize>(
+        &mut self,
+        param: Param<Tensor<D, Bool>>,
+    ) -> Param<Tensor<D, Bool>> {
+        self.change.bool(&self.position, param)
+    }
+}
