@@ -10,8 +10,8 @@ use burn::tensor::DType;
 use burn::tensor::activation::softmax;
 use burn_offload::{Kernels, MemorySize, ModelOptions};
 use burn_offload_models::decoder::{Decoder, DecoderConfig, KvCache, RopeConfig, Sequence};
-use burn_offload_models::decoding::{Generator, LanguageModel, Node, Sampling};
 use burn_offload_support::timing::{interleaved, per_step};
+use burn_offload_text::decoding::{Generator, LanguageModel, Node, Sampling};
 use serde_json::json;
 
 use crate::measure::{Card, difference, seeded};
@@ -108,10 +108,10 @@ pub fn overhead(args: &Args) -> Result<Table> {
     let device = Default::default();
     let offload = args.offload(Some(args.budget_or(1024)))?;
     let tight = args.offload(Some(MemorySize::bytes(96 << 20)))?;
-    let streaming = seeded(config.init(&device), |model| Ok(tight.apply(model)?))?;
-    let reference = seeded(config.init::<Plain>(&device), Ok)?;
-    let decorated = seeded(config.init::<Offloaded>(&device), Ok)?;
-    let applied = seeded(config.init(&device), |model| Ok(offload.apply(model)?))?;
+    let streaming = seeded(Decoder::new(&config, &device), |model| Ok(tight.apply(model)?))?;
+    let reference = seeded(Decoder::<Plain>::new(&config, &device), Ok)?;
+    let decorated = seeded(Decoder::<Offloaded>::new(&config, &device), Ok)?;
+    let applied = seeded(Decoder::new(&config, &device), |model| Ok(offload.apply(model)?))?;
 
     let mut time_plain = token_timer(&reference, &config);
     let mut time_decorated = token_timer(&decorated, &config);
@@ -159,7 +159,7 @@ pub fn llama(args: &Args, card: &Card) -> Result<Table> {
         ..DecoderConfig::default()
     };
     let device = Default::default();
-    let reference = seeded(config.init::<Offloaded>(&device), Ok)?;
+    let reference = seeded(Decoder::<Offloaded>::new(&config, &device), Ok)?;
     let mut expected = Text::new(&reference, &config, 1);
     expected.per_token(2 * TOKENS)?;
 

@@ -60,8 +60,8 @@ impl Weights {
              `tie_word_embeddings` there if it should"
         );
         Ok(match (has_head || has_adapters) && config.tie_word_embeddings {
-            true => config.init_with_tied_head(device),
-            false => config.init(device),
+            true => Decoder::with_tied_head(config, device),
+            false => Decoder::new(config, device),
         })
     }
 

@@ -3,9 +3,8 @@
 use std::io::{self, IsTerminal};
 
 use anyhow::{Context, Result};
+use burn_offload_text::{Replier, check_prompt};
 use serde_json::Value;
-
-use crate::reply::{Replier, check_prompt};
 
 /// Replies to `first` and then to each line of the input, and hands each reply to `emit`.
 pub fn converse(

@@ -5,20 +5,16 @@ use std::io::{self, Write};
 use anyhow::{Context, Result};
 use burn::prelude::*;
 use burn::tensor::{DType, IntDType, set_default_dtypes};
-use burn_offload::{
-    Adapter, DryRun, Loader, MemorySize, Offload, OffloadBackend, OffloadConfig, StorageFormat,
-    WeightPlan,
-};
+use burn_offload::{Adapter, Loader, Offload, OffloadBackend, OffloadConfig, StorageFormat};
 use burn_offload_models::decoder::{Decoder, DecoderConfig, KvCache, Sequence};
-use burn_offload_models::decoding::Generator;
+use burn_offload_text::decoding::Generator;
+use burn_offload_text::{Replier, Vocabulary, check_prompt, default_budget};
 use serde_json::{Value, json};
 
 use crate::conversation::converse;
 use crate::perplexity::perplexity;
-use crate::reply::{Replier, check_prompt};
 use crate::shared::{self, Task};
 use crate::source::Source;
-use crate::text::Vocabulary;
 use crate::{Args, gguf};
 
 const USUAL_PROMPT: &str = "Why is the sky blue?";
@@ -88,9 +84,9 @@ impl Run<'_> {
         // A draft is small and runs often, so expanding its weights would cost more than it saves.
         let draft =
             self.draft.as_ref().map(|it| (it, self.loader(&offload, it, StorageFormat::Native)));
-        let dry_run = || loader.dry_run(&self.model.config.init(device));
+        let dry_run = || loader.dry_run(&Decoder::new(&self.model.config, device));
         let draft_sizes =
-            draft.as_ref().map(|(it, loader)| loader.dry_run(&it.config.init(device)));
+            draft.as_ref().map(|(it, loader)| loader.dry_run(&Decoder::new(&it.config, device)));
         let budget = default_budget(&dry_run()?, draft_sizes.transpose()?);
         offload.set_weight_budget(self.args.budget.unwrap_or(budget))?;
         if self.args.dry_run {
@@ -188,11 +184,8 @@ impl Run<'_> {
             let lacking =
                 "the model has no chat template; drop --chat, or choose an instruct model";
             Work::Chat(source.chat_template(&vocabulary)?.context(lacking)?)
-        } else if let Some(template) = source.chat_template(&vocabulary)? {
-            Work::Reply(vocabulary.encode_turns(&template, &[prompt.to_owned()])?)
         } else {
-            eprintln!("The model has no chat template, so it continues the prompt as it is.");
-            Work::Reply(vocabulary.encode_raw(prompt)?)
+            Work::Reply(vocabulary.encode_prompt(source.chat_template(&vocabulary)?, prompt)?)
         };
         if let Work::Score(tokens) | Work::Reply(tokens) = &work {
             check_prompt(tokens, config)?;
@@ -244,16 +237,4 @@ impl Run<'_> {
             }
         }
     }
-}
-
-/// A third of the model, unless its largest weight asks for more, and all of a draft. In whole MiB.
-fn default_budget(sizes: &DryRun, draft: Option<DryRun>) -> MemorySize {
-    let largest = sizes.weights.iter().map(|it| room_for(it) + it.bytes / 4).max().unwrap_or(0);
-    let bytes = (sizes.model_bytes / 3).max(largest).max(sizes.smallest_budget_bytes);
-    MemorySize::bytes((bytes + draft.map_or(0, |it| it.model_bytes)).next_multiple_of(1 << 20))
-}
-
-/// A packed weight is on the device beside its expansion.
-fn room_for(weight: &WeightPlan) -> u64 {
-    weight.bytes + if weight.stored_bytes < weight.bytes { weight.stored_bytes } else { 0 }
 }

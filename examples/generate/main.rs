@@ -1,18 +1,15 @@
 //! Generates text with a language model whose weights stream through a small budget.
 
-mod chat;
 mod checkpoint;
 mod conversation;
 mod gguf;
 mod job;
 mod names;
 mod perplexity;
-mod reply;
 mod sampling;
 #[path = "../shared/mod.rs"]
 mod shared;
 mod source;
-mod text;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroUsize;
 
-use burn_offload_models::decoding::Sampling;
+use burn_offload_text::decoding::Sampling;
 
 #[derive(clap::Args)]
 pub struct SamplingFlags {

@@ -2,14 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use burn_offload::{Checkpoint, Mapping};
-use burn_offload_models::decoder::DecoderConfig;
-use burn_offload_support::{Files, read_json};
+use burn_offload_text::config::DecoderConfig;
+use burn_offload_text::{Files, Vocabulary, chat};
 
 use crate::checkpoint::Weights;
-use crate::text::Vocabulary;
-use crate::{chat, gguf, names};
+use crate::{gguf, names};
 
 pub enum Source {
     Files(Files),
@@ -36,19 +35,7 @@ impl Source {
 
     pub fn config(&self) -> Result<DecoderConfig> {
         match self {
-            Self::Files(files) => {
-                let path = files.path("config.json")?;
-                let (config, unread) = DecoderConfig::from_json(read_json(&path)?)
-                    .map_err(|cause| anyhow!("{}: {cause}", path.display()))?;
-                if !unread.is_empty() {
-                    tracing::warn!(
-                        "{} sets `{}`, which its `model_type` does not have, so that has no effect",
-                        path.display(),
-                        unread.join("`, `")
-                    );
-                }
-                Ok(config)
-            }
+            Self::Files(files) => DecoderConfig::read(files),
             Self::Gguf(path, file) => gguf::config(file).with_context(|| as_gguf(path)),
         }
     }

@@ -8,7 +8,7 @@ use burn::tensor::Distribution;
 use burn_flex::Flex;
 use burn_offload::{ModelOptions, Offload, OffloadConfig, TransportKind};
 use burn_offload_models::Zoo;
-use burn_offload_models::decoder::{DecoderConfig, KvCache};
+use burn_offload_models::decoder::{Decoder, DecoderConfig, KvCache};
 use burn_offload_support::testing::{Weights, assert_same_steps, is_same, zoo};
 
 use crate::{CPU, Offloaded, SMALL, offload, twins};
@@ -68,9 +68,9 @@ fn decoding_past_a_growing_cache_is_identical() {
         num_key_value_heads: Some(2),
         ..DecoderConfig::default()
     };
-    let weights = Weights::of(&config.init::<Flex>(&CPU));
-    let reference = weights.fill(config.init::<Flex>(&CPU));
-    let model = offload(8000).load(config.init(&CPU), &mut weights.store()).unwrap();
+    let weights = Weights::of(&Decoder::<Flex>::new(&config, &CPU));
+    let reference = weights.fill(Decoder::<Flex>::new(&config, &CPU));
+    let model = offload(8000).load(Decoder::new(&config, &CPU), &mut weights.store()).unwrap();
     let mut caches = (KvCache::new(&config, &CPU), KvCache::new(&config, &CPU));
     let prompt = (0..120).map(|index| index % 64).collect();
     for tokens in [prompt].into_iter().chain((0..20).map(|token| vec![token])) {

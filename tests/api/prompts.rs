@@ -1,8 +1,8 @@
 //! A long prompt, read in chunks by the examples' decoder.
 
 use burn::tensor::{TensorData, Tolerance};
-use burn_offload_models::decoder::{DecoderConfig, KvCache, Sequence};
-use burn_offload_models::decoding::{Generator, LanguageModel, Node, Sampling};
+use burn_offload_models::decoder::{Decoder, DecoderConfig, KvCache, Sequence};
+use burn_offload_text::decoding::{Generator, LanguageModel, Node, Sampling};
 
 use crate::{CPU, offload};
 
@@ -21,7 +21,7 @@ fn chunks_and_blocks_of_queries_give_the_logits_of_one_pass() {
     };
     // Room for 32 tokens in a pass, and for the scores of 8.
     let bounded = DecoderConfig { activation_bytes: 72 << 10, ..whole.clone() };
-    let model = offload(8000).apply(whole.init(&CPU)).unwrap();
+    let model = offload(8000).apply(Decoder::new(&whole, &CPU)).unwrap();
     let prompt = Vec::from_iter((0..150).map(|index| index * index % 61));
     let expected = model.forward(&prompt, &mut KvCache::new(&whole, &CPU));
 

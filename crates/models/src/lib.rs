@@ -3,7 +3,6 @@
 mod attention;
 pub mod clip;
 pub mod decoder;
-pub mod decoding;
 pub mod flux;
 mod layers;
 mod lora;

@@ -1,7 +1,6 @@
 //! A decoder as llama.cpp stores it: its config in the metadata, and its tensors under other names.
 
 mod config;
-mod sentence_piece;
 mod vocabulary;
 
 use anyhow::{Context, Result};
@@ -10,7 +9,6 @@ use burn_offload_models::decoder::DecoderConfig;
 use serde::de::DeserializeOwned;
 
 pub use config::config;
-pub use sentence_piece::SentencePiece;
 pub use vocabulary::vocabulary;
 
 /// Llama 3's rotary scaling, which the config takes and the model does not.

@@ -2,10 +2,10 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use burn_offload::Checkpoint;
+use burn_offload_text::{SentencePiece, Vocabulary};
 use serde_json::{Map, Value, json};
 
-use super::{SentencePiece, required};
-use crate::text::Vocabulary;
+use super::required;
 
 const UNKNOWN: i32 = 2;
 const CONTROL: i32 = 3;

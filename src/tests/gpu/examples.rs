@@ -6,7 +6,7 @@ use burn::tensor::{DType, bf16};
 use burn_cubecl::CubeBackend;
 use burn_flex::{Flex, FlexDevice};
 use burn_offload_models::clip::{Clip, ClipConfig};
-use burn_offload_models::decoder::{DecoderConfig, KvCache};
+use burn_offload_models::decoder::{Decoder, DecoderConfig, KvCache};
 use burn_offload_models::flux::{self, FluxConfig, Prompt};
 use burn_offload_models::t5::{T5Config, T5Encoder};
 use burn_offload_models::vae::{VaeConfig, VaeDecoder};
@@ -70,10 +70,10 @@ impl Example for WanConfig {
 }
 
 impl Example for DecoderConfig {
-    type Model<B: Backend> = burn_offload_models::decoder::Decoder<B>;
+    type Model<B: Backend> = Decoder<B>;
 
     fn init<B: Backend>(&self, device: &B::Device) -> Self::Model<B> {
-        DecoderConfig::init(self, device)
+        Decoder::new(self, device)
     }
 
     fn run<B: Backend>(&self, model: &Self::Model<B>, device: &B::Device) -> TensorData {

@@ -8,7 +8,7 @@ use burn::prelude::*;
 use burn::tensor::{Distribution, Tolerance};
 use burn_flex::{Flex, FlexDevice};
 use burn_offload_models::Zoo;
-use burn_offload_models::decoder::{DecoderConfig, KvCache};
+use burn_offload_models::decoder::{Decoder, DecoderConfig, KvCache};
 use burn_offload_support::testing::{Weights, is_same};
 use cubecl::cuda::CudaDevice;
 
@@ -96,10 +96,10 @@ fn decoding_gives_the_resident_logits<B: Backend<Device = CudaDevice>>() {
         num_key_value_heads: Some(2),
         ..DecoderConfig::default()
     };
-    let weights = Weights::of(&config.init::<B>(&DEVICE));
-    let reference = weights.fill(config.init::<B>(&DEVICE));
+    let weights = Weights::of(&Decoder::<B>::new(&config, &DEVICE));
+    let reference = weights.fill(Decoder::<B>::new(&config, &DEVICE));
     let offload = Offload::<B>::new(&DEVICE, budget(17 * MIB)).unwrap();
-    let model = offload.load(config.init(&DEVICE), &mut weights.store()).unwrap();
+    let model = offload.load(Decoder::new(&config, &DEVICE), &mut weights.store()).unwrap();
     let mut caches = (KvCache::new(&config, &DEVICE), KvCache::new(&config, &DEVICE));
     for token in (0..100).map(|step| [step * 301]) {
         let expected = reference.forward(&token, &mut caches.1);

@@ -1,5 +1,6 @@
 //! The public API, on Flex.
 
+mod example;
 mod lifetimes;
 mod loading;
 mod numbers;

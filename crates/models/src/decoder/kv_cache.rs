@@ -5,11 +5,11 @@ use std::ops::Range;
 
 use burn::prelude::*;
 use burn::tensor::module::attention;
+use burn_offload_text::config::{DecoderConfig, Rotary};
+use burn_offload_text::decoding::Node;
 
-use super::DecoderConfig;
-use super::rotary::{Rotary, Rotation};
+use super::rotation::Rotation;
 use crate::attention::options;
-use crate::decoding::Node;
 
 /// The cache grows by doubling and its unused end is masked. A GPU backend tunes its kernels
 /// anew for each shape, so shapes must seldom change.
@@ -117,7 +117,7 @@ impl<B: Backend> KvCache<B> {
             blocks.entry(window).or_insert_with(all);
         }
         let positions = Vec::from_iter(self.slots[start..].iter().map(|slot| slot.position));
-        Span { start, rotation: self.rotary.at(&positions, &self.device), blocks }
+        Span { start, rotation: Rotation::new(&self.rotary, &positions, &self.device), blocks }
     }
 
     /// Takes queries, keys and values as `[tokens, heads, head_size]`, and gives

@@ -1,24 +1,21 @@
 //! One decoder for Llama, Mistral, Mixtral, Qwen and Granite. Apart from its experts, its fields
 //! are named as in a Hugging Face checkpoint.
 
-mod config;
-mod families;
 mod feed_forward;
 mod kv_cache;
-mod rotary;
+mod rotation;
 mod sequence;
 
 use burn::nn::{
     Embedding, EmbeddingConfig, Linear, LinearConfig, LinearLayout, RmsNorm, RmsNormConfig,
 };
 use burn::prelude::*;
+use burn_offload_text::decoding::Node;
 
-pub use config::{DecoderConfig, ExpertLayout, LayerType};
+pub use burn_offload_text::config::{DecoderConfig, ExpertLayout, RopeConfig};
 pub use kv_cache::KvCache;
-pub use rotary::RopeConfig;
 pub use sequence::Sequence;
 
-use crate::decoding::Node;
 use crate::layers::embed;
 use crate::product::{product, project};
 use feed_forward::{Mlp, Moe};
@@ -61,56 +58,55 @@ fn linear<B: Backend>(from: usize, to: usize, has_bias: bool, device: &B::Device
     LinearConfig::new(from, to).with_bias(has_bias).with_layout(LinearLayout::Col).init(device)
 }
 
-impl DecoderConfig {
-    pub fn init<B: Backend>(&self, device: &B::Device) -> Decoder<B> {
-        let (width, head_size) = (self.hidden_size, self.head_size());
-        let norm = |size| RmsNormConfig::new(size).with_epsilon(self.rms_norm_eps).init(device);
-        let has_bias = self.attention_bias || self.qkv_bias;
+impl<B: Backend> Decoder<B> {
+    pub fn new(config: &DecoderConfig, device: &B::Device) -> Self {
+        let (width, head_size) = (config.hidden_size, config.head_size());
+        let norm = |size| RmsNormConfig::new(size).with_epsilon(config.rms_norm_eps).init(device);
+        let has_bias = config.attention_bias || config.qkv_bias;
         let to_heads = |heads| linear(width, heads * head_size, has_bias, device);
         let layer = |index| Layer {
             input_layernorm: norm(width),
             self_attn: Attention {
-                q_proj: to_heads(self.num_attention_heads),
-                q_norm: self.qk_norm.then(|| norm(head_size)),
-                k_proj: to_heads(self.kv_heads()),
-                k_norm: self.qk_norm.then(|| norm(head_size)),
-                v_proj: to_heads(self.kv_heads()),
+                q_proj: to_heads(config.num_attention_heads),
+                q_norm: config.qk_norm.then(|| norm(head_size)),
+                k_proj: to_heads(config.kv_heads()),
+                k_norm: config.qk_norm.then(|| norm(head_size)),
+                v_proj: to_heads(config.kv_heads()),
                 o_proj: linear(
-                    self.num_attention_heads * head_size,
+                    config.num_attention_heads * head_size,
                     width,
-                    self.attention_bias,
+                    config.attention_bias,
                     device,
                 ),
                 head_size,
             },
             post_attention_layernorm: norm(width),
-            mlp: (!self.is_sparse(index))
-                .then(|| Mlp::new(width, self.intermediate_size, self.mlp_bias, device)),
-            moe: self.is_sparse(index).then(|| Moe::new(self, device)),
+            mlp: (!config.is_sparse(index))
+                .then(|| Mlp::new(width, config.intermediate_size, config.mlp_bias, device)),
+            moe: config.is_sparse(index).then(|| Moe::new(config, device)),
         };
-        Decoder {
-            embed_tokens: EmbeddingConfig::new(self.vocab_size, width).init(device),
-            layers: (0..self.num_hidden_layers).map(layer).collect(),
+        Self {
+            embed_tokens: EmbeddingConfig::new(config.vocab_size, width).init(device),
+            layers: (0..config.num_hidden_layers).map(layer).collect(),
             norm: norm(width),
-            lm_head: (!self.tie_word_embeddings)
-                .then(|| linear(width, self.vocab_size, false, device)),
-            embedding_factor: self.embedding_multiplier,
-            residual_factor: self.residual_multiplier,
-            logits_factor: self.logits_scaling.recip(),
+            lm_head: (!config.tie_word_embeddings)
+                .then(|| linear(width, config.vocab_size, false, device)),
+            embedding_factor: config.embedding_multiplier,
+            residual_factor: config.residual_multiplier,
+            logits_factor: config.logits_scaling.recip(),
         }
     }
 
     /// The head is a `Linear` with the table's id, so a checkpoint may hold either of them or both.
-    pub fn init_with_tied_head<B: Backend>(&self, device: &B::Device) -> Decoder<B> {
-        let mut model = Self { tie_word_embeddings: false, ..self.clone() }.init::<B>(device);
+    pub fn with_tied_head(config: &DecoderConfig, device: &B::Device) -> Self {
+        let mut model =
+            Self::new(&DecoderConfig { tie_word_embeddings: false, ..config.clone() }, device);
         if let Some(head) = &mut model.lm_head {
             head.weight.id = model.embed_tokens.weight.id;
         }
         model
     }
-}
 
-impl<B: Backend> Decoder<B> {
     /// Appends `tokens` to the sequence in `cache`, and gives the logits of the next token.
     pub fn forward(&self, tokens: &[u32], cache: &mut KvCache<B>) -> Tensor<B, 1> {
         let x = self.run_layers(&cache.continued_by(tokens), cache);

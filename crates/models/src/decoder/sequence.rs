@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use burn::prelude::*;
+use burn_offload_text::decoding::{LanguageModel, Node};
 
 use super::{Decoder, DecoderConfig, KvCache};
-use crate::decoding::{LanguageModel, Node};
 
 pub struct Sequence<'a, B: Backend> {
     model: &'a Decoder<B>,

@@ -1,12 +1,10 @@
 //! From a prompt to tokens, and from tokens to text.
 
 use anyhow::{Context, Result, anyhow, bail};
-use burn_offload_support::{Files, read_json};
 use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
 
-use crate::chat;
-use crate::gguf::SentencePiece;
+use crate::{Files, SentencePiece, chat, read_json};
 
 /// Settings for training that a saved tokenizer may still have, and that would change a prompt.
 const FOR_TRAINING: [&str; 3] = ["/truncation", "/padding", "/model/dropout"];
@@ -79,6 +77,15 @@ impl Vocabulary {
             .context("the model's chat template failed; write the turn out and pass --raw")?;
         // A template writes the special tokens itself.
         self.encode(&text, false)
+    }
+
+    /// As a user's turn, if the model has a template.
+    pub fn encode_prompt(&self, template: Option<String>, prompt: &str) -> Result<Vec<u32>> {
+        let Some(template) = template else {
+            eprintln!("The model has no chat template, so it continues the prompt as it is.");
+            return self.encode_raw(prompt);
+        };
+        self.encode_turns(&template, &[prompt.to_owned()])
     }
 
     pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {

@@ -1,8 +1,11 @@
 //! A decoder's sizes and settings, under the names that `config.json` has for them.
 
+mod families;
+mod rope;
+
 use serde::Deserialize;
 
-use super::rotary::{RopeConfig, Rotary};
+pub use rope::{RopeConfig, Rotary};
 
 const MOST_LAYERS: usize = 1024;
 const MOST_EXPERTS: usize = 1024;
@@ -179,20 +182,20 @@ impl DecoderConfig {
     }
 
     /// How many positions a token sees in this layer, its own included, if not all.
-    pub(super) fn window_of(&self, layer: usize) -> Option<usize> {
+    pub fn window_of(&self, layer: usize) -> Option<usize> {
         self.window().filter(|_| match &self.layer_types {
             Some(types) => types[layer] == LayerType::SlidingAttention,
             None => layer >= self.max_window_layers,
         })
     }
 
-    pub(super) fn is_sparse(&self, layer: usize) -> bool {
+    pub fn is_sparse(&self, layer: usize) -> bool {
         self.has_experts()
             && (layer + 1).is_multiple_of(self.decoder_sparse_step)
             && !self.mlp_only_layers.as_ref().is_some_and(|dense| dense.contains(&layer))
     }
 
-    pub(super) fn expert_size(&self) -> usize {
+    pub fn expert_size(&self) -> usize {
         self.moe_intermediate_size.unwrap_or(self.intermediate_size)
     }
 

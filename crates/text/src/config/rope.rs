@@ -2,7 +2,6 @@
 
 use std::f64::consts::TAU;
 
-use burn::prelude::*;
 use serde::Deserialize;
 
 use super::DecoderConfig;
@@ -59,7 +58,7 @@ impl RopeConfig {
     }
 }
 
-pub(super) struct Rotary {
+pub struct Rotary {
     /// For each pair, in radians a position.
     frequencies: Vec<f32>,
     amplitude: f32,
@@ -113,17 +112,14 @@ impl Rotary {
         })
     }
 
-    pub fn at<B: Backend>(&self, positions: &[usize], device: &B::Device) -> Rotation<B> {
+    /// Cosines and sines, each with a row of a head's size for each position.
+    pub fn at(&self, positions: &[usize]) -> [Vec<f32>; 2] {
         let angles = positions.iter().flat_map(|&position| {
             let halves = self.frequencies.iter().chain(&self.frequencies);
             halves.map(move |frequency| position as f32 * frequency)
         });
-        let [cosines, sines] = [f32::cos, f32::sin].map(|wave| {
-            let values = angles.clone().map(|angle| self.amplitude * wave(angle)).collect();
-            let shape = [1, positions.len(), 2 * self.frequencies.len()];
-            Tensor::from_data(TensorData::new(values, shape), device)
-        });
-        Rotation { cosines, sines }
+        [f32::cos, f32::sin]
+            .map(|wave| angles.clone().map(|it| self.amplitude * wave(it)).collect())
     }
 }
 
@@ -135,19 +131,4 @@ fn yarn_ramp(rope: &RopeConfig, original: f64, size: usize) -> [f64; 2] {
     let [first, last] = if rope.truncate { [first.floor(), last.ceil()] } else { [first, last] };
     let [first, last] = [first.max(0.0), last.min(size as f64 - 1.0)];
     [first, if last == first { last + 1e-3 } else { last }]
-}
-
-/// For the tokens of one pass, as `[1, tokens, head_size]`.
-pub(super) struct Rotation<B: Backend> {
-    cosines: Tensor<B, 3>,
-    sines: Tensor<B, 3>,
-}
-
-impl<B: Backend> Rotation<B> {
-    /// Takes and gives `[heads, tokens, head_size]`.
-    pub fn apply(&self, x: Tensor<B, 3>) -> Tensor<B, 3> {
-        let half = x.dims()[2] / 2;
-        let halves = vec![-x.clone().narrow(2, half, half), x.clone().narrow(2, 0, half)];
-        x * self.cosines.clone() + Tensor::cat(halves, 2) * self.sines.clone()
-    }
 }

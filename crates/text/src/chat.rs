@@ -3,11 +3,12 @@
 use std::fmt::Write;
 
 use anyhow::{Context, Result, bail};
-use burn_offload_support::{Files, read_json};
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, context};
 use regex::Regex;
 use serde_json::{Map, Value};
+
+use crate::{Files, read_json};
 
 /// Each takes priority over the next, and both over the tokenizer's settings.
 const TEMPLATE_FILES: [&str; 2] =

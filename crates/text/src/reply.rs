@@ -4,11 +4,11 @@ use std::io::{self, Write};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use burn_offload_models::decoder::DecoderConfig;
-use burn_offload_models::decoding::Generator;
 use serde_json::{Value, json};
 
-use crate::text::Vocabulary;
+use crate::Vocabulary;
+use crate::config::DecoderConfig;
+use crate::decoding::Generator;
 
 pub struct Replier<'a> {
     pub generator: Generator<'a>,

@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{DecoderConfig, ExpertLayout};
+use crate::{Files, read_json};
 
 type Object = Map<String, Value>;
 
@@ -18,8 +19,22 @@ const HARMLESS: &str = "architectures bos_token_id eos_token_id pad_token_id dty
     quantization_config transformers.js_config is_llama_config unsloth_fixed unsloth_version";
 
 impl DecoderConfig {
+    pub fn read(files: &Files) -> anyhow::Result<Self> {
+        let path = files.path("config.json")?;
+        let (config, unread) = Self::from_json(read_json(&path)?)
+            .map_err(|cause| anyhow::anyhow!("{}: {cause}", path.display()))?;
+        if !unread.is_empty() {
+            tracing::warn!(
+                "{} sets `{}`, which its `model_type` does not have, so that has no effect",
+                path.display(),
+                unread.join("`, `")
+            );
+        }
+        Ok(config)
+    }
+
     /// Also returns the keys that are set, but that this family does not read.
-    pub fn from_json(mut given: Object) -> Result<(Self, Vec<String>), String> {
+    fn from_json(mut given: Object) -> Result<(Self, Vec<String>), String> {
         let model_type = given.remove("model_type").unwrap_or("llama".into());
         let model_type = model_type.as_str().map_or(model_type.to_string(), str::to_owned);
         let [mut settings, fixed] = family(&model_type).ok_or_else(|| {
