@@ -13,7 +13,7 @@ mkdir "$work/archive" "$work/.cargo"
 tar -xf "$work"/package/burn-offload-[0-9]*.crate -C "$work/archive" --strip-components 1
 # The other archives stand in for their published versions.
 echo '[patch.crates-io]' >"$work/.cargo/config.toml"
-for part in core models support text; do
+for part in core expansion models support text; do
     mkdir "$work/$part"
     tar -xf "$work"/package/burn-offload-$part-*.crate -C "$work/$part" --strip-components 1
     echo "burn-offload-$part = { path = \"$work/$part\" }" >>"$work/.cargo/config.toml"

@@ -4,73 +4,15 @@
 //! writes one vector of the output, or two for GGUF's blocks.
 
 use burn_offload_core::storage::codec::minifloat::{F32_INFINITY, F32_NAN};
-use burn_offload_core::storage::codec::{BlockType, Code, Minifloat, lossless};
+use burn_offload_core::storage::codec::{Code, Minifloat, lossless};
 use cubecl::prelude::*;
 
 use super::blocks::read_blocks;
+use super::{Buffer, cubecl, lane_of, set_lane};
+use crate::recipe::{Cut, Input, Lie, Recipe, Scales};
 
-pub(super) const VECTOR_BYTES: usize = 16;
 const ESCAPE: u32 = lossless::ESCAPE as u32;
 const SPAN: u32 = lossless::SPAN as u32;
-
-/// All that is fixed when the kernel is compiled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Recipe {
-    pub input: Input,
-    pub scales: Option<Scales>,
-    /// Absent for `f32`.
-    pub output: Option<Minifloat>,
-    pub is_padded: bool,
-    /// Whether each vector starts at an element whose index is a multiple of its length.
-    pub is_aligned: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Input {
-    Cast(Code),
-    Lossless,
-    Blocks(BlockType),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Scales {
-    pub lie: Lie,
-    /// Divisions are most of the kernel's work, so it leaves out those that it can.
-    pub rows: Cut,
-    pub columns: Cut,
-}
-
-/// How the scales of one vector's values lie.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Lie {
-    Shared,
-    Consecutive,
-    Scattered,
-}
-
-/// How an axis of the grid is cut into blocks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Cut {
-    Nowhere,
-    Everywhere,
-    InBlocks,
-}
-
-impl Recipe {
-    fn lanes(self) -> u32 {
-        if self.output.is_some() { 8 } else { 4 }
-    }
-
-    /// Finding a block's scales takes as long as a vector's values, so two vectors share that work.
-    pub fn vectors_of_a_unit(self) -> u32 {
-        if matches!(self.input, Input::Blocks(_)) { 2 } else { 1 }
-    }
-
-    /// Whether the values are bf16 ones already, and need no rounding to become so.
-    fn gives_bf16(self) -> bool {
-        self.scales.is_none() && !matches!(self.input, Input::Cast(Code::F16) | Input::Blocks(_))
-    }
-}
 
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct Geometry {
@@ -97,9 +39,9 @@ pub(super) struct Sections {
 /// `stored_vectors` is the same memory as `stored`.
 #[cube(launch, launch_unchecked)]
 pub(super) fn expand<N: Size>(
-    stored: &Array<u32>,
-    stored_vectors: &Array<Vector<u32, N>>,
-    output: &mut Array<Vector<u32, N>>,
+    stored: &Buffer<u32>,
+    stored_vectors: &Buffer<Vector<u32, N>>,
+    output: &mut Buffer<Vector<u32, N>>,
     geometry: &Geometry,
     sections: &Sections,
     #[comptime] recipe: Recipe,
@@ -141,9 +83,9 @@ pub(super) fn expand<N: Size>(
         for word in 0..4usize {
             if comptime!(recipe.output.is_some()) {
                 let (low, high) = (values[start + 2 * word], values[start + 2 * word + 1]);
-                vector[word] = narrow(low, recipe) | (narrow(high, recipe) << 16);
+                set_lane(&mut vector, word, narrow(low, recipe) | (narrow(high, recipe) << 16));
             } else {
-                vector[word] = values[start + word];
+                set_lane(&mut vector, word, values[start + word]);
             }
         }
         output[(position + 2 * turn) as usize] = vector;
@@ -153,7 +95,7 @@ pub(super) fn expand<N: Size>(
 /// Fills `fields` with a vector's worth of `bits`-bit numbers from the section at word `start`.
 #[cube]
 fn read_fields(
-    stored: &Array<u32>,
+    stored: &Buffer<u32>,
     start: u32,
     first: u32,
     fields: &mut Array<u32>,
@@ -182,7 +124,7 @@ fn read_fields(
 
 #[cube]
 fn read_cast(
-    stored: &Array<u32>,
+    stored: &Buffer<u32>,
     first: u32,
     values: &mut Array<u32>,
     #[comptime] code: Code,
@@ -200,7 +142,7 @@ fn read_cast(
 
 #[cube]
 fn read_lossless(
-    stored: &Array<u32>,
+    stored: &Buffer<u32>,
     first: u32,
     sections: &Sections,
     values: &mut Array<u32>,
@@ -223,7 +165,7 @@ fn read_lossless(
 
 /// A binary search among the escapes of the element's span.
 #[cube]
-fn escaped_exponent(stored: &Array<u32>, element: u32, sections: &Sections) -> u32 {
+fn escaped_exponent(stored: &Buffer<u32>, element: u32, sections: &Sections) -> u32 {
     let entry = (sections.index + element / SPAN) as usize;
     let mut low = stored[entry];
     let mut high = stored[entry + 1];
@@ -240,8 +182,8 @@ fn escaped_exponent(stored: &Array<u32>, element: u32, sections: &Sections) -> u
 
 #[cube]
 fn scale<N: Size>(
-    stored: &Array<u32>,
-    stored_vectors: &Array<Vector<u32, N>>,
+    stored: &Buffer<u32>,
+    stored_vectors: &Buffer<Vector<u32, N>>,
     first: u32,
     geometry: &Geometry,
     sections: &Sections,
@@ -262,14 +204,15 @@ fn scale<N: Size>(
                 for lane in 0..4u32 {
                     let element = u32::min(first + 4 * quad + lane, geometry.elements - 1);
                     let at = sections.scales + scale_index(element, geometry, scales);
-                    factors[lane as usize] = stored[at as usize];
+                    set_lane(&mut factors, comptime!(lane as usize), stored[at as usize]);
                 }
             }
         }
         #[unroll]
         for lane in 0..4u32 {
             let at = (4 * quad + lane) as usize;
-            let product = f32::reinterpret(values[at]) * f32::reinterpret(factors[lane as usize]);
+            let product = f32::reinterpret(values[at])
+                * f32::reinterpret(lane_of(factors, comptime!(lane as usize)));
             values[at] = u32::reinterpret(product);
         }
     }

@@ -10,6 +10,7 @@ use burn_offload_core::storage::codec::blocks::{
 use cubecl::prelude::*;
 
 use super::kernel::widen;
+use super::{Buffer, cubecl};
 
 /// A 1 in each byte.
 const ONES: u32 = 0x0101_0101;
@@ -18,7 +19,7 @@ const ONES: u32 = 0x0101_0101;
 /// and the other `2 * lanes` later.
 #[cube]
 pub(super) fn read_blocks(
-    stored: &Array<u32>,
+    stored: &Buffer<u32>,
     first: u32,
     values: &mut Array<u32>,
     #[comptime] kind: BlockType,
@@ -56,7 +57,7 @@ pub(super) fn read_blocks(
 
 /// The codes of the four values from `index` on, each in a byte.
 #[cube]
-fn four_codes(stored: &Array<u32>, block: u32, index: u32, #[comptime] kind: BlockType) -> u32 {
+fn four_codes(stored: &Buffer<u32>, block: u32, index: u32, #[comptime] kind: BlockType) -> u32 {
     let mut codes = four_fields(stored, block, index, comptime!(kind.codes.low), kind);
     if comptime!(kind.codes.high.is_some()) {
         let high = comptime!(kind.codes.high.expect("it is present"));
@@ -66,7 +67,7 @@ fn four_codes(stored: &Array<u32>, block: u32, index: u32, #[comptime] kind: Blo
 }
 
 #[cube]
-fn byte(stored: &Array<u32>, at: u32) -> u32 {
+fn byte(stored: &Buffer<u32>, at: u32) -> u32 {
     (stored[(at / 4) as usize] >> (at % 4 * 8)) & 0xff
 }
 
@@ -82,7 +83,7 @@ fn place(index: u32, #[comptime] plane: Plane) -> (u32, u32) {
 }
 
 #[cube]
-fn field(stored: &Array<u32>, block: u32, index: u32, #[comptime] plane: Plane) -> u32 {
+fn field(stored: &Buffer<u32>, block: u32, index: u32, #[comptime] plane: Plane) -> u32 {
     let (at, shift) = place(index, plane);
     (byte(stored, block + at) >> shift) & comptime!((1u32 << plane.bits) - 1)
 }
@@ -90,7 +91,7 @@ fn field(stored: &Array<u32>, block: u32, index: u32, #[comptime] plane: Plane) 
 /// The fields from `index` on, which is a multiple of four, each in a byte.
 #[cube]
 fn four_fields(
-    stored: &Array<u32>,
+    stored: &Buffer<u32>,
     block: u32,
     index: u32,
     #[comptime] plane: Plane,
@@ -139,7 +140,7 @@ fn unbiased(field: u32, #[comptime] bias: u32) -> f32 {
 }
 
 #[cube]
-fn read_term(stored: &Array<u32>, block: u32, group: u32, #[comptime] term: Term) -> f32 {
+fn read_term(stored: &Buffer<u32>, block: u32, group: u32, #[comptime] term: Term) -> f32 {
     let float = f32::reinterpret(match comptime!(term.float) {
         Float::Half(at) => half(stored, block + at),
         Float::NegatedHalf(at) => half(stored, block + at) ^ 0x8000_0000u32,
@@ -163,12 +164,12 @@ fn read_term(stored: &Array<u32>, block: u32, group: u32, #[comptime] term: Term
 
 /// `at` is even.
 #[cube]
-fn half(stored: &Array<u32>, at: u32) -> u32 {
+fn half(stored: &Buffer<u32>, at: u32) -> u32 {
     widen((stored[(at / 4) as usize] >> (at % 4 * 8)) & 0xffff, comptime!(Minifloat::F16))
 }
 
 #[cube]
-fn integer(stored: &Array<u32>, block: u32, index: u32, #[comptime] integers: Integers) -> f32 {
+fn integer(stored: &Buffer<u32>, block: u32, index: u32, #[comptime] integers: Integers) -> f32 {
     let mut fields = field(stored, block, index, comptime!(integers.low));
     if comptime!(integers.high.is_some()) {
         let high = comptime!(integers.high.expect("it is present"));
