@@ -138,6 +138,7 @@ impl Device<TensorPrimitive<Flex>> for Simulated {
             transport: TransportKind::Cuda,
             padding: Padding::Pitched(64),
             copies_in_place: true,
+            tensors_outlive_leases: false,
             may_compute_on_host: true,
             lookup_latency_bytes: 0,
             lookup_slowdown: 2,

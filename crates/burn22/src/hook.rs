@@ -1,11 +1,10 @@
-//! An offloaded parameter: a stub that cannot be read, and the hook through which `Param::val()`
-//! gives the weight in its place.
+//! The hook through which `Param::val()` gives an offloaded weight in the place of its stub.
 
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use burn::backend::DispatchTensor;
+use burn::backend::{Backend, Dispatch};
 use burn::module::{
     Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamId, ParamMapper, Reparameterization,
     Reparameterizer,
@@ -14,11 +13,11 @@ use burn::tensor::{Device, StreamId, Tensor};
 use burn_offload_core::device::{Fault, Stream};
 use burn_offload_core::runtime::{Lease, OpKind, Registration, Request, run_on_op_pool};
 use burn_offload_core::storage::SaveGuard;
-use burn_offload_core::tensor::Axes;
 
 use crate::convert::to_burn;
-use crate::deferred::{View, deferred};
+use crate::device::Onloaded;
 use crate::model::Value;
+use crate::stub::Stub;
 
 /// What Burn's visitors are told that a hook is.
 pub(crate) const CONTAINER: &str = "Reparameterization";
@@ -29,12 +28,14 @@ pub(crate) struct Hook<const D: usize>(Arc<Shared<D>>);
 struct Shared<const D: usize> {
     id: ParamId,
     path: String,
-    stub: Tensor<D>,
+    stub: Stub<D>,
     value: Value,
     /// Tied parameters share it.
-    registration: Arc<Registration<DispatchTensor>>,
+    registration: Arc<Registration<Onloaded>>,
     /// Whether a load has run for this parameter since the hook was last mapped.
     was_just_loaded: AtomicBool,
+    /// Until then the parameter can hold nothing but the stub, which spares `apply` a check.
+    was_mapped: AtomicBool,
     was_replaced: AtomicBool,
 }
 
@@ -44,30 +45,33 @@ impl<const D: usize> Hook<D> {
         (id, mapper): (ParamId, ParamMapper<Tensor<D>>),
         path: String,
         value: Value,
-        registration: Arc<Registration<DispatchTensor>>,
+        registration: Arc<Registration<Onloaded>>,
         guard: Option<Arc<SaveGuard>>,
+        device: &Device,
     ) -> Param<Tensor<D>> {
-        let name = path.clone();
-        let stub = deferred(&value.shape(), to_burn(value.host.layout().dtype), move || {
-            panic!(
-                "`{name}` is offloaded, and only `Param::val()` gives its values. Something has read \
-                 it past that, as a deref, `base`, `Param::map` or a `ModuleMapper` does. Do that \
-                 before offloading or after `restore`, or name it with `ModelOptions::keep_resident`"
-            )
-        });
-        let (was_just_loaded, was_replaced) = Default::default();
-        let shared = Shared { id, path, stub, value, registration, was_just_loaded, was_replaced };
+        let stub = Stub::new(&path, &value.shape(), to_burn(value.host.layout().dtype), device);
+        let (was_just_loaded, was_mapped, was_replaced) = Default::default();
+        let shared = Shared {
+            id,
+            path,
+            stub,
+            value,
+            registration,
+            was_just_loaded,
+            was_mapped,
+            was_replaced,
+        };
         let hook = Self(Arc::new(shared));
         // Mappers outlive the hook, in a model that has been restored.
         let [for_load, for_save] = [(); 2].map(|()| Arc::downgrade(&hook.0));
         let own = mapper.clone();
-        let param = Param::initialized(id, hook.0.stub.clone()).load_mapper(move |tensor| {
+        let param = Param::initialized(id, hook.0.stub.tensor.clone()).load_mapper(move |tensor| {
             for_load.upgrade().inspect(|it| it.was_just_loaded.store(true, Relaxed));
             own.on_load(tensor)
         });
         let param = param.save_mapper(move |tensor| {
             guard.iter().for_each(|guard| guard.before_save());
-            let saved = for_save.upgrade().filter(|it| it.is_stub(&tensor));
+            let saved = for_save.upgrade().filter(|it| it.stub.is(&tensor));
             mapper.on_save(saved.map_or(tensor, |it| it.value.deferred(&it.path)))
         });
         param.apply_reparameterization(hook)
@@ -75,13 +79,8 @@ impl<const D: usize> Hook<D> {
 }
 
 impl<const D: usize> Shared<D> {
-    fn is_stub<const N: usize>(&self, tensor: &Tensor<N>) -> bool {
-        let stub = Tensor::from_dispatch(self.stub.clone().into_dispatch());
-        View::between(&stub, tensor) == Some(Axes::default())
-    }
-
     /// The lease can end at once, as the tensor keeps its own memory alive.
-    fn onload(&self) -> Result<DispatchTensor, Fault> {
+    fn onload(&self) -> Result<Onloaded, Fault> {
         let requests = [Request { weight: &self.registration, axes: &self.value.axes }];
         let mut lease =
             Lease::take(&requests, Stream(StreamId::current().value), 0, OpKind::Builtin)?;
@@ -100,8 +99,8 @@ impl<const D: usize> Reparameterization for Hook<D> {
     const NAME: &'static str = "offload";
 
     fn apply<const N: usize>(&self, base: Tensor<N>) -> Tensor<N> {
-        let Shared { path, registration, was_replaced, .. } = &*self.0;
-        if !self.0.is_stub(&base) {
+        let Shared { path, stub, registration, was_mapped, was_replaced, .. } = &*self.0;
+        if was_mapped.load(Relaxed) && !stub.is(&base) {
             if !was_replaced.swap(true, Relaxed) {
                 tracing::warn!(
                     "`{path}` was loaded after offloading, and is now outside the budget"
@@ -114,12 +113,18 @@ impl<const D: usize> Reparameterization for Hook<D> {
             !base.is_require_grad(),
             "`{path}` is offloaded, and so cannot be trained; name it with `ModelOptions::keep_resident`"
         );
-        let onloaded = self.0.onload();
-        Tensor::from_dispatch(
-            onloaded.unwrap_or_else(|fault| {
-                panic!("could not bring `{path}` onto the device: {fault}")
-            }),
-        )
+        if stub.is_capturing() {
+            // A panic alone would leave the stream capturing for good.
+            let _ = Dispatch::graph_stop_capture(base.device().as_dispatch());
+            panic!(
+                "`{path}` is offloaded, and a captured graph would replay without bringing it in. \
+                 Capture only parts whose weights are named with `ModelOptions::keep_resident`"
+            );
+        }
+        match self.0.onload() {
+            Ok(onloaded) => onloaded.into_tensor(),
+            Err(fault) => panic!("could not bring `{path}` onto the device: {fault}"),
+        }
     }
 }
 
@@ -137,15 +142,17 @@ impl<const D: usize> Reparameterizer for Hook<D> {
 
 impl<const D: usize> Module for Hook<D> {
     /// Burn has just mapped the stub, and will put this hook back over any that the mapper attached.
-    /// So the mapper gets the stub once more, under the same path, to see what it does.
+    /// So the mapper gets another, of Flex's and under the same path, to see what it does.
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
-        let Shared { id, path, stub, was_just_loaded, .. } = &*self.0;
+        let Shared { id, path, stub, value, was_just_loaded, was_mapped, .. } = &*self.0;
+        was_mapped.store(true, Relaxed);
         if !was_just_loaded.swap(false, Relaxed) {
+            let stub = Stub::<D>::new(path, &value.shape(), stub.tensor.dtype(), &Device::flex());
             mapper.exit_module(Self::NAME, CONTAINER);
-            let mapped = mapper.map_float(Param::initialized(*id, stub.clone()));
+            let mapped = mapper.map_float(Param::initialized(*id, stub.tensor.clone()));
             mapper.enter_module(Self::NAME, CONTAINER);
             assert!(
-                self.0.is_stub(&mapped.base()) && !has_hook(&mapped),
+                stub.is(&mapped.base()) && !has_hook(&mapped),
                 "`{path}` is offloaded, so a `ModuleMapper` cannot change it and Burn's LoRA cannot \
                  attach to it. Do that after `restore`, or name it with `ModelOptions::keep_resident`"
             );
@@ -159,13 +166,17 @@ impl<const D: usize> Module for Hook<D> {
         devices
     }
 
-    // A move to another device reads the stub, and so has panicked by now.
-    fn to_device(self, _: &Device) -> Self {
+    fn to_device(self, device: &Device) -> Self {
+        assert!(
+            device.clone().without_autodiff() == self.0.stub.tensor.device(),
+            "`{}` is offloaded, and cannot move to {device:?}. Call `restore` first",
+            self.0.path
+        );
         self
     }
 
-    fn fork(self, _: &Device) -> Self {
-        self
+    fn fork(self, device: &Device) -> Self {
+        self.to_device(device)
     }
 
     fn train(self) -> Self {

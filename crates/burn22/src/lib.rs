@@ -1,4 +1,4 @@
-//! Runs a Burn 0.22 model within a memory budget for its weights. **So far it serves Flex only.**
+//! Runs a Burn 0.22 model within a memory budget for its weights.
 //!
 //! ```
 //! use burn::nn::transformer::{TransformerEncoderConfig, TransformerEncoderInput};
@@ -16,18 +16,24 @@
 //! ```
 //!
 //! Each `Param::val()` of an offloaded parameter brings its weight in. Any other way to its values
-//! panics, and names the weight.
+//! ends in a panic that names the weight.
+//!
+//! Flex needs no feature. Turn on `cuda` or `wgpu` for those devices, and `cube` for any other of
+//! CubeCL's.
 
 #![deny(missing_docs)]
 #![deny(clippy::undocumented_unsafe_blocks)]
 
 mod convert;
+#[cfg(feature = "cube")]
+mod cube;
 mod deferred;
 mod device;
 mod format;
 mod hook;
 mod model;
 mod offload;
+mod stub;
 
 pub use burn_offload_core::device::TransportKind;
 pub use burn_offload_core::dry_run::{DryRun, ModuleSize, Placement, WeightPlan};

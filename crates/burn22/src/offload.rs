@@ -5,13 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use burn::backend::DispatchTensor;
 use burn::module::Module;
 use burn::tensor::Device;
 use burn_offload_core::error::NewError;
 use burn_offload_core::runtime::Runtime;
 
-use crate::device::Portable;
+use crate::device::{self, Onloaded, Transport};
 use crate::model::{self, Shortfalls};
 use crate::{
     DryRun, Error, Loader, MemorySize, ModelOptions, OffloadConfig, Refused, Report, WeightSource,
@@ -23,24 +22,27 @@ use crate::{
 /// any thread at any time.
 #[derive(Clone)]
 pub struct Offload {
-    pub(crate) runtime: Arc<Runtime<DispatchTensor>>,
+    pub(crate) runtime: Arc<Runtime<Onloaded>>,
     pub(crate) device: Device,
     pub(crate) shortfalls: Arc<Shortfalls>,
     outlived: Arc<AtomicU64>,
 }
 
 impl Offload {
-    /// Fails unless `device` is Flex's.
+    /// Fails unless `device` is Flex, or one of CubeCL's whose feature is on.
     pub fn new(device: &Device, config: OffloadConfig) -> Result<Self, Error> {
-        let (device, outlived) = (device.clone().without_autodiff(), Arc::<AtomicU64>::default());
-        if device != Device::flex() {
-            return Err(Error::device(format_args!(
-                "{device:?} is not Flex, which is all that is offloaded on Burn 0.22. For a GPU, use \
-                 `burn-offload` with Burn 0.21"
-            )));
-        }
-        let portable = Portable { device: device.clone(), outlived: outlived.clone() };
-        let runtime = Arc::new(Runtime::new(Arc::new(portable), &config)?);
+        let (device, outlived) = (device.clone().without_autodiff(), Arc::default());
+        let transport = device::open(&device, &outlived).map_err(Error::device)?;
+        Self::over(transport, device, outlived, &config)
+    }
+
+    pub(crate) fn over(
+        transport: Transport,
+        device: Device,
+        outlived: Arc<AtomicU64>,
+        config: &OffloadConfig,
+    ) -> Result<Self, Error> {
+        let runtime = Arc::new(Runtime::new(transport, config)?);
         runtime.host().check_budget()?;
         Ok(Self { runtime, device, shortfalls: Arc::default(), outlived })
     }

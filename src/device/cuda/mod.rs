@@ -59,6 +59,7 @@ impl Cuda {
         };
         // Opened first, as it reports a missing driver or card where CubeCL would panic.
         let copies = Arc::new(CopyStream::open(device.index)?);
+        toolkit::check_compiler()?;
         toolkit::check_headers(cubecl::cuda::install::cuda_path().as_deref())?;
         let client = CudaRuntime::client(device);
         let (server, kind) = (DeviceHandle::new(device.to_id()), BackendKind::of::<B>(device));
@@ -73,6 +74,7 @@ impl<B: Backend> Device<TensorPrimitive<B>> for Cuda {
             transport: TransportKind::Cuda,
             padding: Padding::CUDA,
             copies_in_place: true,
+            tensors_outlive_leases: false,
             may_compute_on_host: false,
             lookup_latency_bytes: LOOKUP_WAIT_BYTES,
             lookup_slowdown: LOOKUP_SLOWDOWN,

@@ -4,6 +4,12 @@ use std::path::Path;
 
 use burn_offload_core::device::Fault;
 
+pub(super) fn check_compiler() -> Result<(), Fault> {
+    // SAFETY: this only tries to load the library, as CubeCL would for its first kernel.
+    let is_present = unsafe { cudarc::nvrtc::sys::is_culib_present() };
+    is_present.then_some(()).ok_or(Fault("NVRTC is missing; install the CUDA toolkit".to_owned()))
+}
+
 /// CubeCL's kernels include these. Where it finds no toolkit, its thread panics at each launch and
 /// outputs are left unwritten.
 pub(super) fn check_headers(toolkit: Option<&Path>) -> Result<(), Fault> {

@@ -35,7 +35,7 @@ struct Args {
     /// Device memory for weights, such as 200MiB or 4g [default: a third of the model]
     #[arg(long, value_name = "SIZE")]
     budget: Option<MemorySize>,
-    /// Where to compute. `cuda` is refused
+    /// Where to compute. `cuda` needs the feature of that name
     #[arg(long, value_enum, default_value_t = Processor::Auto)]
     backend: Processor,
     /// The type of weights and activations
@@ -63,11 +63,7 @@ enum Precision {
 fn main() -> ExitCode {
     exit_with(|| {
         let args = Args::parse();
-        ensure!(
-            args.backend != Processor::Cuda,
-            "on Burn 0.22 only the CPU is offloaded. Pass `--backend cpu`, or use `generate`"
-        );
-        let mut device = Device::flex();
+        let mut device = choose_device(args.backend)?;
         device.configure(match args.dtype {
             Precision::F32 => FloatDType::F32,
             Precision::Bf16 => FloatDType::BF16,
@@ -76,6 +72,29 @@ fn main() -> ExitCode {
         let files = Files::open(&args.model)?;
         files.consistently(|| run(&args, &files, &device))
     })
+}
+
+fn choose_device(processor: Processor) -> Result<Device> {
+    if processor == Processor::Cpu {
+        return Ok(Device::flex());
+    }
+    open_gpu().or_else(|cause| {
+        ensure!(processor == Processor::Auto, "no usable GPU: {cause}. Pass `--backend cpu`");
+        eprintln!("No usable GPU ({cause}), so this runs on the CPU.");
+        Ok(Device::flex())
+    })
+}
+
+#[cfg(feature = "cuda")]
+fn open_gpu() -> Result<Device> {
+    // Without a driver or a card this is an error, where the device itself would panic.
+    Offload::new(&Device::cuda(0), OffloadConfig::new())?;
+    Ok(Device::cuda(0))
+}
+
+#[cfg(not(feature = "cuda"))]
+fn open_gpu() -> Result<Device> {
+    anyhow::bail!("built without the `cuda` feature")
 }
 
 fn run(args: &Args, files: &Files, device: &Device) -> Result<()> {

@@ -6,7 +6,7 @@ use burn::module::{Module, Param};
 use burn::tensor::{Bool, Int, Tensor};
 use burn_offload_core::model::{Filled, Matcher, Position};
 use burn_offload_core::storage::Element;
-use burn_offload_core::tensor::{Axes, DType, Padding};
+use burn_offload_core::tensor::{Axes, DType};
 
 use super::values::{Value, Values};
 use super::walk::{Change, Float, identity, walk};
@@ -45,7 +45,12 @@ impl Attacher<'_> {
                 .then(|| param.clone().map(|it| it));
         }
         let (float, host) = (self.loader.float_dtype(), self.loader.offload.runtime.host());
-        let host = Arc::new(self.matcher.weight(found, float, Padding::None, host)?);
+        let host = Arc::new(self.matcher.weight(
+            found,
+            float,
+            self.loader.offload.runtime.capabilities().padding,
+            host,
+        )?);
         let (path, (id, mapper)) = (at.path(), identity(param.clone()));
         let stored = Value { host: host.clone(), axes: Axes::default() }.deferred::<D>(&path);
 

@@ -3,24 +3,26 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use burn::backend::DispatchTensor;
 use burn::module::{Module, Param, Reparameterization};
+use burn::tensor::Device;
 use burn_offload_core::error::NewError;
 use burn_offload_core::model::{Position, refused};
 use burn_offload_core::runtime::{ModelHandle, Registration};
 use burn_offload_core::storage::SaveGuard;
 
-use super::inventory::Lister;
+use super::inventory::hooks_of;
 use super::values::Values;
 use super::walk::{Change, Float, identity, walk};
+use crate::device::Onloaded;
 use crate::hook::Hook;
 use crate::{Error, Refused};
 
 pub(super) struct Installer<'a> {
+    pub device: Device,
     pub values: &'a Values,
     /// By path. A weight without one is kept on the device.
-    pub registrations: HashMap<&'a str, Arc<Registration<DispatchTensor>>>,
-    pub model_handle: Arc<ModelHandle<DispatchTensor>>,
+    pub registrations: HashMap<&'a str, Arc<Registration<Onloaded>>>,
+    pub model_handle: Arc<ModelHandle<Onloaded>>,
     pub guard: Option<Arc<SaveGuard>>,
     pub failure: Option<Error>,
 }
@@ -46,9 +48,10 @@ impl Change for Installer<'_> {
                 value.clone(),
                 registration,
                 self.guard.clone(),
+                &self.device,
             );
         }
-        match value.upload(&param.lazy_device()) {
+        match value.upload(&self.device.clone().with_autodiff_context_from(&param.lazy_device())) {
             Ok(tensor) => {
                 let (id, mapper) = identity(param);
                 let kept = Param::from_mapped_value(id, tensor, mapper.clone());
@@ -71,7 +74,7 @@ impl Change for Installer<'_> {
 }
 
 pub(crate) fn restore<M: Module>(model: M) -> Result<M, Refused<M>> {
-    let mut hooks = Lister::run(&model, None).hooks.into_iter();
+    let mut hooks = hooks_of(&model).into_iter();
     match hooks.find(|(_, name)| name != Hook::<1>::NAME) {
         None => Ok(model.materialize()),
         Some((path, name)) => {

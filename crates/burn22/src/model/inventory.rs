@@ -14,9 +14,9 @@ use burn_offload_core::storage::Form;
 use burn_offload_core::tensor::{Padding, Shape};
 
 use super::values::{Value, Values};
-use crate::Error;
 use crate::convert::to_core;
 use crate::hook::{CONTAINER, Hook};
+use crate::{Error, Offload};
 
 pub(super) struct Entry {
     pub info: WeightInfo,
@@ -32,10 +32,11 @@ impl Inventory {
     /// A weight that `values` has is described as it lies there.
     pub fn of(
         model: &impl Module,
-        device: &Device,
+        offload: &Offload,
         values: Option<&Values>,
     ) -> Result<Self, Error> {
-        if let Some((path, name)) = Lister::run(model, None).hooks.into_iter().next() {
+        let (device, padding) = (&offload.device, offload.runtime.capabilities().padding);
+        if let Some((path, name)) = hooks_of(model).into_iter().next() {
             return Err(match name == Hook::<1>::NAME {
                 true => Error::already_offloaded(path),
                 false => Error::load(format_args!(
@@ -45,12 +46,15 @@ impl Inventory {
             });
         }
         // A `RunningState` drops a hook and keeps the stub, so a harmless hook finds those out.
-        let Lister { mut entries, hooks, .. } =
-            Lister::run(&model.clone().apply_reparameterization(Probe), values);
+        let mut lister = Lister::new(values, padding);
+        model.clone().apply_reparameterization(Probe).visit(&mut lister);
+        let Lister { mut entries, hooks, .. } = lister;
         let hooked: HashSet<_> = hooks.into_iter().map(|(path, _)| path).collect();
         for Entry { info, device: found, .. } in &mut entries {
             info.form.take_if(|_| !hooked.contains(&info.path));
-            if found.clone().without_autodiff() != *device {
+            // In a load, Flex tensors stand for the weights that have gone to the host.
+            let is_on_host = values.is_some_and(|values| values.get(&info.path).is_some());
+            if !is_on_host && found.clone().without_autodiff() != *device {
                 return Err(Error::wrong_device(info.path.clone(), found, device));
             }
         }
@@ -103,21 +107,26 @@ enum Identity {
     Declared(ParamId, u64),
 }
 
-#[derive(Default)]
-pub(super) struct Lister<'a> {
+/// The path of each parameter that has a reparameterization, with the name of that.
+pub(super) fn hooks_of(model: &impl Module) -> Vec<(String, String)> {
+    let mut lister = Lister::new(None, Padding::None);
+    model.visit(&mut lister);
+    lister.hooks
+}
+
+struct Lister<'a> {
+    padding: Padding,
     values: Option<&'a Values>,
     position: Position,
     entries: Vec<Entry>,
     originals: HashMap<Identity, usize>,
-    /// The path of each parameter that has a reparameterization, with the name of that.
-    pub hooks: Vec<(String, String)>,
+    hooks: Vec<(String, String)>,
 }
 
 impl<'a> Lister<'a> {
-    pub fn run(model: &impl Module, values: Option<&'a Values>) -> Self {
-        let mut lister = Self { values, ..Self::default() };
-        model.visit(&mut lister);
-        lister
+    fn new(values: Option<&'a Values>, padding: Padding) -> Self {
+        let (position, entries, originals, hooks) = Default::default();
+        Self { padding, values, position, entries, originals, hooks }
     }
 
     fn add<T: Parameter>(&mut self, param: &Param<T>, dtype: DType) {
@@ -126,7 +135,7 @@ impl<'a> Lister<'a> {
         let shape = Shape::from(param.lazy_shape().to_vec());
         let form = match value {
             Some(Value { host, .. }) => Some(host.form().clone()),
-            None => to_core(dtype).and_then(|dtype| Form::of(shape.clone(), dtype, Padding::None)),
+            None => to_core(dtype).and_then(|dtype| Form::of(shape.clone(), dtype, self.padding)),
         };
         let quantized_bits =
             if let DType::QFloat(scheme) = dtype { scheme.size_bits_value() } else { 0 };

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
-use burn::backend::DispatchTensor;
 use burn::module::Module;
 use burn_offload_core::error::{NewError, unused_warning};
 use burn_offload_core::grouping::Patterns;
@@ -19,6 +18,7 @@ use super::inventory::{Entry, Inventory};
 use super::source::{Loaded, capture};
 use super::values::Values;
 use crate::convert::to_core;
+use crate::device::Onloaded;
 use crate::{DryRun, Error, LoadProgress, ModelOptions, Offload, Refused, WeightSource};
 
 /// An [`Offload`] together with the options for a model.
@@ -81,7 +81,7 @@ impl Loader {
 
     /// Finds every mistake that can be found before any weight moves.
     fn inspect<M: Module>(&self, model: &M) -> Result<Inventory, Error> {
-        let mut inventory = Inventory::of(model, &self.offload.device, None)?;
+        let mut inventory = Inventory::of(model, &self.offload, None)?;
         let targets = Targets::choose(&inventory.infos(), self.options.settings()?)?;
         inventory.0.iter_mut().for_each(|entry| targets.predict_form(&mut entry.info));
         self.joining::<M>(&inventory)?.check_grouping()?;
@@ -104,7 +104,7 @@ impl Loader {
         let (values, progress) = self.start(&inventory);
         let (model, values, filled) = load(model, values)?;
 
-        let inventory = Inventory::of(&model, &self.offload.device, None)?;
+        let inventory = Inventory::of(&model, &self.offload, Some(&values))?;
         let is_missing = |Entry { info, is_initialized, .. }: &&Entry| {
             filled.missing.contains(&info.path)
                 || !(*is_initialized || values.get(&info.path).is_some())
@@ -136,7 +136,7 @@ impl Loader {
     }
 
     fn pack<M: Module>(&self, model: &M, values: &mut Values) -> Result<Inventory, Error> {
-        let describe = |values: &Values| Inventory::of(model, &self.offload.device, Some(values));
+        let describe = |values: &Values| Inventory::of(model, &self.offload, Some(values));
         values.join_ties(&describe(values)?)?;
         let inventory = describe(values)?;
         values.pack(&inventory, &Targets::choose(&inventory.infos(), self.options.settings()?)?)?;
@@ -164,13 +164,11 @@ impl Loader {
             }
         }
         let guard = SaveGuard::of(&hosts, self.offload.runtime.host()).map(Arc::new);
-        Ok(Installer { values, registrations, model_handle, guard, failure: None })
+        let device = self.offload.device.clone();
+        Ok(Installer { device, values, registrations, model_handle, guard, failure: None })
     }
 
-    fn joining<'a, M>(
-        &'a self,
-        inventory: &'a Inventory,
-    ) -> Result<Joining<'a, DispatchTensor>, Error> {
+    fn joining<'a, M>(&'a self, inventory: &'a Inventory) -> Result<Joining<'a, Onloaded>, Error> {
         let (settings, float) = (self.options.settings()?, self.float_dtype());
         let (runtime, weights) = (&self.offload.runtime, inventory.infos());
         Ok(Joining { runtime, name: name_of::<M>(settings), weights, settings, float })

@@ -2,23 +2,19 @@
 
 use std::sync::{Arc, Weak};
 
-use burn::backend::DispatchTensor;
 use burn_offload_core::grouping::WeightInfo;
 use burn_offload_core::runtime::Registration;
 use parking_lot::Mutex;
 
 use crate::Report;
+use crate::device::Onloaded;
 
 /// The tables and stacks that are offloaded, of which an op mostly needs only a part.
 #[derive(Default)]
-pub(crate) struct Shortfalls(Mutex<Vec<Weak<Registration<DispatchTensor>>>>);
+pub(crate) struct Shortfalls(Mutex<Vec<Weak<Registration<Onloaded>>>>);
 
 impl Shortfalls {
-    pub(super) fn note(
-        &self,
-        weight: &WeightInfo,
-        registration: &Arc<Registration<DispatchTensor>>,
-    ) {
+    pub(super) fn note(&self, weight: &WeightInfo, registration: &Arc<Registration<Onloaded>>) {
         if weight.is_table || (weight.shape.len() > 2 && !weight.is_filter) {
             let mut weights = self.0.lock();
             weights.retain(|it| it.strong_count() > 0);
@@ -38,7 +34,8 @@ impl Shortfalls {
                 weight.path()
             );
         }
-        if report.step_streamed_bytes.is_some_and(|bytes| bytes > report.stored_bytes) {
+        let once: u64 = report.models.iter().map(|it| it.resident_bytes + it.offloaded_bytes).sum();
+        if report.step_streamed_bytes.is_some_and(|bytes| bytes > once) {
             text += " A step moves some weights twice: each `val()` does, even for `dims()`.";
         }
         if outlived > 0 {

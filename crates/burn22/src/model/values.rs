@@ -100,7 +100,7 @@ impl Values {
             self.by_path.remove(path);
             return Ok(None);
         };
-        let axes = View::of(&tensor).and_then(|view| view.axes).unwrap_or_default();
+        let axes = axes_of(&tensor).unwrap_or_default();
         let inverse = axes.inverse().map(|order| Axes::default().then(&order));
         let data: TensorData =
             arrange(tensor, &inverse.unwrap_or_default()).try_into_data().map_err(Error::device)?;
@@ -153,6 +153,18 @@ impl Values {
         }
         Ok(())
     }
+}
+
+/// Absent unless the tensor is a permutation of one that lies in order.
+fn axes_of<const D: usize>(tensor: &Tensor<D>) -> Option<Axes> {
+    #[cfg(feature = "cube")]
+    if let Some(strides) = crate::cube::strides_of(tensor) {
+        let mut stored = Vec::from_iter(0..D);
+        stored.sort_by_key(|&axis| std::cmp::Reverse(strides[axis]));
+        let order = Axes::default().then(&stored).inverse().filter(|_| !strides.contains(&0))?;
+        return Some(Axes::default().then(&order));
+    }
+    View::of(tensor)?.axes
 }
 
 struct Taker<'a> {

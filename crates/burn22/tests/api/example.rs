@@ -44,7 +44,7 @@ fn generate(case: &str, flags: &[&str]) -> Output {
 #[test]
 fn it_gives_transformers_tokens_within_the_budget() {
     for case in ["llama3", "qwen2"] {
-        let output = generate(case, &["--budget", "7KiB"]);
+        let output = generate(case, &["--budget", "7KiB", "--backend", "cpu"]);
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         let result: Value = serde_json::from_slice(&output.stdout).unwrap();
         assert_eq!(result["tokens"], expected()["cases"][case]["tokens"], "{case}");
@@ -58,6 +58,7 @@ fn what_it_cannot_run_is_refused_by_name() {
     for (case, flags, cause) in [
         ("mixtral", &[][..], "experts"),
         ("mistral", &[], "sliding window"),
+        #[cfg(not(feature = "cuda"))]
         ("llama3", &["--backend", "cuda"], "--backend cpu"),
         ("llama3", &["--budget", "1KiB"], "smallest budget"),
     ] {

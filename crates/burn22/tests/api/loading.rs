@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use burn::module::Module;
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig};
 use burn::tensor::{Device, Tensor};
-use burn_offload_22::{Checkpoint, Error, Mapping, ModelOptions};
+use burn_offload_22::{Checkpoint, Error, Mapping, ModelOptions, Offload};
 use burn_store::{BurnToPyTorchAdapter, ModuleSnapshot, SafetensorsStore};
 use tempfile::TempDir;
 
@@ -28,7 +28,8 @@ fn each_source_gives_what_burns_store_does() {
     let (_folder, path) = saved(&Stack::blank());
     let resident = loaded(Stack::blank(), &path);
     let record = || loaded(Stack::blank(), &path).into_record();
-    let loads: [&dyn Fn(&burn_offload_22::Offload) -> Result<Stack, Error>; 3] = [
+    type Load<'a> = &'a dyn Fn(&Offload) -> Result<Stack, Error>;
+    let loads: [Load; 3] = [
         &|it| it.load(Stack::blank(), Checkpoint::open(&path)?),
         &|it| it.load(Stack::blank(), &mut SafetensorsStore::from_file(&path)),
         &|it| it.load_with(Stack::blank(), |model| model.try_load_record(record())),
@@ -44,7 +45,7 @@ fn each_source_gives_what_burns_store_does() {
 
 #[test]
 fn pytorchs_names_and_layout_load_with_running_statistics_and_a_mapping() {
-    let device = Device::flex();
+    let device = Device::default();
     let blank = || -> (Linear, BatchNorm) {
         (LinearConfig::new(3, 5).init(&device), BatchNormConfig::new(5).init(&device))
     };
@@ -81,7 +82,7 @@ fn what_a_source_lacks_or_has_too_much_of_is_named() {
     let _model = offload.load(short, Checkpoint::open(&whole).unwrap()).unwrap();
     assert_eq!(offload.report().models[0].unused_tensors, ["layers.5.bias", "layers.5.weight"]);
 
-    let wide = Stack { layers: vec![LinearConfig::new(WIDTH, 7).init(&Device::flex())] };
+    let wide = Stack { layers: vec![LinearConfig::new(WIDTH, 7).init(&Device::default())] };
     let error = offload.load(wide, Checkpoint::open(&whole).unwrap()).unwrap_err().to_string();
     assert!(error.contains("`layers.0.weight` gives shape [32, 32]"), "{error}");
 }

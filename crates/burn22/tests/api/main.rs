@@ -1,6 +1,7 @@
-//! The public API, on Flex.
+//! The public API, on Burn's default device: Flex, unless a feature or `BURN_DEVICE` names another.
 
 mod example;
+mod formats;
 mod lifetimes;
 mod loading;
 mod numbers;
@@ -21,7 +22,7 @@ const BUDGET: u64 = 3 * MATRIX_BYTES - 1;
 
 fn offload(bytes: u64) -> Offload {
     let config = OffloadConfig::new().with_weight_budget(MemorySize::bytes(bytes));
-    Offload::new(&Device::flex(), config).unwrap()
+    Offload::new(&Device::default(), config).unwrap()
 }
 
 /// Square layers, of which every other has the column layout.
@@ -35,7 +36,7 @@ impl Stack {
     fn blank() -> Self {
         let layout = [LinearLayout::Row, LinearLayout::Col].into_iter().cycle().take(6);
         let layer =
-            |layout| LinearConfig::new(WIDTH, WIDTH).with_layout(layout).init(&Device::flex());
+            |layout| LinearConfig::new(WIDTH, WIDTH).with_layout(layout).init(&Device::default());
         Self { layers: layout.map(layer).collect() }
     }
 
@@ -48,7 +49,7 @@ impl Stack {
     /// For one row, whose products round differently in the two layouts, and for several.
     fn outputs(&self) -> [TensorData; 2] {
         [1, 5].map(|rows| {
-            let input = Tensor::<2>::from_data(wave([rows, WIDTH]), &Device::flex());
+            let input = Tensor::<2>::from_data(wave([rows, WIDTH]), &Device::default());
             self.layers.iter().fold(input, |x, layer| gelu(layer.forward(x)) * 4.0).into_data()
         })
     }

@@ -1,14 +1,18 @@
-//! Burn's own modules give the resident model's bits.
+//! Burn's own modules and others' models give the resident model's bits.
 
-use burn::module::Module;
+use bunsen::burner::module::ModuleInit;
+use bunsen::kits::images::resnet::{ResNet, ResNetContractConfig};
+use bunsen::kits::images::swin::v2::{
+    LayerConfig, SwinTransformerV2, SwinTransformerV2ContractConfig,
+};
+use burn::module::{Module, Param};
 use burn::nn::conv::{Conv1dConfig, Conv2dConfig, ConvTranspose2dConfig};
 use burn::nn::transformer::{TransformerEncoderConfig, TransformerEncoderInput};
 use burn::nn::{BatchNormConfig, EmbeddingConfig, GroupNormConfig, LayerNormConfig, RmsNormConfig};
-use burn::tensor::quantization::{QuantScheme, QuantValue, ScaleDtype};
-use burn::tensor::{Device, Tensor, TensorData, Tolerance};
-use burn_offload_22::{Grouping, ModelOptions, Report, StorageFormat};
+use burn::tensor::{Device, Tensor, TensorData};
+use burn_offload_22::{Grouping, ModelOptions, Report};
 
-use crate::{BUDGET, MATRIX_BYTES, Stack, offload, wave};
+use crate::{offload, wave};
 
 /// In the smallest budget of each grouping, where small weights stream too.
 fn assert_identical<M: Module>(resident: M, run: impl Fn(&M) -> TensorData) {
@@ -27,7 +31,7 @@ fn assert_identical<M: Module>(resident: M, run: impl Fn(&M) -> TensorData) {
 
 #[test]
 fn a_transformer_is_identical() {
-    let device = Device::flex();
+    let device = Device::default();
     let table = EmbeddingConfig::new(50, 16).init(&device);
     let encoder = TransformerEncoderConfig::new(16, 40, 2, 2).init(&device);
     assert_identical((table, encoder), |(table, encoder)| {
@@ -38,7 +42,7 @@ fn a_transformer_is_identical() {
 
 #[test]
 fn convolutions_and_norms_are_identical() {
-    let device = Device::flex();
+    let device = Device::default();
     let convolutions = (
         Conv2dConfig::new([4, 8], [3, 3]).init(&device),
         ConvTranspose2dConfig::new([8, 4], [3, 3]).init(&device),
@@ -58,18 +62,25 @@ fn convolutions_and_norms_are_identical() {
 }
 
 #[test]
-fn a_format_that_rounds_is_smaller_and_close_and_restores_to_the_same_bits() {
-    let int8 = QuantScheme::default().with_value(QuantValue::Q8S).per_block([16], ScaleDtype::F32);
-    for format in [StorageFormat::Bf16, StorageFormat::Fp8Scaled, StorageFormat::Quantized(int8)] {
-        let (resident, offload) = (Stack::blank(), offload(BUDGET));
-        let loader = offload.with_options(ModelOptions::new().with_storage(format));
-        let model = loader.apply(resident.clone()).unwrap();
-        assert!(offload.report().stored_bytes < 4 * MATRIX_BYTES, "{format:?}");
-        for (rounded, exact) in model.layers.iter().zip(&resident.layers) {
-            let [rounded, exact] = [rounded, exact].map(|it| it.weight.val().into_data());
-            rounded.assert_approx_eq::<f32>(&exact, Tolerance::absolute(0.01));
-            assert!(rounded != exact);
-        }
-        assert!(model.outputs() == offload.restore(model).unwrap().outputs());
-    }
+fn bunsens_swin_transformer_and_resnet_are_identical() {
+    let device = Device::default();
+    let image = || Tensor::from_data(wave([1, 3, 16, 16]), &device);
+    let stages = vec![LayerConfig::new(2, 2), LayerConfig::new(2, 4)];
+    let swin = SwinTransformerV2ContractConfig::new([16, 16], 2, 3, 10, 16, stages);
+    let swin: SwinTransformerV2 = swin.with_window_size(2).init(&device);
+    assert_identical(swin, |it| it.forward(image()).into_data());
+    let resnet: ResNet = ResNetContractConfig::new(vec![2, 2], 10).with_stem_width(8).init(&device);
+    assert_identical(resnet, |it| it.forward(image()).into_data());
+}
+
+#[test]
+fn a_weight_that_is_tied_to_its_transpose_is_stored_once_and_right_both_ways() {
+    let weight = Param::<Tensor<2>>::from_data(wave([24, 40]), &Device::default());
+    let resident = vec![weight.clone().map(Tensor::transpose), weight];
+    let offload = offload(1 << 20);
+    let model = offload.apply(resident.clone()).unwrap();
+    assert_eq!(offload.report().model_bytes, 4 * 24 * 40);
+    assert!(
+        model.iter().zip(resident).all(|(it, own)| it.val().into_data() == own.val().into_data())
+    );
 }

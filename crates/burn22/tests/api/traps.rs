@@ -3,7 +3,7 @@
 use burn::module::{Lora, Module, ModuleMapper, Param, ParamId};
 use burn::nn::{BatchNormConfig, EmbeddingConfig, LinearConfig};
 use burn::tensor::{Device, FloatDType, Int, Shape, Tensor, capture};
-use burn_offload_22::{Checkpoint, ModelOptions};
+use burn_offload_22::{Checkpoint, ModelOptions, TransportKind};
 use burn_store::{ModuleSnapshot, SafetensorsStore};
 
 use crate::loading::{loaded, saved};
@@ -23,7 +23,8 @@ fn reading_past_the_hook_panics_unless_the_weight_is_kept() {
         |it| it.set_require_grad(false).val(),
     ];
     let [resident, model] = Stack::twins(&offload(BUDGET));
-    let keeping = offload(BUDGET).with_options(ModelOptions::new().keep_resident("layers.0"));
+    let keeping =
+        offload(BUDGET + MATRIX_BYTES).with_options(ModelOptions::new().keep_resident("layers.0"));
     let kept = keeping.apply(resident.clone()).unwrap();
     for read in reads {
         let sum = |model: &Stack| read(model.layers[0].weight.clone()).sum().into_data();
@@ -55,7 +56,7 @@ fn a_mapper_that_changes_weights_panics_and_one_that_does_not_is_harmless() {
     for mut change in [Change::Cast, Change::Transpose, Change::Replace] {
         assert_panics(&NAMED, || model.clone().map(&mut change));
     }
-    let device = Device::flex();
+    let device = Device::default();
     let same = model.no_grad().freeze().to_device(&device).fork(&device).train().valid();
     assert!(same.outputs() == resident.outputs());
 }
@@ -64,7 +65,8 @@ fn a_mapper_that_changes_weights_panics_and_one_that_does_not_is_harmless() {
 fn an_offloaded_weight_is_frozen_and_gradients_pass_through_it() {
     let [resident, model] = Stack::twins(&offload(BUDGET)).map(Module::train);
     let gradient = |model: &Stack| {
-        let x = Tensor::<2>::from_data(wave([2, WIDTH]), &Device::flex().autodiff()).require_grad();
+        let x =
+            Tensor::<2>::from_data(wave([2, WIDTH]), &Device::default().autodiff()).require_grad();
         let y = model.layers.iter().fold(x.clone(), |x, layer| layer.forward(x));
         x.grad(&y.sum().backward()).unwrap().into_data()
     };
@@ -74,14 +76,16 @@ fn an_offloaded_weight_is_frozen_and_gradients_pass_through_it() {
 
 #[test]
 fn running_statistics_stay_on_the_device_in_every_clone() {
-    let device = Device::flex();
+    let device = Device::default();
     let mut norm = BatchNormConfig::new(8).init(&device);
     norm.running_mean = burn::module::RunningState::new(Tensor::from_data(wave([8]), &device));
     let resident = (LinearConfig::new(8, 8).with_bias(false).init(&device), norm);
     // So tight that vectors stream.
-    let offload = offload(4 * (64 + 16));
+    let offload = offload(offload(BUDGET).dry_run(&resident).unwrap().smallest_budget_bytes);
     let model = offload.apply(resident.clone()).unwrap();
-    assert_eq!(offload.report().kept_bytes, 4 * 16);
+    // CUDA pads each vector to the size of the matrix, so there all four are kept.
+    let is_padded = offload.report().transport == TransportKind::Cuda;
+    assert_eq!(offload.report().kept_bytes, if is_padded { 4 * 512 } else { 4 * 16 });
     let [first, second] = [model, resident].map(|(_, norm)| {
         assert!(norm.running_mean.value().into_data() == wave([8]));
         norm.forward(Tensor::<3>::from_data(wave([2, 8, 3]), &device)).into_data()
@@ -123,7 +127,9 @@ fn loading_afterwards_gives_the_new_values_and_is_counted() {
         (loaded(model.clone(), &path), model.clone().load_record(other.clone().into_record()));
     let expected = loaded(Stack::blank(), &path).outputs();
     assert!(from_store.outputs() == expected && from_record.outputs() == expected);
-    assert_eq!(offload.report().temporary_copies, 6);
+    let report = offload.report();
+    // Biases count only if they were offloaded.
+    assert_eq!(report.temporary_copies, if report.kept_bytes > 0 { 6 } else { 12 });
     assert!(model.outputs() == resident.outputs());
 
     let (_folder, again) = saved(&from_store);
@@ -150,7 +156,7 @@ fn a_load_runs_no_initialiser_and_other_tensors_stay_as_they_are() {
         bare: Tensor<1>,
     }
 
-    let device = Device::flex();
+    let device = Device::default();
     let mixed = |weight, indices: [i32; 2]| Mixed {
         weight,
         indices: Param::initialized(ParamId::new(), Tensor::from_data(indices, &device)),
@@ -165,10 +171,15 @@ fn a_load_runs_no_initialiser_and_other_tensors_stay_as_they_are() {
 }
 
 #[test]
-fn a_captured_graph_onloads_at_each_replay() {
-    let offload = offload(BUDGET);
+fn a_captured_graph_is_refused_or_onloads_at_each_replay() {
+    let (offload, device) = (offload(BUDGET), Device::default());
     let [resident, model] = Stack::twins(&offload);
-    let mut graph = capture(&Device::flex(), || model.outputs());
+    if device != Device::flex() {
+        let run = || capture(&device, || model.layers[0].weight.val() * 2.0);
+        assert_panics(&["layers.0.weight", "captured graph"], run);
+        return assert!(model.outputs() == resident.outputs());
+    }
+    let mut graph = capture(&device, || model.outputs());
     offload.release();
     // SAFETY: the closure has no inputs, and Flex replays by calling it.
     assert!(*unsafe { graph.replay() } == resident.outputs());
@@ -191,6 +202,6 @@ fn the_report_says_what_moves_needlessly() {
     }
     assert!(offload.report().limit.contains("each `val()`"), "{}", offload.report());
 
-    let _table = offload.apply(EmbeddingConfig::new(40, 8).init(&Device::flex())).unwrap();
+    let _table = offload.apply(EmbeddingConfig::new(40, 8).init(&Device::default())).unwrap();
     assert!(offload.report().limit.contains("`weight` moves whole"), "{}", offload.report());
 }

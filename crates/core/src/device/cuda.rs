@@ -36,10 +36,6 @@ impl CopyStream {
             return Err(Fault("no CUDA driver is installed".to_owned()));
         }
         let context = CudaContext::new(ordinal)?;
-        // SAFETY: likewise, for the compiler that CubeCL needs for every kernel.
-        if !unsafe { cudarc::nvrtc::sys::is_culib_present() } {
-            return Err(Fault("NVRTC is missing; install the CUDA toolkit".to_owned()));
-        }
         Ok(Self { stream: context.new_stream()?, context })
     }
 

@@ -31,6 +31,9 @@ pub struct Capabilities {
     /// Whether blocks are real memory that copies overwrite. If so, a result that aliases a
     /// weight is in danger, and the time that a copy takes tells the link's speed.
     pub copies_in_place: bool,
+    /// Whether the program may go on using a weight's tensor after its lease. Only resident weights
+    /// are then used where they lie, in blocks that are never refilled. Others are copied out.
+    pub tensors_outlive_leases: bool,
     /// Whether the backend's ops, or the expansion of packed weights, may run on the CPU.
     pub may_compute_on_host: bool,
     /// Looking rows of a table up on the host takes as long as streaming this many bytes, and
@@ -44,6 +47,7 @@ impl Capabilities {
         transport: TransportKind::Portable,
         padding: Padding::None,
         copies_in_place: false,
+        tensors_outlive_leases: false,
         may_compute_on_host: true,
         lookup_latency_bytes: 0,
         lookup_slowdown: 1,
@@ -97,6 +101,12 @@ pub trait Block<T>: Send + Sync {
     /// A packed weight is expanded into new memory instead, by an op on the caller's stream.
     /// `path` names the weight if that fails later.
     fn tensor(&self, offset: u64, form: &Form, axes: &Axes, path: &Arc<str>) -> T;
+
+    /// The same for a weight whose place will be refilled. Where tensors outlive leases, this must
+    /// be a copy, made by an op on the caller's stream.
+    fn streamed_tensor(&self, offset: u64, form: &Form, axes: &Axes, path: &Arc<str>) -> T {
+        self.tensor(offset, form, axes, path)
+    }
 }
 
 /// The driver's figures for the whole device, over all processes.

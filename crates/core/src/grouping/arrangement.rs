@@ -48,12 +48,13 @@ pub struct Choices {
 
 impl Choices {
     /// `keep_resident` has patterns for weights that never leave the device. `float` is the type
-    /// that quantized weights are expanded to.
+    /// that quantized weights are expanded to. With `is_copied_out`, every weight needs scratch.
     pub fn new(
         entries: &[&WeightInfo],
         grouping: &Grouping,
         keep_resident: &[String],
         float: DType,
+        is_copied_out: bool,
     ) -> Result<Self, Error> {
         let keep = Patterns::new(keep_resident, entries.iter().map(|it| &*it.path))?;
         let mut roles: Vec<_> = entries.iter().copied().map(Role::of).collect();
@@ -66,7 +67,8 @@ impl Choices {
                 *role = Role::Large;
             }
         }
-        let sorter = Sorter { entries, grouping, float, roles, blocks: blocks(entries, grouping)? };
+        let blocks = blocks(entries, grouping)?;
+        let sorter = Sorter { entries, grouping, float, is_copied_out, roles, blocks };
         Ok(Self { keeping: sorter.sort(true), streaming: sorter.sort(false) })
     }
 
@@ -139,6 +141,7 @@ struct Sorter<'a> {
     entries: &'a [&'a WeightInfo],
     grouping: &'a Grouping,
     float: DType,
+    is_copied_out: bool,
     roles: Vec<Role>,
     /// For each entry, the first block of the run of blocks that it is in.
     blocks: Vec<Option<&'a str>>,
@@ -190,7 +193,7 @@ impl Sorter<'_> {
         let (mut large, mut vector_scratch) = (Vec::new(), 0);
         for (place, &index) in members.iter().enumerate() {
             let form = self.entries[index].form.as_ref().expect("a weight without a form is kept");
-            let scratch = form.scratch_bytes(self.float);
+            let scratch = form.op_bytes(self.float, self.is_copied_out);
             demand.whole.bytes += form.device_bytes();
             if self.roles[index] == Role::Small {
                 vector_scratch += scratch;
@@ -287,7 +290,7 @@ mod tests {
         ];
         let arranged = |budget| {
             let choices =
-                Choices::new(&weights.each_ref(), &Grouping::Auto, &[], DType::F32).unwrap();
+                Choices::new(&weights.each_ref(), &Grouping::Auto, &[], DType::F32, false).unwrap();
             let Arrangement { kept, groups, .. } =
                 choices.pick(&Requirements { budget, ..Default::default() });
             (kept, Vec::from_iter(groups.into_iter().map(|it| it.members)))

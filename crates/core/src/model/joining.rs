@@ -74,7 +74,9 @@ impl<T: Tensor> Joining<'_, T> {
     }
 
     fn choices(&self) -> Result<Choices, Error> {
-        Choices::new(&self.weights, self.settings.grouping, self.settings.keep_resident, self.float)
+        let Settings { grouping, keep_resident, .. } = self.settings;
+        let is_copied_out = self.runtime.capabilities().tensors_outlive_leases;
+        Choices::new(&self.weights, grouping, keep_resident, self.float, is_copied_out)
     }
 
     fn arrange(&self) -> Result<Arrangement, Error> {

@@ -68,6 +68,7 @@ pub(super) fn of_model<T: Tensor>(
     contents: &ModelContents,
 ) -> Registered<T> {
     let (model, mut weights) = (Arc::new(ModelHandle { runtime: runtime.clone(), id }), Vec::new());
+    let is_copied_out = runtime.capabilities.tensors_outlive_leases;
     for ((id, on_host), listed) in groups.into_iter().zip(&contents.groups) {
         let group = Arc::new(GroupHandle { model: model.clone(), id, on_host });
         let members = listed.weights.iter().zip(group.on_host.members()).enumerate();
@@ -75,7 +76,7 @@ pub(super) fn of_model<T: Tensor>(
             group: group.clone(),
             offset: member.offset(),
             weight: weight.clone(),
-            scratch_bytes: weight.form().scratch_bytes(contents.float),
+            scratch_bytes: weight.form().op_bytes(contents.float, is_copied_out),
             path: path.as_str().into(),
             unit: if listed.divisible == Some(place) { listed.demand.unit } else { Unit::Whole },
         }));

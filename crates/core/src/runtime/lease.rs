@@ -12,7 +12,7 @@ use super::op_pool::{OpKind, Placement};
 use super::state::State;
 use super::waiting::{Permit, Waiting};
 use super::{Registration, Runtime};
-use crate::device::{Fault, Tensor};
+use crate::device::{Block, Fault, Tensor};
 use crate::engine::{FenceId, GroupId, Location, Stream};
 use crate::tensor::Axes;
 
@@ -30,7 +30,7 @@ pub struct Lease<T: Tensor> {
     scratch_bytes: u64,
     placement: Placement,
     stall: Range<Duration>,
-    /// For each request: where its weight lies, whether that is in the window, and its source.
+    /// For each request: where its weight lies, whether that will be refilled, and its source.
     sources: Vec<(Location, bool, Source<T>)>,
 }
 
@@ -72,7 +72,10 @@ impl<T: Tensor> Lease<T> {
             let index = groups.iter().position(|&group| group == weight.group().id());
             let (group, in_window) = grant.locations[index.expect("its group was asked for")];
             let location = Location { offset: group.offset + weight.offset(), ..group };
-            (location, in_window, state.source(location.block, location.offset, axes))
+            let is_streamed = in_window
+                || (runtime.capabilities.tensors_outlive_leases
+                    && !state.is_resident(weight.group().id()));
+            (location, is_streamed, state.source(location.block, location.offset, axes))
         };
         let sources = requests.iter().map(source).collect();
         drop((state, permit));
@@ -99,13 +102,14 @@ impl<T: Tensor> Lease<T> {
     pub fn tensors(&mut self, requests: &[Request<T>]) -> Result<Vec<T>, Fault> {
         let sources = std::mem::take(&mut self.sources);
         let make = |(Request { weight, axes }, source): (&Request<T>, (_, bool, Source<T>))| {
-            let (Location { block: id, offset }, in_window, block) = match source {
+            let (Location { block: id, offset }, is_streamed, block) = match source {
                 (_, _, Source::Cached(tensor)) => return Ok(tensor),
-                (location, in_window, Source::Block(block)) => (location, in_window, block),
+                (location, is_streamed, Source::Block(block)) => (location, is_streamed, block),
             };
+            let make = if is_streamed { Block::streamed_tensor } else { Block::tensor };
             let tensor =
-                Fault::catch(|| Ok(block.tensor(offset, weight.form(), axes, weight.path())))?;
-            if !in_window && weight.form().codec().is_none() {
+                Fault::catch(|| Ok(make(&*block, offset, weight.form(), axes, weight.path())))?;
+            if !is_streamed && weight.form().codec().is_none() {
                 self.runtime().state.lock().cache_tensor(id, offset, axes, &tensor);
             }
             Ok(tensor)

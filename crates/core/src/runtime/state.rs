@@ -268,6 +268,10 @@ impl<T: Tensor> State<T> {
         }
     }
 
+    pub fn is_resident(&self, group: GroupId) -> bool {
+        self.engine.is_resident(group)
+    }
+
     pub fn source(&self, block: BlockId, offset: u64, axes: &Axes) -> Source<T> {
         self.executor.source(block, offset, axes)
     }

@@ -177,6 +177,11 @@ impl Form {
         }
     }
 
+    /// The same, where `is_copied_out` says that no weight is used where it has streamed to.
+    pub fn op_bytes(&self, float: DType, is_copied_out: bool) -> u64 {
+        if is_copied_out { self.layout.device_bytes() } else { self.scratch_bytes(float) }
+    }
+
     /// The tensor that `stored` stands for.
     ///
     /// # Panics

@@ -47,8 +47,9 @@ pub(super) enum Source<T> {
     Block(Arc<dyn Block<T>>),
 }
 
-/// Blocks that the engine has freed and the driver has not yet got back, with their sizes.
-type Freed<T> = Vec<(Arc<dyn Block<T>>, u64)>;
+/// Blocks that the engine has freed and the driver has not yet got back, each with its size
+/// if it may be reused.
+type Freed<T> = Vec<(Arc<dyn Block<T>>, Option<u64>)>;
 
 impl<T: Tensor> Executor<T> {
     pub fn start(
@@ -133,6 +134,12 @@ impl<T: Tensor> Executor<T> {
                     self.workers.watch(fence, made.unwrap_or_else(|fault| Box::new(|| Err(fault))));
                 }
                 Action::Fill { copy, group, location, after } => {
+                    if self.blocks.get(&location.block).is_some_and(|it| self.is_lent(it)) {
+                        let bytes = self.blocks[&location.block].bytes;
+                        self.free(location.block, &mut freed);
+                        let allocated = self.allocate(location.block, bytes, &mut freed, stats);
+                        outcome = outcome.and(allocated);
+                    }
                     registry.plan_caches(group, engine, self.host.quota.capacity());
                     registry.note_streamed(group, registry.host_group(group).bytes());
                     let (on_host, streams) =
@@ -162,10 +169,7 @@ impl<T: Tensor> Executor<T> {
                 Action::Free { block, after, last_copy } => {
                     // A failure is reported by the next lease. The wait is over either way.
                     let _ = self.workers.wait(after, last_copy);
-                    if let Some(HeldBlock { block, bytes, .. }) = self.blocks.remove(&block) {
-                        self.block_bytes -= bytes;
-                        freed.push((block, bytes));
-                    }
+                    self.free(block, &mut freed);
                 }
             }
         }
@@ -198,6 +202,18 @@ impl<T: Tensor> Executor<T> {
         }
     }
 
+    /// Whether the program may still read the block, which must then never be refilled.
+    fn is_lent(&self, held: &HeldBlock<T>) -> bool {
+        self.capabilities.tensors_outlive_leases && !held.tensors.is_empty()
+    }
+
+    fn free(&mut self, id: BlockId, freed: &mut Freed<T>) {
+        let Some(held) = self.blocks.remove(&id) else { return };
+        self.block_bytes -= held.bytes;
+        let reusable = (!self.is_lent(&held)).then_some(held.bytes);
+        freed.push((held.block, reusable));
+    }
+
     /// The driver takes milliseconds to free and to allocate, so a block just freed is reused.
     fn allocate(
         &mut self,
@@ -206,7 +222,7 @@ impl<T: Tensor> Executor<T> {
         freed: &mut Freed<T>,
         stats: &mut Stats,
     ) -> Result<(), Fault> {
-        let block = match freed.iter().position(|&(_, size)| size == bytes) {
+        let block = match freed.iter().position(|&(_, size)| size == Some(bytes)) {
             Some(index) => freed.swap_remove(index).0,
             None => {
                 self.reclaim(freed, stats);

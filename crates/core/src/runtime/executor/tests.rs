@@ -19,6 +19,7 @@ const WEIGHT_BYTES: usize = 512;
 struct Logging {
     log: Arc<Mutex<Vec<String>>>,
     is_full: bool,
+    tensors_outlive_leases: bool,
 }
 
 impl Device<()> for Logging {
@@ -27,6 +28,7 @@ impl Device<()> for Logging {
             transport: TransportKind::Cuda,
             padding: Padding::None,
             copies_in_place: true,
+            tensors_outlive_leases: self.tensors_outlive_leases,
             may_compute_on_host: false,
             lookup_latency_bytes: 0,
             lookup_slowdown: 1,
@@ -135,4 +137,20 @@ fn a_failed_allocation_is_reported_and_its_copy_ends_without_a_write() {
     assert_eq!(setting.run_an_op().unwrap_err().0, "out of memory");
     assert_eq!(setting.executor.block_bytes(), 0);
     assert_eq!(*device.log.lock(), [""; 0]);
+}
+
+#[test]
+fn a_freed_block_is_reused_unless_the_program_may_still_read_it() {
+    let log = |tensors_outlive_leases| {
+        let device = Logging { tensors_outlive_leases, ..Logging::default() };
+        let mut setting = Setting::on(&device);
+        setting.run_an_op().unwrap();
+        let block = *setting.executor.blocks.keys().next().unwrap();
+        setting.executor.cache_tensor(block, 0, &Axes::default(), &());
+        setting.engine.evict_all();
+        setting.run_an_op().unwrap();
+        device.log.lock()[2..].to_vec()
+    };
+    assert_eq!(log(false), ["write 512"]);
+    assert_eq!(log(true), ["reclaim", "allocate 512", "write 512"]);
 }

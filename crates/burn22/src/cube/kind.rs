@@ -1,0 +1,126 @@
+//! `Cube` is fused or unfused as the program's features say, so both are served.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use burn::backend::tensor::FloatTensor;
+use burn::backend::{Backend, TensorMetadata};
+use burn::tensor::{DType, Shape, StreamId};
+use burn_cubecl::tensor::CubeTensor;
+use burn_cubecl::{CubeBackend, CubeDevice};
+use burn_fusion::stream::Operation;
+use burn_fusion::{ExecutionError, Fusion, FusionBackend, FusionRuntime, NoOp, get_client};
+use burn_ir::{
+    CustomOpIr, HandleContainer, InitOperationIr, OperationIr, OperationOutput, TensorId, TensorIr,
+};
+
+/// Launches the kernel that makes a tensor.
+pub(crate) trait Launch: Send + Sync + 'static {
+    fn output(&self) -> (CubeDevice, Shape, DType);
+
+    fn launch(&self) -> CubeTensor;
+}
+
+pub(crate) trait Kind: Backend {
+    fn wrap(tensor: CubeTensor) -> FloatTensor<Self>;
+
+    fn resolve(tensor: FloatTensor<Self>) -> CubeTensor;
+
+    /// Fusion's name for a tensor, which differs in each other thread's clone of it.
+    fn id(tensor: &FloatTensor<Self>) -> Option<TensorId>;
+
+    /// Runs it after the calling thread's earlier ops, which have let go of their weights by then.
+    fn queue(launch: impl Launch) -> FloatTensor<Self>;
+
+    /// Runs `then` once all of the stream's ops have reached CubeCL. It must take no lock of ours.
+    fn drained<T: Send + 'static>(
+        device: &CubeDevice,
+        stream: StreamId,
+        then: impl FnOnce() -> T + Send + 'static,
+    ) -> T;
+}
+
+impl Kind for CubeBackend {
+    fn wrap(tensor: CubeTensor) -> CubeTensor {
+        tensor
+    }
+
+    fn resolve(tensor: CubeTensor) -> CubeTensor {
+        tensor
+    }
+
+    fn id(_: &CubeTensor) -> Option<TensorId> {
+        None
+    }
+
+    fn queue(launch: impl Launch) -> CubeTensor {
+        launch.launch()
+    }
+
+    fn drained<T>(_: &CubeDevice, stream: StreamId, then: impl FnOnce() -> T) -> T {
+        stream.executes(then)
+    }
+}
+
+impl<B> Kind for Fusion<B>
+where
+    B: FusionBackend<FloatTensorPrimitive = CubeTensor>,
+    B::FusionRuntime: FusionRuntime<FusionDevice = CubeDevice>,
+{
+    fn wrap(tensor: CubeTensor) -> FloatTensor<Self> {
+        let (fusion, shape, dtype) =
+            (get_client::<B>(&tensor.device), tensor.shape(), tensor.dtype);
+        let id = fusion.register_tensor_handle(B::float_tensor_handle(tensor));
+        let init = OperationIr::Init(InitOperationIr::create(shape, dtype, || id));
+        fusion.register(StreamId::current(), init, NoOp::<B>::new()).output()
+    }
+
+    fn resolve(tensor: FloatTensor<Self>) -> CubeTensor {
+        tensor.client.clone().resolve_tensor_float::<B>(tensor)
+    }
+
+    fn id(tensor: &FloatTensor<Self>) -> Option<TensorId> {
+        Some(tensor.id)
+    }
+
+    fn queue(launch: impl Launch) -> FloatTensor<Self> {
+        let (device, shape, dtype) = launch.output();
+        let fusion = get_client::<B>(&device);
+        let output = TensorIr::uninit(fusion.create_empty_handle(), shape, dtype);
+        let queued =
+            Queued::<B, _> { launch: Box::new(launch), output: output.id, backend: PhantomData };
+        let custom = OperationIr::Custom(CustomOpIr::new("read_weight", &[], &[output]));
+        fusion.register(StreamId::current(), custom, queued).output()
+    }
+
+    fn drained<T: Send + 'static>(
+        device: &CubeDevice,
+        stream: StreamId,
+        then: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        stream.executes(|| get_client::<B>(device).sync(move || stream.executes(then)))
+    }
+}
+
+struct Queued<B, L> {
+    launch: Box<L>,
+    output: TensorId,
+    backend: PhantomData<B>,
+}
+
+impl<B, L> fmt::Debug for Queued<B, L> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Queued").field(&self.output).finish()
+    }
+}
+
+impl<B, L> Operation<B::FusionRuntime> for Queued<B, L>
+where
+    B: FusionBackend<FloatTensorPrimitive = CubeTensor>,
+    L: Launch,
+{
+    fn execute(&self, handles: &mut HandleContainer<B::Handle>) -> Result<(), ExecutionError> {
+        handles.register_float_tensor::<B>(&self.output, self.launch.launch());
+        Ok(())
+    }
+}

@@ -1,0 +1,48 @@
+//! What all of CubeCL's runtimes have in common.
+
+mod held;
+mod kind;
+mod readout;
+mod stub;
+
+use burn::backend::{BackendTensor, DispatchDevice, DispatchTensor, DispatchTensorKind};
+use burn::tensor::{Device, Tensor};
+use burn_cubecl::tensor::CubeTensor;
+use burn_cubecl::{Cube, CubeDevice};
+
+pub(crate) use kind::{Kind, Launch};
+pub(crate) use readout::Reader;
+pub(crate) use stub::Poisoned;
+
+type Primitive = burn::backend::tensor::FloatTensor<Cube>;
+
+pub(crate) fn device_of(device: &Device) -> Option<&CubeDevice> {
+    let DispatchDevice::Cube(device) = device.as_dispatch() else { return None };
+    Some(device)
+}
+
+/// Absent unless the tensor is a float of CubeCL's, in rows. Under Fusion this runs the queued ops.
+pub(crate) fn strides_of<const D: usize>(tensor: &Tensor<D>) -> Option<Vec<usize>> {
+    let meta = Cube::resolve(primitive(tensor)?).meta;
+    (!meta.is_tiled()).then(|| meta.strides().to_vec())
+}
+
+pub(crate) fn wrap(tensor: CubeTensor) -> DispatchTensor {
+    dispatched(Cube::wrap(tensor))
+}
+
+pub(crate) fn queue(launch: impl Launch) -> DispatchTensor {
+    dispatched(Cube::queue(launch))
+}
+
+fn dispatched(tensor: Primitive) -> DispatchTensor {
+    let kind = DispatchTensorKind::Cube(BackendTensor::Float(tensor));
+    DispatchTensor { kind, autodiff: Default::default() }
+}
+
+fn primitive<const D: usize>(tensor: &Tensor<D>) -> Option<Primitive> {
+    match tensor.clone().without_autodiff().into_dispatch().kind {
+        DispatchTensorKind::Cube(BackendTensor::Float(tensor)) => Some(tensor),
+        _ => None,
+    }
+}

@@ -1,0 +1,47 @@
+//! Weights on Flex, where packed ones are expanded on the host.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
+use burn::tensor::Device;
+use burn_offload_core::device::table::Slot;
+use burn_offload_core::storage::Form;
+use burn_offload_core::tensor::Axes;
+
+use super::Onloaded;
+use super::portable::Uploader;
+use crate::convert::into_data;
+
+/// It counts the weights that are still held when they are evicted.
+#[derive(Clone)]
+pub(super) struct Flex(pub Arc<AtomicU64>);
+
+/// Holding a reference also keeps ops from working in place.
+pub(super) struct Uploaded {
+    tensor: DispatchTensor,
+    outlived: Arc<AtomicU64>,
+}
+
+impl Drop for Uploaded {
+    fn drop(&mut self) {
+        self.outlived.fetch_add(u64::from(!self.tensor.can_mut()), Relaxed);
+    }
+}
+
+impl Uploader for Flex {
+    type Uploaded = Uploaded;
+
+    fn tensor(&self, slot: &Slot<Uploaded>, form: &Form, axes: &Axes) -> Onloaded {
+        let device = Device::flex();
+        let upload =
+            |bytes| Dispatch::float_from_data(into_data(form.to_data(bytes)), device.as_dispatch());
+        let keep = |bytes| Uploaded { tensor: upload(bytes), outlived: self.0.clone() };
+        let stored = match form.codec() {
+            Some(_) => upload(slot.bytes()),
+            None => slot.uploaded(keep).tensor.clone(),
+        };
+        Onloaded::Tensor(axes.order().into_iter().fold(stored, Dispatch::float_permute))
+    }
+}
