@@ -16,7 +16,7 @@
 //! ```
 //!
 //! Each `Param::val()` of an offloaded parameter brings its weight in. Any other way to its values
-//! ends in a panic that names the weight.
+//! ends in a panic.
 //!
 //! Flex needs no feature. Turn on `cuda` or `wgpu` for those devices, and `cube` for any other of
 //! CubeCL's.

@@ -1,18 +1,18 @@
 //! What an offloaded parameter holds: a tensor with the weight's shape, type and device, whose
-//! reading is an error that names the weight.
+//! reading is an error.
 
 use burn::tensor::{DType, Device, Tensor};
 use burn_offload_core::tensor::Axes;
 
 #[cfg(feature = "cube")]
-use crate::cube::{self, Poisoned};
+use crate::cube::{self, Unreadable};
 use crate::deferred::{View, deferred};
 
 pub(crate) struct Stub<const D: usize> {
     pub tensor: Tensor<D>,
     /// Absent on Flex.
     #[cfg(feature = "cube")]
-    poisoned: Option<Poisoned>,
+    unreadable: Option<Unreadable>,
 }
 
 impl<const D: usize> Stub<D> {
@@ -25,21 +25,21 @@ impl<const D: usize> Stub<D> {
         );
         #[cfg(feature = "cube")]
         if let Some(device) = cube::device_of(device) {
-            let (poisoned, tensor) = Poisoned::new(device, shape, dtype, message);
-            return Self { tensor: Tensor::from_dispatch(tensor), poisoned: Some(poisoned) };
+            let (unreadable, tensor) = Unreadable::new(device, shape, dtype, message);
+            return Self { tensor: Tensor::from_dispatch(tensor), unreadable: Some(unreadable) };
         }
         Self {
             tensor: deferred(shape, dtype, move || panic!("{message}")),
             #[cfg(feature = "cube")]
-            poisoned: None,
+            unreadable: None,
         }
     }
 
     /// Only on Flex does this tell the stub from a view of it.
     pub fn is<const N: usize>(&self, tensor: &Tensor<N>) -> bool {
         #[cfg(feature = "cube")]
-        if let Some(poisoned) = &self.poisoned {
-            return poisoned.is_behind(tensor);
+        if let Some(unreadable) = &self.unreadable {
+            return unreadable.is_behind(tensor);
         }
         let stub = Tensor::from_dispatch(self.tensor.clone().into_dispatch());
         View::between(&stub, tensor) == Some(Axes::default())
@@ -48,7 +48,7 @@ impl<const D: usize> Stub<D> {
     /// Whether the calling thread is recording its kernels into a graph.
     pub fn is_capturing(&self) -> bool {
         #[cfg(feature = "cube")]
-        return self.poisoned.as_ref().is_some_and(Poisoned::is_capturing);
+        return self.unreadable.as_ref().is_some_and(Unreadable::is_capturing);
         #[cfg(not(feature = "cube"))]
         false
     }

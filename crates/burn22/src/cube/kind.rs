@@ -32,6 +32,14 @@ pub(crate) trait Kind: Backend {
     /// Runs it after the calling thread's earlier ops, which have let go of their weights by then.
     fn queue(launch: impl Launch) -> FloatTensor<Self>;
 
+    /// Reading it or any result of it fails, under Fusion with this message.
+    fn unreadable(
+        device: &CubeDevice,
+        shape: Shape,
+        dtype: DType,
+        message: String,
+    ) -> FloatTensor<Self>;
+
     /// Runs `then` once all of the stream's ops have reached CubeCL. It must take no lock of ours.
     fn drained<T: Send + 'static>(
         device: &CubeDevice,
@@ -55,6 +63,10 @@ impl Kind for CubeBackend {
 
     fn queue(launch: impl Launch) -> CubeTensor {
         launch.launch()
+    }
+
+    fn unreadable(device: &CubeDevice, shape: Shape, dtype: DType, _: String) -> CubeTensor {
+        super::stub::foreign(device, shape, dtype)
     }
 
     fn drained<T>(_: &CubeDevice, stream: StreamId, then: impl FnOnce() -> T) -> T {
@@ -85,12 +97,17 @@ where
 
     fn queue(launch: impl Launch) -> FloatTensor<Self> {
         let (device, shape, dtype) = launch.output();
-        let fusion = get_client::<B>(&device);
-        let output = TensorIr::uninit(fusion.create_empty_handle(), shape, dtype);
-        let queued =
-            Queued::<B, _> { launch: Box::new(launch), output: output.id, backend: PhantomData };
-        let custom = OperationIr::Custom(CustomOpIr::new("read_weight", &[], &[output]));
-        fusion.register(StreamId::current(), custom, queued).output()
+        register::<B>(&device, shape, dtype, Box::new(move || Ok(launch.launch())))
+    }
+
+    fn unreadable(
+        device: &CubeDevice,
+        shape: Shape,
+        dtype: DType,
+        message: String,
+    ) -> FloatTensor<Self> {
+        let fail = move || Err(ExecutionError::WithContext { reason: message.clone() });
+        register::<B>(device, shape, dtype, Box::new(fail))
     }
 
     fn drained<T: Send + 'static>(
@@ -102,25 +119,42 @@ where
     }
 }
 
-struct Queued<B, L> {
-    launch: Box<L>,
+type Make = Box<dyn Fn() -> Result<CubeTensor, ExecutionError> + Send + Sync>;
+
+fn register<B>(
+    device: &CubeDevice,
+    shape: Shape,
+    dtype: DType,
+    make: Make,
+) -> FloatTensor<Fusion<B>>
+where
+    B: FusionBackend<FloatTensorPrimitive = CubeTensor>,
+    B::FusionRuntime: FusionRuntime<FusionDevice = CubeDevice>,
+{
+    let fusion = get_client::<B>(device);
+    let output = TensorIr::uninit(fusion.create_empty_handle(), shape, dtype);
+    let queued = Queued::<B> { make, output: output.id, backend: PhantomData };
+    let custom = OperationIr::Custom(CustomOpIr::new("offloaded_weight", &[], &[output]));
+    fusion.register(StreamId::current(), custom, queued).output()
+}
+
+struct Queued<B> {
+    make: Make,
     output: TensorId,
     backend: PhantomData<B>,
 }
 
-impl<B, L> fmt::Debug for Queued<B, L> {
+impl<B> fmt::Debug for Queued<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Queued").field(&self.output).finish()
     }
 }
 
-impl<B, L> Operation<B::FusionRuntime> for Queued<B, L>
-where
-    B: FusionBackend<FloatTensorPrimitive = CubeTensor>,
-    L: Launch,
+impl<B: FusionBackend<FloatTensorPrimitive = CubeTensor>> Operation<B::FusionRuntime>
+    for Queued<B>
 {
     fn execute(&self, handles: &mut HandleContainer<B::Handle>) -> Result<(), ExecutionError> {
-        handles.register_float_tensor::<B>(&self.output, self.launch.launch());
+        handles.register_float_tensor::<B>(&self.output, (self.make)()?);
         Ok(())
     }
 }

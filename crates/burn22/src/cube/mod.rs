@@ -12,7 +12,7 @@ use burn_cubecl::{Cube, CubeDevice};
 
 pub(crate) use kind::{Kind, Launch};
 pub(crate) use readout::Reader;
-pub(crate) use stub::Poisoned;
+pub(crate) use stub::Unreadable;
 
 type Primitive = burn::backend::tensor::FloatTensor<Cube>;
 

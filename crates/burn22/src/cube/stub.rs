@@ -1,58 +1,44 @@
-//! A tensor that cannot be read. CubeCL marks the output of a kernel that fails to compile, skips
-//! every kernel that depends on it, and gives the compiler's message to whoever reads a result.
+//! A tensor that cannot be read, because it has no memory. A marked buffer would not do: CubeCL
+//! loses the mark in a kernel that writes with atomics, such as a sum.
 
 use burn::backend::DispatchTensor;
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Shape, StreamId, Tensor};
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{Cube, CubeDevice};
 use burn_ir::TensorId;
 use burn_std::Metadata;
+use burn_std::device::ServiceId;
 use cubecl::client::Client;
-use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::{Kind, dispatched, primitive};
 
-/// Enough for one element of any type.
-const WORDS: usize = 2;
-
-pub(crate) struct Poisoned {
+pub(crate) struct Unreadable {
     client: Client,
-    /// Holding it also keeps ops from writing over the mark.
-    handle: Handle,
     id: Option<TensorId>,
+    message: String,
 }
 
-impl Poisoned {
+impl Unreadable {
     pub fn new(
         device: &CubeDevice,
         shape: &[usize],
         dtype: DType,
         message: String,
     ) -> (Self, DispatchTensor) {
-        let client = device.client();
-        let handle = client.empty(4 * WORDS);
-        // SAFETY: that is the buffer's length.
-        let buffer = unsafe { BufferArg::from_raw_parts(handle.clone(), WORDS) };
-        fail::launch(&client, CubeCount::new_single(), CubeDim::new_single(), buffer, message);
-        let metadata = Metadata::new(shape.to_vec(), vec![0; shape.len()]);
-        let tensor = Cube::wrap(CubeTensor::new(
-            client.clone(),
-            handle.clone(),
-            metadata,
-            device.clone(),
-            dtype,
-        ));
-        (Self { client, handle, id: Cube::id(&tensor) }, dispatched(tensor))
+        let tensor = Cube::unreadable(device, shape.to_vec().into(), dtype, message.clone());
+        (Self { client: device.client(), id: Cube::id(&tensor), message }, dispatched(tensor))
     }
 
-    /// On a thread other than its own, this runs Fusion's queued ops.
+    /// Under Fusion this runs the queued ops, unless it finds the stub on the thread that made it.
     pub fn is_behind<const D: usize>(&self, tensor: &Tensor<D>) -> bool {
-        let memory = |handle: Handle| handle.memory.binding().id();
-        primitive(tensor).is_some_and(|tensor| {
-            (self.id.is_some() && Cube::id(&tensor) == self.id)
-                || memory(Cube::resolve(tensor).handle) == memory(self.handle.clone())
-        })
+        let Some(inner) = primitive(tensor) else { return false };
+        if self.id.is_none() {
+            return is_foreign(&Cube::resolve(inner));
+        }
+        let first = || tensor.clone().without_autodiff().slice([(); D].map(|()| 0..1));
+        Cube::id(&inner) == self.id
+            || first().try_into_data().is_err_and(|error| error.to_string().contains(&self.message))
     }
 
     pub fn is_capturing(&self) -> bool {
@@ -60,8 +46,17 @@ impl Poisoned {
     }
 }
 
-#[cube(launch)]
-fn fail(output: &mut [u32], #[comptime] message: String) {
-    push_validation_error(message);
-    output[0] = 0;
+/// For a backend without Fusion. Its handle is of no server, so every launch or read panics.
+pub(super) fn foreign(device: &CubeDevice, shape: Shape, dtype: DType) -> CubeTensor {
+    let (client, strides) = (device.client(), vec![0; shape.len()]);
+    let handle = Handle::new(no_server(&client), StreamId::current(), dtype.size() as u64);
+    CubeTensor::new(client, handle, Metadata::new(shape, strides), device.clone(), dtype)
+}
+
+fn is_foreign(tensor: &CubeTensor) -> bool {
+    tensor.handle.service == no_server(&tensor.client)
+}
+
+fn no_server(client: &Client) -> ServiceId {
+    ServiceId::of::<Unreadable>(client.service_id().device)
 }

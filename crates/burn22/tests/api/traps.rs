@@ -26,9 +26,12 @@ fn reading_past_the_hook_panics_unless_the_weight_is_kept() {
     let keeping =
         offload(BUDGET + MATRIX_BYTES).with_options(ModelOptions::new().keep_resident("layers.0"));
     let kept = keeping.apply(resident.clone()).unwrap();
+    // Without Fusion, the panic is CubeCL's own.
+    let is_named = cfg!(feature = "fusion") || Device::default() == Device::flex();
+    let words: &[_] = if is_named { &NAMED } else { &["A handle of"] };
     for read in reads {
         let sum = |model: &Stack| read(model.layers[0].weight.clone()).sum().into_data();
-        assert_panics(&NAMED, || sum(&model));
+        assert_panics(words, || sum(&model));
         assert!(sum(&kept) == sum(&resident));
     }
     assert_eq!(model.layers[0].weight.shape(), Shape::new([WIDTH; 2]));
@@ -59,6 +62,7 @@ fn a_mapper_that_changes_weights_panics_and_one_that_does_not_is_harmless() {
     let device = Device::default();
     let same = model.no_grad().freeze().to_device(&device).fork(&device).train().valid();
     assert!(same.outputs() == resident.outputs());
+    assert!(std::thread::spawn(move || same.outputs()).join().unwrap() == resident.outputs());
 }
 
 #[test]
