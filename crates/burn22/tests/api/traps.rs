@@ -11,6 +11,12 @@ use crate::{BUDGET, MATRIX_BYTES, Stack, WIDTH, assert_panics, offload, wave};
 
 const NAMED: [&str; 2] = ["`layers.0.weight` is offloaded", "keep_resident"];
 
+/// On a GPU without Fusion, the panic is CubeCL's own.
+fn words_of_a_read() -> &'static [&'static str] {
+    let is_named = cfg!(feature = "fusion") || Device::default() == Device::flex();
+    if is_named { &NAMED } else { &["A handle of"] }
+}
+
 #[test]
 fn reading_past_the_hook_panics_unless_the_weight_is_kept() {
     type Read = fn(Param<Tensor<2>>) -> Tensor<2>;
@@ -26,12 +32,9 @@ fn reading_past_the_hook_panics_unless_the_weight_is_kept() {
     let keeping =
         offload(BUDGET + MATRIX_BYTES).with_options(ModelOptions::new().keep_resident("layers.0"));
     let kept = keeping.apply(resident.clone()).unwrap();
-    // Without Fusion, the panic is CubeCL's own.
-    let is_named = cfg!(feature = "fusion") || Device::default() == Device::flex();
-    let words: &[_] = if is_named { &NAMED } else { &["A handle of"] };
     for read in reads {
         let sum = |model: &Stack| read(model.layers[0].weight.clone()).sum().into_data();
-        assert_panics(words, || sum(&model));
+        assert_panics(words_of_a_read(), || sum(&model));
         assert!(sum(&kept) == sum(&resident));
     }
     assert_eq!(model.layers[0].weight.shape(), Shape::new([WIDTH; 2]));
@@ -56,7 +59,8 @@ fn a_mapper_that_changes_weights_panics_and_one_that_does_not_is_harmless() {
     }
 
     let [resident, model] = Stack::twins(&offload(BUDGET));
-    for mut change in [Change::Cast, Change::Transpose, Change::Replace] {
+    assert_panics(words_of_a_read(), || model.clone().map(&mut Change::Cast));
+    for mut change in [Change::Transpose, Change::Replace] {
         assert_panics(&NAMED, || model.clone().map(&mut change));
     }
     let device = Device::default();
