@@ -13,8 +13,8 @@ const STEP_DIVISOR: usize = 8;
 const LEAST_GAIN: f64 = 0.05;
 /// Once passes without guesses are faster, the draft is tried again after this many.
 const RESTING_TURNS: usize = 16;
-/// A pass over one token can have kernels of its own, and be this much faster than others suggest.
-const ONE_TOKEN_GAIN: f64 = 2.0;
+/// The draft is judged after so many turns. The first is left out, as its weights are still moving.
+const TRIAL_TURNS: usize = 5;
 /// The weight that the past keeps at each turn.
 const MEMORY: f64 = 0.9;
 /// The draft's chances start out trusted as if this many tokens had borne them out.
@@ -31,6 +31,10 @@ pub(super) struct Sizing {
     rate: f64,
     accepted: f64,
     expected: f64,
+    /// All turns with it, and the tokens and seconds of recent ones.
+    turns: usize,
+    tokens: f64,
+    seconds: f64,
 }
 
 impl Sizing {
@@ -40,9 +44,12 @@ impl Sizing {
 
     /// Whether the next turn should use the draft at all.
     pub fn is_worth_drafting(&self) -> bool {
-        let Some((_, estimate)) = self.passes.estimates().next() else { return true };
-        let plain = if self.passes.has(1) { estimate } else { estimate / ONE_TOKEN_GAIN };
-        self.fixed.is_some() || self.rested >= RESTING_TURNS || self.rate * plain >= 1.0
+        if self.fixed.is_some() || self.turns < TRIAL_TURNS || self.rested >= RESTING_TURNS {
+            return true;
+        }
+        // A pass over one token can have kernels of its own, so it is timed and not estimated.
+        let plain = self.passes.estimates().next().filter(|_| self.passes.has(1));
+        plain.is_some_and(|(_, seconds)| self.tokens * seconds >= self.seconds)
     }
 
     /// A turn without the draft took this long.
@@ -83,7 +90,11 @@ impl Sizing {
     ) {
         [&mut self.passes, &mut self.steps].into_iter().for_each(Timings::end_turn);
         self.passes.record(guesses + 1, pass);
-        self.rested = 0;
+        (self.rested, self.turns) = (0, self.turns + 1);
+        if self.turns > 1 {
+            self.tokens = MEMORY * self.tokens + tokens as f64;
+            self.seconds = MEMORY * self.seconds + turn;
+        }
         self.accepted = MEMORY * self.accepted + (tokens - 1) as f64;
         self.expected = MEMORY * self.expected + expected;
         // A mean of rates, which one stalled turn cannot drag down for long.
@@ -160,7 +171,23 @@ mod tests {
             };
             (0..100).filter(&mut drafts).count()
         };
-        assert!(drafted_turns(0.12) < 8 && drafted_turns(0.25) > 90);
+        assert!(
+            drafted_turns(0.12) <= TRIAL_TURNS + 100 / RESTING_TURNS && drafted_turns(0.25) > 90
+        );
+    }
+
+    #[test]
+    fn a_slow_start_and_a_few_poor_turns_do_not_put_a_good_draft_to_rest() {
+        let (mut sizing, mut rests) = (Sizing::new(None), 0);
+        sizing.note_pass(15, 1.0, 1, [5.0, 9.0]);
+        for tokens in [1, 6, 5, 1, 1, 7, 4, 1, 1, 5] {
+            while !sizing.is_worth_drafting() {
+                sizing.note_rest(0.7);
+                rests += 1;
+            }
+            sizing.note_pass(15, tokens as f64 - 1.0, tokens, [1.1, 1.6]);
+        }
+        assert_eq!(rests, 1);
     }
 
     #[test]
