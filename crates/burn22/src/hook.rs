@@ -28,6 +28,7 @@ pub(crate) struct Hook<const D: usize>(Arc<Shared<D>>);
 struct Shared<const D: usize> {
     id: ParamId,
     path: String,
+    device: Device,
     stub: Stub<D>,
     value: Value,
     /// Tied parameters share it.
@@ -54,6 +55,7 @@ impl<const D: usize> Hook<D> {
         let shared = Shared {
             id,
             path,
+            device: device.clone(),
             stub,
             value,
             registration,
@@ -107,7 +109,9 @@ impl<const D: usize> Reparameterization for Hook<D> {
                 );
                 registration.count_temporary_copy();
             }
-            return base;
+            return base
+                .clone()
+                .to_device(&self.0.device.clone().with_autodiff_context_from(&base.device()));
         }
         assert!(
             !base.is_require_grad(),
@@ -168,7 +172,7 @@ impl<const D: usize> Module for Hook<D> {
 
     fn to_device(self, device: &Device) -> Self {
         assert!(
-            device.clone().without_autodiff() == self.0.stub.tensor.device(),
+            device.clone().without_autodiff() == self.0.device,
             "`{}` is offloaded, and cannot move to {device:?}. Call `restore` first",
             self.0.path
         );

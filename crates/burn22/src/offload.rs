@@ -29,7 +29,7 @@ pub struct Offload {
 }
 
 impl Offload {
-    /// Fails unless `device` is Flex, or one of CubeCL's whose feature is on.
+    /// A device of CubeCL's needs its feature of this crate.
     pub fn new(device: &Device, config: OffloadConfig) -> Result<Self, Error> {
         let (device, outlived) = (device.clone().without_autodiff(), Arc::default());
         let transport = device::open(&device, &outlived).map_err(Error::device)?;

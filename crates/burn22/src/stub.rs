@@ -1,4 +1,4 @@
-//! What an offloaded parameter holds: a tensor with the weight's shape, type and device, whose
+//! What an offloaded parameter holds: a tensor with the weight's shape and type, whose
 //! reading is an error.
 
 use burn::tensor::{DType, Device, Tensor};
@@ -10,7 +10,7 @@ use crate::deferred::{View, deferred};
 
 pub(crate) struct Stub<const D: usize> {
     pub tensor: Tensor<D>,
-    /// Absent on Flex.
+    /// Absent if the tensor is Flex's, as it is for every device that is not CubeCL's.
     #[cfg(feature = "cube")]
     unreadable: Option<Unreadable>,
 }

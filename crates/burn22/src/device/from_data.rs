@@ -1,4 +1,4 @@
-//! Weights on Flex, where packed ones are expanded on the host.
+//! Weights on Flex, or on any backend that is not CubeCL's. Packed ones are expanded on the host.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -14,9 +14,12 @@ use super::Onloaded;
 use super::portable::Uploader;
 use crate::convert::into_data;
 
-/// It counts the weights that are still held when they are evicted.
 #[derive(Clone)]
-pub(super) struct Flex(pub Arc<AtomicU64>);
+pub(super) struct FromData {
+    pub device: Device,
+    /// Counts the weights that are still held when they are evicted.
+    pub outlived: Arc<AtomicU64>,
+}
 
 /// Holding a reference also keeps ops from working in place.
 pub(super) struct Uploaded {
@@ -30,14 +33,14 @@ impl Drop for Uploaded {
     }
 }
 
-impl Uploader for Flex {
+impl Uploader for FromData {
     type Uploaded = Uploaded;
 
     fn tensor(&self, slot: &Slot<Uploaded>, form: &Form, axes: &Axes) -> Onloaded {
-        let device = Device::flex();
+        let Self { device, outlived } = self;
         let upload =
             |bytes| Dispatch::float_from_data(into_data(form.to_data(bytes)), device.as_dispatch());
-        let keep = |bytes| Uploaded { tensor: upload(bytes), outlived: self.0.clone() };
+        let keep = |bytes| Uploaded { tensor: upload(bytes), outlived: outlived.clone() };
         let stored = match form.codec() {
             Some(_) => upload(slot.bytes()),
             None => slot.uploaded(keep).tensor.clone(),

@@ -2,7 +2,7 @@
 
 #[cfg(feature = "cuda")]
 mod cuda;
-mod flex;
+mod from_data;
 mod portable;
 #[cfg(feature = "cube")]
 mod uploads;
@@ -56,11 +56,12 @@ pub(crate) fn open(
         }
         return Ok(Arc::new(Portable::new(device, uploads::Uploads::new(reader()))));
     }
-    if *device != burn::tensor::Device::flex() {
+    // Without the feature, this crate cannot name that variant.
+    if format!("{:?}", device.as_dispatch()).starts_with("Cube") {
         return Err(Fault(format!(
-            "{device:?} is not served. If it is one of CubeCL's, turn on the feature `cuda`, `wgpu` \
-             or `cube` of burn-offload-22. Otherwise use Flex"
+            "{device:?} needs the feature `cuda`, `wgpu` or `cube` of burn-offload-22"
         )));
     }
-    Ok(Arc::new(Portable::new(device, flex::Flex(outlived.clone()))))
+    let uploader = from_data::FromData { device: device.clone(), outlived: outlived.clone() };
+    Ok(Arc::new(Portable::new(device, uploader)))
 }
