@@ -48,7 +48,7 @@ impl Reader {
     pub fn in_place(&self, stored: Handle, form: &Form, axes: &Axes) -> Onloaded {
         match form.codec() {
             Some(_) => self.read(stored, form, axes),
-            None => Onloaded::Shared(Box::new(self.tensor_over(stored, form, axes))),
+            None => Onloaded::Shared(self.tensor_over(stored, form, axes)),
         }
     }
 

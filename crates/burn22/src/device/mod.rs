@@ -25,7 +25,7 @@ pub(crate) enum Onloaded {
     /// Fusion gets a new tensor over it for each `val()`. It can lose a tensor whose last clone one
     /// thread drops just as another queues an op on it.
     #[cfg(feature = "cube")]
-    Shared(Box<burn_cubecl::tensor::CubeTensor>),
+    Shared(burn_cubecl::tensor::CubeTensor),
 }
 
 impl Onloaded {
@@ -33,7 +33,7 @@ impl Onloaded {
         Tensor::from_dispatch(match self {
             Self::Tensor(tensor) => tensor,
             #[cfg(feature = "cube")]
-            Self::Shared(tensor) => cube::wrap(*tensor),
+            Self::Shared(tensor) => cube::wrap(tensor),
         })
     }
 }

@@ -72,7 +72,7 @@ impl Uploader for Uploads {
 
 /// Hands a weight over, and at that place in Fusion's queue looks for earlier ones that are held.
 struct Arrival {
-    tensor: Box<CubeTensor>,
+    tensor: CubeTensor,
     evicted: Mutex<Vec<Handle>>,
     reader: Reader,
 }
@@ -85,6 +85,6 @@ impl Launch for Arrival {
     fn launch(&self) -> CubeTensor {
         self.evicted.lock().drain(..).for_each(|handle| self.reader.held.watch(handle));
         self.reader.held.sweep();
-        (*self.tensor).clone()
+        self.tensor.clone()
     }
 }
