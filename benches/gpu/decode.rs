@@ -133,7 +133,14 @@ pub fn overhead(args: &Args) -> Result<Table> {
         turns,
         [&mut scores_timer::<Plain>(&config), &mut scores_timer::<Offloaded>(&config)],
     )?;
-    let [streamed] = interleaved(turns / 4, [&mut token_timer(&streaming, &config)])?;
+    // The first tokens pay for plans, and for the kernels of each chain that a fence cuts anew.
+    let mut time_streamed = token_timer(&streaming, &config);
+    let [streamed] = interleaved(turns / 4, [&mut time_streamed])?;
+    interleaved(turns, [&mut time_streamed])?;
+    // A turn's first token uses up what was prefetched during the other's turn.
+    let mut time_settled = || time_streamed().and_then(|_| time_streamed());
+    let [plain_beside, settled] = interleaved(turns, [&mut time_plain, &mut time_settled])?;
+    let report = tight.report();
     Ok(Table(vec![vec![
         ("plain_ms", millis(plain)),
         ("decorated_ms", millis(unapplied)),
@@ -145,6 +152,11 @@ pub fn overhead(args: &Args) -> Result<Table> {
         ("all_resident_ratio", json!(applied / plain)),
         ("streamed_ms", millis(streamed)),
         ("streamed_ratio", json!(streamed / plain)),
+        ("settled_ms", millis(settled)),
+        ("settled_ratio", json!(settled / plain_beside)),
+        ("streamed_plans", json!(report.plans)),
+        ("streamed_misses", json!(report.prefetch_misses)),
+        ("streamed_stall_ms", millis(report.stall_seconds)),
         ("streamed_logit_difference", json!(logit_difference(&streaming, &decorated, &config))),
     ]]))
 }
