@@ -11,9 +11,12 @@ const LARGEST_SIZE: usize = 255;
 /// Without timings, a step extends this part of the tree's size, if it gains so many tokens.
 const STEP_DIVISOR: usize = 8;
 const LEAST_GAIN: f64 = 0.05;
-/// Once passes without guesses are faster, the draft is tried again after this many.
-const RESTING_TURNS: usize = 16;
-/// The draft is judged after so many turns. The first is left out, as its weights are still moving.
+/// The draft rests if it gives less than this share of the speed without it. Runs of poor guesses
+/// are common, and a resting draft loses its place on the device.
+const LEAST_SPEED: f64 = 0.75;
+/// It is then tried again after this many turns.
+const RESTING_TURNS: usize = 32;
+/// It is first judged after so many turns.
 const TRIAL_TURNS: usize = 5;
 /// The weight that the past keeps at each turn.
 const MEMORY: f64 = 0.9;
@@ -31,7 +34,7 @@ pub(super) struct Sizing {
     rate: f64,
     accepted: f64,
     expected: f64,
-    /// All turns with it, and the tokens and seconds of recent ones.
+    /// How far its trial has come, and the tokens and seconds of recent turns with it.
     turns: usize,
     tokens: f64,
     seconds: f64,
@@ -49,7 +52,7 @@ impl Sizing {
         }
         // A pass over one token can have kernels of its own, so it is timed and not estimated.
         let plain = self.passes.estimates().next().filter(|_| self.passes.has(1));
-        plain.is_some_and(|(_, seconds)| self.tokens * seconds >= self.seconds)
+        plain.is_some_and(|(_, seconds)| self.tokens * seconds >= LEAST_SPEED * self.seconds)
     }
 
     /// A turn without the draft took this long.
@@ -90,8 +93,10 @@ impl Sizing {
     ) {
         [&mut self.passes, &mut self.steps].into_iter().for_each(Timings::end_turn);
         self.passes.record(guesses + 1, pass);
-        (self.rested, self.turns) = (0, self.turns + 1);
-        if self.turns > 1 {
+        // At the start and after a rest its weights are still moving, so the next turn must decide.
+        let is_back = std::mem::take(&mut self.rested) >= RESTING_TURNS;
+        self.turns = if is_back { TRIAL_TURNS - 1 } else { self.turns + 1 };
+        if self.turns > 1 && !is_back {
             self.tokens = MEMORY * self.tokens + tokens as f64;
             self.seconds = MEMORY * self.seconds + turn;
         }
@@ -171,9 +176,7 @@ mod tests {
             };
             (0..100).filter(&mut drafts).count()
         };
-        assert!(
-            drafted_turns(0.12) <= TRIAL_TURNS + 100 / RESTING_TURNS && drafted_turns(0.25) > 90
-        );
+        assert!(drafted_turns(0.12) <= 11 && drafted_turns(0.25) > 90);
     }
 
     #[test]
@@ -188,6 +191,27 @@ mod tests {
             sizing.note_pass(15, tokens as f64 - 1.0, tokens, [1.1, 1.6]);
         }
         assert_eq!(rests, 1);
+    }
+
+    #[test]
+    fn a_draft_that_is_only_a_little_slower_for_a_while_does_not_rest() {
+        let mut sizing = Sizing::new(None);
+        sizing.note_rest(0.4);
+        (0..2 * TRIAL_TURNS).for_each(|_| sizing.note_pass(7, 1.0, 2, [0.7, 0.9]));
+        assert!(sizing.is_worth_drafting());
+    }
+
+    #[test]
+    fn the_turn_that_brings_a_rested_draft_back_does_not_count_against_it() {
+        let mut sizing = Sizing::new(None);
+        (0..TRIAL_TURNS).for_each(|_| sizing.note_pass(7, 1.0, 2, [0.8, 1.2]));
+        while !sizing.is_worth_drafting() {
+            sizing.note_rest(0.4);
+        }
+        for (tokens, turn) in [(1, 5.0), (7, 1.2)] {
+            sizing.note_pass(7, 3.0, tokens, [0.8, turn]);
+            assert!(sizing.is_worth_drafting());
+        }
     }
 
     #[test]
