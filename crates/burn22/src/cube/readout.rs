@@ -41,14 +41,14 @@ impl Reader {
     /// `stored` has the bytes of `form`, padded to whole vectors unless it is packed.
     pub fn read(&self, stored: Handle, form: &Form, axes: &Axes) -> Onloaded {
         let (reader, form, axes) = (self.clone(), form.clone(), axes.clone());
-        Onloaded::Tensor(queue(Readout { reader, stored, form, axes }))
+        Onloaded::Tensor(Box::new(queue(Readout { reader, stored, form, axes })))
     }
 
     /// The same with no copy, for bytes that are never overwritten.
     pub fn in_place(&self, stored: Handle, form: &Form, axes: &Axes) -> Onloaded {
         match form.codec() {
             Some(_) => self.read(stored, form, axes),
-            None => Onloaded::Shared(self.tensor_over(stored, form, axes)),
+            None => Onloaded::Shared(Box::new(self.tensor_over(stored, form, axes))),
         }
     }
 

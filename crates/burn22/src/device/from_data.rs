@@ -45,6 +45,6 @@ impl Uploader for FromData {
             Some(_) => upload(slot.bytes()),
             None => slot.uploaded(keep).tensor.clone(),
         };
-        Onloaded::Tensor(axes.order().into_iter().fold(stored, Dispatch::float_permute))
+        Onloaded::Tensor(Box::new(axes.order().into_iter().fold(stored, Dispatch::float_permute)))
     }
 }

@@ -21,19 +21,19 @@ use portable::Portable;
 /// A weight on the device. The core keeps clones of the resident ones.
 #[derive(Clone)]
 pub(crate) enum Onloaded {
-    Tensor(DispatchTensor),
+    Tensor(Box<DispatchTensor>),
     /// Fusion gets a new tensor over it for each `val()`. It can lose a tensor whose last clone one
     /// thread drops just as another queues an op on it.
     #[cfg(feature = "cube")]
-    Shared(burn_cubecl::tensor::CubeTensor),
+    Shared(Box<burn_cubecl::tensor::CubeTensor>),
 }
 
 impl Onloaded {
     pub fn into_tensor<const D: usize>(self) -> Tensor<D> {
         Tensor::from_dispatch(match self {
-            Self::Tensor(tensor) => tensor,
+            Self::Tensor(tensor) => *tensor,
             #[cfg(feature = "cube")]
-            Self::Shared(tensor) => cube::wrap(tensor),
+            Self::Shared(tensor) => cube::wrap(*tensor),
         })
     }
 }

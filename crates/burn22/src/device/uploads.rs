@@ -58,7 +58,7 @@ impl Uploader for Uploads {
         let (onloaded, reader) = (self.tensor(slot, form, axes), self.reader.clone());
         let Onloaded::Shared(tensor) = onloaded else { return onloaded };
         let evicted = Mutex::new(std::mem::take(&mut *self.evicted.lock()));
-        Onloaded::Tensor(cube::queue(Arrival { tensor, evicted, reader }))
+        Onloaded::Tensor(Box::new(cube::queue(Arrival { tensor, evicted, reader })))
     }
 
     fn reclaim(&self) {
@@ -72,7 +72,7 @@ impl Uploader for Uploads {
 
 /// Hands a weight over, and at that place in Fusion's queue looks for earlier ones that are held.
 struct Arrival {
-    tensor: CubeTensor,
+    tensor: Box<CubeTensor>,
     evicted: Mutex<Vec<Handle>>,
     reader: Reader,
 }
@@ -85,6 +85,6 @@ impl Launch for Arrival {
     fn launch(&self) -> CubeTensor {
         self.evicted.lock().drain(..).for_each(|handle| self.reader.held.watch(handle));
         self.reader.held.sweep();
-        self.tensor.clone()
+        (*self.tensor).clone()
     }
 }
