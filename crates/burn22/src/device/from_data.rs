@@ -24,12 +24,15 @@ pub(super) struct FromData {
 /// Holding a reference also keeps ops from working in place.
 pub(super) struct Uploaded {
     tensor: DispatchTensor,
-    outlived: Arc<AtomicU64>,
+    /// Absent if the backend borrows the bytes as NdArray does, and so never calls the tensor unique.
+    outlived: Option<Arc<AtomicU64>>,
 }
 
 impl Drop for Uploaded {
     fn drop(&mut self) {
-        self.outlived.fetch_add(u64::from(!self.tensor.can_mut()), Relaxed);
+        if let Some(outlived) = &self.outlived {
+            outlived.fetch_add(u64::from(!self.tensor.can_mut()), Relaxed);
+        }
     }
 }
 
@@ -40,7 +43,10 @@ impl Uploader for FromData {
         let Self { device, outlived } = self;
         let upload =
             |bytes| Dispatch::float_from_data(into_data(form.to_data(bytes)), device.as_dispatch());
-        let keep = |bytes| Uploaded { tensor: upload(bytes), outlived: outlived.clone() };
+        let keep = |bytes| {
+            let tensor = upload(bytes);
+            Uploaded { outlived: tensor.can_mut().then(|| outlived.clone()), tensor }
+        };
         let stored = match form.codec() {
             Some(_) => upload(slot.bytes()),
             None => slot.uploaded(keep).tensor.clone(),

@@ -11,9 +11,13 @@ use crate::{BUDGET, MATRIX_BYTES, Stack, WIDTH, assert_panics, offload, wave};
 
 const NAMED: [&str; 2] = ["`layers.0.weight` is offloaded", "keep_resident"];
 
+fn is_on_a_gpu() -> bool {
+    cfg!(feature = "cube") && Device::default() != Device::flex()
+}
+
 /// On a GPU without Fusion, the panic is CubeCL's own.
 fn words_of_a_read() -> &'static [&'static str] {
-    let is_named = cfg!(feature = "fusion") || Device::default() == Device::flex();
+    let is_named = cfg!(feature = "fusion") || !is_on_a_gpu();
     if is_named { &NAMED } else { &["A handle of"] }
 }
 
@@ -182,7 +186,7 @@ fn a_load_runs_no_initialiser_and_other_tensors_stay_as_they_are() {
 fn a_captured_graph_is_refused_or_onloads_at_each_replay() {
     let (offload, device) = (offload(BUDGET), Device::default());
     let [resident, model] = Stack::twins(&offload);
-    if device != Device::flex() {
+    if is_on_a_gpu() {
         let run = || capture(&device, || model.layers[0].weight.val() * 2.0);
         assert_panics(&["layers.0.weight", "captured graph"], run);
         return assert!(model.outputs() == resident.outputs());
