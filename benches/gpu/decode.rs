@@ -137,8 +137,7 @@ pub fn overhead(args: &Args) -> Result<Table> {
     let mut time_streamed = token_timer(&streaming, &config);
     let [streamed] = interleaved(turns / 4, [&mut time_streamed])?;
     interleaved(turns, [&mut time_streamed])?;
-    // A turn's first token uses up what was prefetched during the other's turn.
-    let mut time_settled = || time_streamed().and_then(|_| time_streamed());
+    let mut time_settled = || per_step(1, || time_streamed().map(drop));
     let [plain_beside, settled] = interleaved(turns, [&mut time_plain, &mut time_settled])?;
     let report = tight.report();
     Ok(Table(vec![vec![

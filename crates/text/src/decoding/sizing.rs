@@ -14,9 +14,9 @@ const LEAST_GAIN: f64 = 0.05;
 /// The draft rests if it gives less than this share of the speed without it. Runs of poor guesses
 /// are common, and a resting draft loses its place on the device.
 const LEAST_SPEED: f64 = 0.75;
-/// It is then tried again after this many turns.
+/// A resting draft is tried again after this many turns.
 const RESTING_TURNS: usize = 32;
-/// It is first judged after so many turns.
+/// A draft is first judged after this many turns.
 const TRIAL_TURNS: usize = 5;
 /// The weight that the past keeps at each turn.
 const MEMORY: f64 = 0.9;
@@ -34,8 +34,9 @@ pub(super) struct Sizing {
     rate: f64,
     accepted: f64,
     expected: f64,
-    /// How far its trial has come, and the tokens and seconds of recent turns with it.
+    /// Turns with the draft. A rest sets this back, so that one more comes before the next verdict.
     turns: usize,
+    /// Of recent turns with the draft.
     tokens: f64,
     seconds: f64,
 }
@@ -93,7 +94,7 @@ impl Sizing {
     ) {
         [&mut self.passes, &mut self.steps].into_iter().for_each(Timings::end_turn);
         self.passes.record(guesses + 1, pass);
-        // At the start and after a rest its weights are still moving, so the next turn must decide.
+        // The first turn, and the first after a rest, pay for moving the draft in and do not count.
         let is_back = std::mem::take(&mut self.rested) >= RESTING_TURNS;
         self.turns = if is_back { TRIAL_TURNS - 1 } else { self.turns + 1 };
         if self.turns > 1 && !is_back {
