@@ -2,6 +2,7 @@
 //! stream of our own fills them. Both fences are waited for on the host.
 
 mod block;
+mod fusion_thread;
 mod leaks;
 mod pool;
 mod toolkit;
@@ -27,6 +28,7 @@ pub(crate) use pool::pool_advice;
 
 use super::cube::BackendKind;
 use super::{free_pool, stream_id};
+use fusion_thread::FusionThread;
 use leaks::Leaks;
 
 /// CubeCL has a pool for each stream. Blocks get one that no thread is likely to share, so that
@@ -47,6 +49,8 @@ pub(super) struct Cuda {
     client: ComputeClient<CudaRuntime>,
     server: DeviceHandle<<CudaRuntime as Runtime>::Server>,
     kind: BackendKind<CudaRuntime>,
+    /// Absent on the unfused backend.
+    fusion_thread: Option<FusionThread>,
     copies: Arc<CopyStream>,
     leaks: Arc<Leaks>,
 }
@@ -63,8 +67,20 @@ impl Cuda {
         toolkit::check_headers(cubecl::cuda::install::cuda_path().as_deref())?;
         let client = CudaRuntime::client(device);
         let (server, kind) = (DeviceHandle::new(device.to_id()), BackendKind::of::<B>(device));
+        let fusion_thread =
+            matches!(kind, BackendKind::Fused(_)).then(|| FusionThread::of(device.to_id()));
         let (device, leaks) = (device.clone(), Arc::default());
-        Ok(Some(Self { device, client, server, kind, copies, leaks }))
+        Ok(Some(Self { device, client, server, kind, fusion_thread, copies, leaks }))
+    }
+
+    /// Has `then` run once the stream's ops so far have reached CubeCL, and does not wait for that.
+    fn once_drained(&self, stream: StreamId, then: impl FnOnce() + Send + 'static) {
+        let kind = self.kind.clone();
+        let drain = move || kind.drained(stream, then);
+        match &self.fusion_thread {
+            Some(thread) => thread.run(drain),
+            None => drain(),
+        }
     }
 }
 
@@ -128,7 +144,7 @@ impl<B: Backend> Device<TensorPrimitive<B>> for Cuda {
         let (sender, receiver) = mpsc::channel();
         let server = self.server.clone();
         // Queued behind the stream's launches. `client.sync` would wait for them to be made.
-        self.kind.drained(stream, move || {
+        self.once_drained(stream, move || {
             server.submit(move |server| {
                 // `sync` would take a failed op's error, which is for its own reader to get.
                 let is_healthy = server.memory_usage(stream).is_ok();
@@ -139,7 +155,7 @@ impl<B: Backend> Device<TensorPrimitive<B>> for Cuda {
         let copies = self.copies.clone();
         Ok(Box::new(move || {
             copies.make_current()?;
-            let lost = |_| Fault("CubeCL's thread failed while making a fence".to_owned());
+            let lost = |_| Fault("a thread of Burn's failed while making a fence".to_owned());
             let (recorded, launched) = receiver.recv().map_err(lost)?;
             match recorded {
                 Some(recorded) => block_on(recorded).map_err(server_fault)?,

@@ -1,13 +1,20 @@
-//! Opening a card, and the layout of weights on it.
+//! Opening a card, the layout of weights on it, and its fences.
+
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
 use burn::prelude::*;
 use burn::tensor::DType;
+use burn_backend::StreamId;
 use burn_backend::ops::FloatTensorOps;
+use burn_offload_core::device::Stream;
 use burn_offload_core::tensor::Layout;
-use cubecl::cuda::CudaDevice;
+use cubecl::cuda::{CudaDevice, CudaRuntime};
+use parking_lot::Mutex;
 
-use super::{DEVICE, MIB, Unfused};
+use super::{DEVICE, Fused, MIB, Unfused};
 use crate::convert::ToCore;
+use crate::device::cube::custom_op;
 use crate::tests::budget;
 use crate::{Error, MemorySize, Offload, device};
 
@@ -45,4 +52,35 @@ fn a_budget_larger_than_the_card_is_refused() {
         offload.set_weight_budget(MemorySize::bytes(too_much)).unwrap_err(),
     ];
     assert!(refusals.iter().all(|it| matches!(it, Error::LargerThanDevice { .. })), "{refusals:?}");
+}
+
+#[test]
+#[ignore = "needs a CUDA card"]
+fn a_fence_follows_the_ops_in_fusions_queue_and_its_caller_goes_on() {
+    /// Only keeps a failure from hanging.
+    const PATIENCE: Duration = Duration::from_secs(10);
+    let device = device::open::<Fused>(&DEVICE).unwrap();
+    let input = Tensor::<Fused, 1>::ones([4], &DEVICE);
+    let output = (input.shape(), input.dtype());
+    let ((go_on, may_go_on), (launches, launch)) = (mpsc::channel(), mpsc::channel());
+    let may_go_on = Mutex::new(may_go_on);
+    let _held_up = custom_op::<Fused, CudaRuntime>(
+        "held_up",
+        vec![input.into_primitive().tensor()],
+        None,
+        output,
+        move |inputs| {
+            let was_let_go = may_go_on.lock().recv_timeout(PATIENCE).is_ok();
+            launches.send((was_let_go, Instant::now())).unwrap();
+            Unfused::float_neg(inputs[0].clone())
+        },
+    );
+
+    let passed = device.fence(Stream(StreamId::current().value)).unwrap();
+    // The op has dropped its end if it gave up.
+    let _ = go_on.send(());
+    let fenced = passed().unwrap();
+    let (was_let_go, launched) = launch.try_recv().expect("the fence passed before the op ran");
+    assert!(was_let_go, "the fence made its caller wait for the op");
+    assert!(launched <= fenced);
 }

@@ -46,8 +46,8 @@ use traffic::Traffic;
 
 /// How many chosen groups that are sure to follow one are copied with it.
 const MOST_FOLLOWERS: usize = 3;
-/// A fence waits until the backend has launched all that is queued, which can take this many
-/// seconds. A shorter copy is better made while that goes on.
+/// A fence may hold its caller until the backend has launched all that is queued, which can take
+/// this many seconds. A shorter copy is better made while that goes on.
 const STALL_WORTH_A_FENCE: f64 = 500e-6;
 
 /// Device locations of the requested groups. They may be read once the copy `ready_after` has

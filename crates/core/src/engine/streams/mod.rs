@@ -30,7 +30,7 @@ const MOST_STREAMS: usize = 16;
 const BYTES_WORTH_A_FENCE: u64 = 4 << 20;
 const FENCE_INTERVAL: Duration = Duration::from_millis(1);
 /// In a window this many times as large, fences wait for such a part of it instead. Each one
-/// keeps the host's threads from working side by side, and the rest is lead enough.
+/// slows the host's launches, and the rest is lead enough.
 const PARTS_OF_A_DEEP_WINDOW: u64 = 8;
 /// The window does not bound copies into resident blocks, and a miss would queue behind them.
 const MOST_QUEUED_COPIES: u64 = 8;
@@ -262,7 +262,7 @@ impl Streams {
 }
 
 impl State {
-    /// A fence costs the model's thread a round trip, so small prefetches share one.
+    /// A fence takes the host's time, so small prefetches share one.
     fn is_worth_a_fence(
         &self,
         bytes: u64,
