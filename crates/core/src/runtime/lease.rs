@@ -92,6 +92,10 @@ impl<T: Tensor> Lease<T> {
         };
         if !runtime.workers.has_copied(grant.ready_after) {
             runtime.device.flush();
+            // A backend on the CPU has better uses for the core.
+            if !runtime.capabilities.may_compute_on_host {
+                runtime.workers.poll_briefly(grant.ready_after);
+            }
         }
         runtime.workers.wait(FenceId::default(), grant.ready_after)?;
         lease.stall.end = runtime.workers.now();

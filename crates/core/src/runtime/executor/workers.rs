@@ -16,6 +16,9 @@ use super::readers::PendingChunks;
 use crate::device::{Block, Fault, Signal, Tensor};
 use crate::engine::{CopyId, FenceId, SearchJob, SearchResult};
 
+/// Waking a thread takes tens of microseconds, which shows beside a copy that is shorter than this.
+const LONGEST_POLL: Duration = Duration::from_micros(500);
+
 pub(super) struct CopyJob<T: Tensor> {
     pub copy: CopyId,
     pub after: FenceId,
@@ -123,6 +126,14 @@ impl<T: Tensor> Workers<T> {
 
     pub fn has_copied(&self, copy: CopyId) -> bool {
         self.monitor.progress.lock().last_copy >= copy
+    }
+
+    /// Keeps the calling thread busy until the copy has finished, or has turned out to be long.
+    pub fn poll_briefly(&self, copy: CopyId) {
+        let start = Instant::now();
+        while !self.has_copied(copy) && start.elapsed() < LONGEST_POLL {
+            std::hint::spin_loop();
+        }
     }
 
     /// Waits for both, then fails if anything ever has.
