@@ -86,7 +86,8 @@ fn an_expansion_that_finds_the_card_full_is_an_error<B: Backend<Device = CudaDev
     let loader = offload.with_options(ModelOptions::new().with_storage(StorageFormat::Fp8E4m3));
     let weight = burn::module::Param::from_tensor(Tensor::<_, 2>::full([16_384; 2], 0.5, &DEVICE));
     let model = loader.apply([weight]).unwrap();
-    let corner = || (model[0].val().narrow(0, 0, 1) * 2.0).narrow(1, 0, 1).try_into_data();
+    // A column needs the whole weight, where a row would be expanded alone.
+    let corner = || (model[0].val().narrow(1, 0, 1) * 2.0).narrow(0, 0, 1).try_into_data();
     let expected = TensorData::from([[1.0f32]]);
     assert_eq!(corner().unwrap(), expected);
 
