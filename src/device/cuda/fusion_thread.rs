@@ -1,9 +1,9 @@
 //! Runs a task on Fusion's thread, without making the caller wait for it.
 //!
-//! Fusion's only way to drain a stream blocks its caller for about half a millisecond, after which
-//! Fusion's thread is idle until the caller has queued more ops. But CubeCL runs all the upstream
-//! services of a device on one thread, from one queue. So an empty service can put a task there,
-//! behind the ops queued so far, and that task drains the stream with no hand-over.
+//! Fusion's `sync`, which launches a stream's queued ops, blocks its caller for about half a
+//! millisecond. On Fusion's own thread it is a plain call. Fusion is a CubeCL `DeviceService` of the
+//! stage `Upstream`, and all such services of a device share one thread and one queue. So a service
+//! of ours, with no state, can put a task on that thread behind the ops queued so far.
 
 use std::sync::Arc;
 

@@ -73,7 +73,7 @@ impl Cuda {
         Ok(Some(Self { device, client, server, kind, fusion_thread, copies, leaks }))
     }
 
-    /// Has `then` run once the stream's ops so far have reached CubeCL, and does not wait for that.
+    /// Returns at once. `then` runs when the ops queued on the stream so far have reached CubeCL.
     fn once_drained(&self, stream: StreamId, then: impl FnOnce() + Send + 'static) {
         let kind = self.kind.clone();
         let drain = move || kind.drained(stream, then);
