@@ -5,9 +5,8 @@ use std::path::Path;
 
 use burn::module::Module;
 use burn_backend::Backend;
-use burn_offload_core::error::NewError;
 
-use crate::device::{failures, pool_advice};
+use crate::device::health;
 use crate::runtime::Runtime;
 use crate::{
     Adapter, AdapterHandle, DryRun, Error, Loader, MemorySize, ModelOptions, OffloadBackend,
@@ -107,27 +106,26 @@ impl<B: Backend> Offload<B> {
     }
 
     /// Gives the device memory of all but the kept weights back to the driver. The models stay
-    /// usable, and bring their weights in again as they need them. After the device has run
-    /// out of memory in an op, this is also what lets its results be read again.
+    /// usable, and bring their weights in again as they need them.
+    ///
+    /// After a read has reported that the device failed or was full, this also lets it be read
+    /// again. The tensors that were being computed then are lost.
     pub fn release(&self) {
         self.runtime.core.evict_all();
-        failures::clear(&self.runtime.device);
+        health::recover::<B>(&self.runtime.device);
     }
 
     /// Where the weights are, what has moved, and where the time went.
     pub fn report(&self) -> Report {
         let mut report = self.runtime.core.report();
         report.kernels = kernels::launches::<B>(&self.runtime.device);
-        report.pool_advice = pool_advice::<B>(&self.runtime.device);
         report
     }
 
     /// Writes the latest copies, compute and stalls as a Chrome trace, which Perfetto opens.
     /// Needs [`OffloadConfig::with_trace`].
     pub fn write_trace(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let trace = self.runtime.core.trace().ok_or(Error::NoTrace)?;
-        let path = path.as_ref();
-        std::fs::write(path, trace.to_json().to_string()).map_err(|error| Error::file(path, error))
+        self.runtime.core.trace().ok_or(Error::NoTrace)?.write(path.as_ref())
     }
 }
 

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use burn_backend::{Backend, TensorPrimitive, get_device_settings};
+use burn_backend::{Backend, ExecutionError, TensorPrimitive, get_device_settings};
 use burn_offload_core::device::Device;
 use burn_offload_core::error::NewError;
 use burn_offload_core::runtime as core;
 use burn_offload_core::tensor::{DType, Padding};
 
 use crate::convert::ToCore;
-use crate::device::{self, failures};
+use crate::device::{self, health};
 use crate::{Error, OffloadConfig};
 
 pub(crate) type Lease<B> = core::Lease<TensorPrimitive<B>>;
@@ -25,7 +25,7 @@ pub(crate) struct Runtime<B: Backend> {
 impl<B: Backend> Runtime<B> {
     pub fn open(device: &B::Device, config: &OffloadConfig) -> Result<Self, Error> {
         let opened = device::open::<B>(device).map_err(Error::device)?;
-        failures::clear(device);
+        health::watch::<B>(device);
         let runtime = Self::over(opened, device, config)?;
         runtime.core.host().check_budget()?;
         Ok(runtime)
@@ -38,6 +38,15 @@ impl<B: Backend> Runtime<B> {
         config: &OffloadConfig,
     ) -> Result<Self, Error> {
         Ok(Self { core: Arc::new(core::Runtime::new(opened, config)?), device: device.clone() })
+    }
+
+    /// Fails if anything that set-up has asked of the device has failed.
+    pub fn check_device(&self) -> Result<(), Error> {
+        health::sync::<B>(&self.device).map_err(|error| match error {
+            ExecutionError::WithContext { reason } | ExecutionError::Generic { reason, .. } => {
+                Error::device(reason)
+            }
+        })
     }
 
     /// The type that floats have unless they say otherwise.

@@ -1,8 +1,9 @@
 //! Decoding with a mixture of experts, whose routing is skewed as a real router's is.
 
 use anyhow::Result;
+use burn::module::{ModuleMapper, Param};
 use burn::prelude::*;
-use burn::tensor::Distribution;
+use burn::tensor::{DType, Distribution};
 use burn_offload::OffloadBackend;
 use burn_offload_models::{ExpertForm, Mixture, MixtureConfig};
 use burn_offload_support::routing::{Routing, ideal_misses, skewed};
@@ -46,11 +47,9 @@ fn case<B: Backend>(args: &Args, card: &Card, form: ExpertForm) -> Result<Row> {
     let timed = usize::from(args.repeats) * (TOKENS_IN_A_REPEAT + 1);
     let tokens =
         Vec::from_iter(skewed([LAYERS, EXPERTS, CHOSEN], SKEW, 0).take(WARM_UP_TOKENS + timed));
-    let mut largest_difference = 0f32;
-    for routing in &tokens[..WARM_UP_TOKENS] {
-        largest_difference =
-            difference(&run(&model, routing)?, &run(&resident, routing)?).max(largest_difference);
-    }
+    let warm_up = &tokens[..WARM_UP_TOKENS];
+    let outputs_of = |model| warm_up.iter().map(|it| run(model, it)).collect::<Result<Vec<_>, _>>();
+    let (found, of_resident) = (outputs_of(&model)?, outputs_of(&resident)?);
 
     let timer = |model| {
         let mut tokens = tokens[WARM_UP_TOKENS..].iter();
@@ -66,6 +65,7 @@ fn case<B: Backend>(args: &Args, card: &Card, form: ExpertForm) -> Result<Row> {
     let report = offload.report();
     args.write_trace(&offload)?;
 
+    let exact = in_f32(&resident, &input, warm_up)?;
     let misses = ideal_misses(&tokens, report.budget_bytes as usize / EXPERT_BYTES);
     let ideal_bytes =
         (misses[WARM_UP_TOKENS..].iter().sum::<usize>() * EXPERT_BYTES / timed) as f64;
@@ -82,6 +82,34 @@ fn case<B: Backend>(args: &Args, card: &Card, form: ExpertForm) -> Result<Row> {
         ("ideal_mb", json!(ideal_bytes / 1e6)),
         ("stall_ms", millis((report.stall_seconds - before.stall_seconds) / timed as f64)),
         ("link_gb_per_second", json!(1e-9 / per_byte)),
-        ("difference", json!(largest_difference)),
+        ("difference", json!(largest_difference(&found, &of_resident))),
+        ("off_f32", json!(largest_difference(&found, &exact))),
+        ("resident_off_f32", json!(largest_difference(&of_resident, &exact))),
     ])
+}
+
+fn largest_difference(found: &[TensorData], expected: &[TensorData]) -> f32 {
+    found.iter().zip(expected).map(|(found, it)| difference(found, it)).fold(0.0, f32::max)
+}
+
+/// Each token's output with the same weights in f32. Only one layer is that large at a time.
+fn in_f32<B: Backend>(
+    model: &Mixture<B>,
+    input: &Tensor<B, 2>,
+    tokens: &[Routing],
+) -> Result<Vec<TensorData>> {
+    struct Widen;
+
+    impl<B: Backend> ModuleMapper<B> for Widen {
+        fn map_float<const D: usize>(&mut self, it: Param<Tensor<B, D>>) -> Param<Tensor<B, D>> {
+            it.map(|tensor| tensor.cast(DType::F32))
+        }
+    }
+
+    let mut values = vec![input.clone().cast(DType::F32); tokens.len()];
+    for (index, layer) in model.layers().map(|it| it.map(&mut Widen)).enumerate() {
+        let step = |(x, routing): (_, &Routing)| layer.forward(x, &routing[index..]);
+        values = values.into_iter().zip(tokens).map(step).collect();
+    }
+    Ok(values.into_iter().map(Tensor::try_into_data).collect::<Result<_, _>>()?)
 }

@@ -17,7 +17,10 @@ impl Adapters {
             .rename("text_encoder.text_model", "text_encoder")
             .rename("text_encoder_3", "text_encoder_2");
         let open = |(path, strength): &(_, f64)| {
-            Ok((Adapter::open(path)?.with_mapping(&mapping)?, *strength))
+            let mut adapter = Adapter::open(path)?.with_mapping(&mapping)?;
+            // FLUX takes CLIP's output from before this projection.
+            drop(adapter.take("text_encoder.text_projection"));
+            Ok((adapter, *strength))
         };
         args.adapters.loras.iter().map(open).collect::<Result<_>>().map(Self)
     }

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, anyhow};
 use burn_offload_support::{Files, read_json};
+use burn_offload_text::note;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -34,7 +35,7 @@ pub fn read<T: DeserializeOwned>(
     let irrelevant = Vec::from_iter(IRRELEVANT.iter().flat_map(|it| it.split_whitespace()));
     unknown.retain(|key| !key.starts_with('_') && !irrelevant.contains(&key.as_str()));
     if !unknown.is_empty() {
-        eprintln!(
+        note!(
             "warning: {} has settings that are not known here, and so have no effect: `{}`",
             path.display(),
             unknown.join("`, `")

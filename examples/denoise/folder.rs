@@ -9,6 +9,7 @@ use burn_offload_models::flux::{FluxConfig, Schedule};
 use burn_offload_models::t5::T5Config;
 use burn_offload_models::vae::VaeConfig;
 use burn_offload_support::Files;
+use burn_offload_text::note;
 
 use crate::{Args, configs, single_file, tokens};
 
@@ -48,6 +49,12 @@ pub struct Source {
 
 impl Source {
     pub fn open(model: &Path) -> Result<Self> {
+        ensure!(
+            !model.is_file(),
+            "--model takes a pipeline's folder or its id on the hub, and {} is a file. Give it as \
+             --transformer, with a --model that has the text encoders and the decoder",
+            model.display()
+        );
         let is_pipeline =
             ["transformer", "model_index.json"].iter().any(|it| model.join(it).exists());
         Ok(match (model.is_dir(), is_pipeline) {
@@ -86,8 +93,17 @@ impl Source {
             .map(|_| configs::read(files, name, FluxConfig::check))
             .transpose()?;
         let config = single_file::config(single, own.clone().unwrap_or_default())?;
+        let blocks = |it: &FluxConfig| [it.num_layers, it.num_single_layers];
+        let ([double, single], usual) = (blocks(&config), own.as_ref().map(blocks));
+        if let Some([own_double, own_single]) = usual.filter(|&it| it != [double, single]) {
+            note!(
+                "warning: --transformer has {double} double and {single} single blocks, where the \
+                 config of --model has {own_double} and {own_single}. It runs with those that it \
+                 has, which is right only if it was made so"
+            );
+        }
         if own.is_some_and(|own| own.guidance_embeds != config.guidance_embeds) {
-            eprintln!(
+            note!(
                 "warning: only one of --transformer and --model has guidance, as FLUX.1-dev does \
                  and -schnell does not. The schedule is that of --model"
             );

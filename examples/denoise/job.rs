@@ -11,15 +11,17 @@ use burn_offload::{Offload, OffloadBackend, OffloadConfig, Report};
 use burn_offload_models::flux::{Flux, FluxConfig, Positions, Prompt, unpack_latents};
 use burn_offload_models::vae::VaeDecoder;
 use burn_offload_support::progress_bar;
+use burn_offload_text::note;
 use serde_json::json;
 
 use crate::adapters::Adapters;
 use crate::folder::{Pipeline, Source, Weights};
 use crate::models::{CLIP, FLUX, Models, T5, VAE};
-use crate::outputs::{self, Picture};
+use crate::outputs::{self, Format};
+use crate::picture::{Picture, notes};
 use crate::shared::Task;
 use crate::stages::{Stage, Stages, summary};
-use crate::tensors::{Inputs, write_latents};
+use crate::tensors::{Inputs, as_safetensors, finite};
 use crate::{Args, single_file};
 
 pub struct Job {
@@ -30,15 +32,14 @@ pub struct Job {
     inputs: Inputs,
     /// The image's rows and columns of tokens.
     patches: [usize; 2],
-    outputs: Vec<(u64, PathBuf)>,
     dtype: DType,
 }
 
 impl Job {
     /// Whatever can be found wrong without running a model is found here.
     pub fn open(args: Args, is_on_gpu: bool) -> Result<Self> {
-        let outputs = outputs::planned(&args);
-        outputs.iter().try_for_each(|(_, path)| outputs::check_writable(path, &args))?;
+        // Once before any download, and again when the model's files are known.
+        outputs::check(&args, &Weights::default())?;
         ensure!(
             args.model.is_some() || !args.draws(),
             "a picture needs a pipeline; name one with --model"
@@ -55,16 +56,18 @@ impl Job {
             }
             (None, None) => {
                 let size = if is_on_gpu { "FLUX.1-dev's shape" } else { "a small model" };
-                eprintln!("No --model was given, so this runs {size} with seeded random weights.");
+                note!("No --model was given, so this runs {size} with seeded random weights.");
                 (Pipeline::random(is_on_gpu), Weights::default())
             }
         };
+        outputs::check(&args, &weights)?;
+        crate::shared::warn_of_unread_input("a picture's prompt is given with --prompt");
         if args.embeddings.is_none() && args.prompt.is_none() {
-            eprintln!("No --prompt or --embeddings were given, so the prompt is seeded noise.");
+            note!("No --prompt or --embeddings were given, so the prompt is seeded noise.");
         }
         let (inputs, patches) = (Inputs::read(&args, &pipeline)?, pipeline.patches(&args)?);
         let dtype = args.dtype.map_or(if is_on_gpu { DType::BF16 } else { DType::F32 }, Into::into);
-        Ok(Self { args, pipeline, weights, adapters, inputs, patches, outputs, dtype })
+        Ok(Self { args, pipeline, weights, adapters, inputs, patches, dtype })
     }
 
     fn noise<B: Backend>(&self, seed: u64, device: &B::Device) -> Tensor<B, 2> {
@@ -106,21 +109,29 @@ impl Job {
             step_seconds.push(start.elapsed().as_secs_f64());
         }
         let latents = unpack_latents(latents, self.patches).cast(DType::F32);
-        Ok(latents / vae.scaling_factor + vae.shift_factor.unwrap_or(0.0))
+        let latents = latents / vae.scaling_factor + vae.shift_factor.unwrap_or(0.0);
+        finite("latents have", latents.clone())?;
+        Ok(latents)
     }
 
     fn decode<B: Backend>(&self, model: &VaeDecoder<B>, latents: Tensor<B, 4>) -> Result<Picture> {
         let tile_values = self.pipeline.vae.tile_values(self.args.height * self.args.width);
         let tiles = model.forward(latents.cast(self.dtype), tile_values);
         if tiles.len() > 1 {
-            eprintln!("The picture was decoded in tiles to save memory. They leave no seams.");
+            note!("The picture was decoded in tiles to save memory. They leave no seams.");
         }
         Picture::of(tiles)
     }
 
-    fn print(&self, stages: &[Stage], step_seconds: &[f64], report: &Report) -> Result<()> {
+    fn print(
+        &self,
+        written: &[PathBuf],
+        stages: &[Stage],
+        step_seconds: &[f64],
+        report: &Report,
+    ) -> Result<()> {
         let mut out = io::stdout();
-        let paths = Vec::from_iter(self.outputs.iter().map(|(_, path)| path.to_string_lossy()));
+        let paths = Vec::from_iter(written.iter().map(|path| path.to_string_lossy()));
         if self.args.json {
             let all = json!({
                 "step_seconds": step_seconds, "stages": stages, "outputs": paths, "report": report,
@@ -147,13 +158,11 @@ impl Task for Job {
         }
         let offload = Offload::<B>::new(device, settings)?;
         offload.set_weight_budget(args.budget)?;
-        let write_trace = || args.trace.iter().try_for_each(|path| offload.write_trace(path));
-        write_trace()?;
 
         // A seed gives the noise first, then any random prompt, then any random weights.
         let mut first_noise = Some(self.noise(args.seed, device));
         let given = args.prompt.is_none().then(|| self.given_embeddings(device));
-        eprintln!("Loading");
+        note!("Loading");
         let mut models = Models::load(args, pipeline, &self.weights, &offload, device)?;
         self.adapters.add_to(&mut models, &offload)?;
 
@@ -168,20 +177,26 @@ impl Task for Job {
         };
         let positions = Positions::new(&pipeline.flux, text.dims()[0], self.patches, device);
         let prompt = Prompt { text, pooled, guidance: args.guidance, positions };
-        for (seed, path) in &self.outputs {
-            let noise = first_noise.take().unwrap_or_else(|| self.noise(*seed, device));
+        let mut written = Vec::new();
+        for (seed, path) in outputs::planned(args) {
+            let noise = first_noise.take().unwrap_or_else(|| self.noise(seed, device));
             let latents = stages.run(FLUX, &format!("Denoising seed {seed}"), || {
                 self.denoise(&models.flux, noise, &prompt, &mut step_seconds)
             })?;
-            match &models.vae {
-                Some(vae) => stages
-                    .run(VAE, "Decoding", || self.decode(vae, latents))?
-                    .write(path, outputs::notes(args, *seed, self.dtype))?,
-                None => write_latents(latents, path)?,
-            }
+            let bytes = match &models.vae {
+                Some(vae) => {
+                    let picture = stages.run(VAE, "Decoding", || self.decode(vae, latents))?;
+                    match Format::of(&path)? {
+                        Format::Jpeg => picture.jpeg()?,
+                        _ => picture.png(notes(args, seed, self.dtype))?,
+                    }
+                }
+                None => as_safetensors(latents)?,
+            };
+            written.push(outputs::write(args, &path, &bytes)?);
         }
-        write_trace()?;
-        self.print(&stages.finish(), &step_seconds, &offload.report())
+        args.trace.iter().try_for_each(|path| offload.write_trace(path))?;
+        self.print(&written, &stages.finish(), &step_seconds, &offload.report())
     }
 }
 

@@ -6,6 +6,7 @@ mod folder;
 mod job;
 mod models;
 mod outputs;
+mod picture;
 #[path = "../shared/mod.rs"]
 mod shared;
 mod single_file;
@@ -21,6 +22,7 @@ use clap::Parser;
 use clap::builder::RangedU64ValueParser;
 
 use job::Job;
+use outputs::Format;
 use shared::{AllowUnused, KernelChoice, Loras, Precision, Processor, Storage};
 
 /// Draws a picture from a prompt with FLUX.1, whose weights stream through a budget.
@@ -48,8 +50,8 @@ struct Args {
     /// Safetensors with the starting noise, packed, as `latents` [default: from the seed]
     #[arg(long, value_name = "FILE")]
     latents: Option<PathBuf>,
-    /// A `.png` gets the picture, and any other file the decoder's `latents` as safetensors
-    /// [default: picture.png with a prompt, otherwise latents.safetensors]
+    /// A `.png` or a `.jpg` gets the picture, and a `.safetensors` the decoder's `latents` [default:
+    /// picture.png or the next free name with a prompt, otherwise latents.safetensors]
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// How many seeds to draw, from `--seed` up. Each file then has its seed in its name
@@ -106,7 +108,7 @@ impl Args {
 
     /// Whether the output is a picture.
     fn draws(&self) -> bool {
-        self.output().extension().is_some_and(|it| it.eq_ignore_ascii_case("png"))
+        Format::of(self.output()).is_ok_and(|it| it != Format::Latents)
     }
 }
 

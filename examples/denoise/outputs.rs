@@ -1,108 +1,113 @@
-//! The files that a run writes: their names, and a picture's encoding.
+//! The files that a run writes: their formats and names, and that they replace no input.
 
 use std::fs::File;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use burn::prelude::*;
-use burn::tensor::DType;
+use anyhow::{Context, Result, bail};
+use burn_offload_core::storage::replace_file;
+use burn_offload_support::Inputs;
 
 use crate::Args;
+use crate::folder::Weights;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Format {
+    Png,
+    Jpeg,
+    Latents,
+}
+
+impl Format {
+    pub fn of(path: &Path) -> Result<Self> {
+        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        Ok(match &*extension {
+            "png" => Self::Png,
+            "jpg" | "jpeg" => Self::Jpeg,
+            "safetensors" | "sft" | "st" | "latents" | "bin" | "" => Self::Latents,
+            _ => {
+                bail!("--output cannot be a `.{extension}`; name a .png, a .jpg or a .safetensors")
+            }
+        })
+    }
+}
 
 /// Each seed, with its file. Several files get their seeds in their names.
 pub fn planned(args: &Args) -> Vec<(u64, PathBuf)> {
     let output = args.output();
-    let for_seed = |seed: u64| {
-        let mut name = output.file_stem().unwrap_or_default().to_owned();
-        name.push(format!("-{seed}"));
-        output.extension().into_iter().for_each(|it| name.extend([".".as_ref(), it]));
-        (seed, if args.count == 1 { output.to_owned() } else { output.with_file_name(name) })
+    let for_seed = |seed: u64| match args.count {
+        1 => (seed, output.to_owned()),
+        _ => (seed, with_suffix(output, &format!("-{seed}"))),
     };
     (0..args.count).map(|index| for_seed(args.seed.wrapping_add(index.into()))).collect()
 }
 
-/// Changes nothing on the disk.
-pub fn check_writable(path: &Path, args: &Args) -> Result<()> {
-    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-    let loras = args.adapters.loras.iter().map(|(path, _)| ("lora", Some(path)));
-    let files = [("latents", args.latents.as_ref()), ("transformer", args.transformer.as_ref())];
-    for (flag, input) in loras.chain(files) {
-        let input = input.and_then(|it| it.canonicalize().ok());
-        ensure!(
-            input.as_ref() != Some(&path),
-            "--output would replace --{flag}; name another file"
-        );
-    }
-    ensure!(!path.is_dir(), "{} is a folder; name a file", path.display());
-    let opened = match path.exists() {
-        true => File::options().append(true).open(&path),
-        false => tempfile::tempfile_in(path.parent().unwrap_or(&path)),
-    };
-    opened.map(drop).with_context(|| format!("cannot write {}", path.display()))
-}
-
-pub struct Picture {
-    rgb: Vec<u8>,
-    width: usize,
-}
-
-impl Picture {
-    /// Each tile is `[rows, width, 3]`, with values from -1 to 1.
-    pub fn of<B: Backend>(tiles: Vec<Tensor<B, 3>>) -> Result<Self> {
-        let (mut rgb, width) = (Vec::new(), tiles[0].dims()[1]);
-        for tile in tiles {
-            let values: Vec<f32> = tile.cast(DType::F32).try_into_data()?.iter().collect();
-            ensure!(
-                values.iter().all(|it| it.is_finite()),
-                "the picture has values that are not finite. Check the weights and the inputs, and \
-                 if `--dtype` is f16, use bf16"
-            );
-            // The conversion clamps.
-            rgb.extend(values.iter().map(|it| ((it / 2.0 + 0.5) * 255.0).round() as u8));
-        }
-        Ok(Self { rgb, width })
-    }
-
-    pub fn write(&self, path: &Path, notes: Vec<(&str, String)>) -> Result<()> {
-        let (mut file, height) = (Vec::new(), self.rgb.len() / 3 / self.width);
-        let mut encoder = png::Encoder::new(&mut file, self.width.try_into()?, height.try_into()?);
-        encoder.set_color(png::ColorType::Rgb);
-        for (key, text) in notes {
-            // More programs read the older chunk, but it has no UTF-8.
-            match text.is_ascii() {
-                true => encoder.add_text_chunk(key.to_owned(), text)?,
-                false => encoder.add_itxt_chunk(key.to_owned(), text)?,
-            }
-        }
-        let mut writer = encoder.write_header()?;
-        writer.write_image_data(&self.rgb)?;
-        writer.finish()?;
-        std::fs::write(path, file).with_context(|| format!("cannot write {}", path.display()))
-    }
-}
-
-/// What it takes to draw the picture again, under the flags' names.
-pub fn notes(args: &Args, seed: u64, dtype: DType) -> Vec<(&'static str, String)> {
-    let path = |path: &Option<PathBuf>| path.as_ref().map(|it| it.display().to_string());
-    let storage = clap::ValueEnum::to_possible_value(&args.storage);
-    let loras = args.adapters.loras.iter();
-    let loras =
-        Vec::from_iter(loras.map(|(path, strength)| format!("{}:{strength}", path.display())));
-    let notes = [
-        ("prompt", args.prompt.clone()),
-        ("text-tokens", args.prompt.as_ref().map(|_| args.text_tokens.to_string())),
-        ("model", path(&args.model)),
-        ("transformer", path(&args.transformer)),
-        ("lora", Some(loras.join("\n")).filter(|it| !it.is_empty())),
-        ("embeddings", path(&args.embeddings)),
-        ("latents", path(&args.latents)),
-        ("seed", Some(seed.to_string())),
-        ("height", Some(args.height.to_string())),
-        ("width", Some(args.width.to_string())),
-        ("steps", Some(args.steps.to_string())),
-        ("guidance", Some(args.guidance.to_string())),
-        ("dtype", Some(dtype.name().to_owned())),
-        ("storage", storage.map(|it| it.get_name().to_owned())),
+/// Refuses outputs that cannot be written, or that would replace an input or each other.
+pub fn check(args: &Args, weights: &Weights) -> Result<()> {
+    Format::of(args.output())?;
+    let mut inputs = Inputs::default();
+    let named = [
+        ("--model", &args.model),
+        ("--transformer", &args.transformer),
+        ("--embeddings", &args.embeddings),
+        ("--latents", &args.latents),
     ];
-    notes.into_iter().filter_map(|(key, text)| Some((key, text?))).collect()
+    let loras = args.adapters.loras.iter().map(|(path, _)| ("--lora", path));
+    let named = named.into_iter().filter_map(|(flag, path)| Some((flag, path.as_ref()?)));
+    named.chain(loras).for_each(|(flag, path)| inputs.add(flag, path));
+    let Weights { clip, t5, flux, vae } = weights;
+    for file in [clip, t5, flux, vae].into_iter().flatten().flat_map(|it| it.files()) {
+        inputs.add_weights("--model", file);
+        // A component's folder lies in the pipeline's.
+        inputs.add_weights("--model", file.parent().unwrap_or(file));
+    }
+    if let Some(trace) = &args.trace {
+        inputs.check_output("--trace", trace)?;
+        inputs.add("--trace", trace);
+    }
+    for (_, path) in planned(args) {
+        let mut names = names_like(&path).filter(|it| replaces(args) || !it.exists());
+        inputs.check_output("--output", &names.next().expect("they never end"))?;
+    }
+    Ok(())
+}
+
+/// Returns the path that was written.
+pub fn write(args: &Args, planned: &Path, bytes: &[u8]) -> Result<PathBuf> {
+    let path = if replaces(args) { planned.to_owned() } else { reserve(planned)? };
+    let written = replace_file(&path, |file| file.write_all(bytes));
+    if written.is_err() && !replaces(args) {
+        let _ = std::fs::remove_file(&path);
+    }
+    written.with_context(|| format!("cannot write {}", path.display()))?;
+    Ok(path)
+}
+
+/// A picture whose name was not given leaves earlier ones alone.
+fn replaces(args: &Args) -> bool {
+    args.output.is_some() || !args.draws()
+}
+
+/// Creates the first free name, so that another run cannot take it too.
+fn reserve(path: &Path) -> Result<PathBuf> {
+    let mut attempts = names_like(path).map(|name| File::create_new(&name).map(|_| name));
+    let is_settled = |it: &std::io::Result<_>| {
+        !it.as_ref().is_err_and(|it| it.kind() == ErrorKind::AlreadyExists)
+    };
+    let reserved = attempts.find(is_settled).expect("they never end");
+    reserved.with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// `picture.png`, `picture_2.png` and so on.
+fn names_like(path: &Path) -> impl Iterator<Item = PathBuf> {
+    [path.to_owned()]
+        .into_iter()
+        .chain((2u64..).map(|number| with_suffix(path, &format!("_{number}"))))
+}
+
+fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.file_stem().unwrap_or_default().to_owned();
+    name.push(suffix);
+    path.extension().into_iter().for_each(|it| name.extend([".".as_ref(), it]));
+    path.with_file_name(name)
 }

@@ -6,9 +6,22 @@ use anyhow::{Context, Result, anyhow};
 use burn_offload::Checkpoint;
 use burn_offload_models::flux::FluxConfig;
 use burn_offload_support::flux_mapping;
+use burn_offload_text::note;
 
 pub fn open(path: &Path) -> Result<Checkpoint> {
-    Ok(Checkpoint::open(path)?.with_mapping(&flux_mapping())?.with_pytorch_layout())
+    let file = Checkpoint::open(path)?;
+    let has = |part: &&str| {
+        file.keys().any(|key| key.strip_prefix(part).is_some_and(|it| it.starts_with('.')))
+    };
+    let others = Vec::from_iter(["text_encoders", "vae"].into_iter().filter(has));
+    if !others.is_empty() {
+        note!(
+            "--transformer also has `{}`, which is not used. The text encoders and the decoder \
+             are those of --model",
+            others.join("` and `")
+        );
+    }
+    Ok(file.with_mapping(&flux_mapping())?.with_pytorch_layout())
 }
 
 /// Such a file has no config, so all that its shapes show is taken from them.

@@ -5,6 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 use burn::prelude::Backend;
 use burn_offload::ModelReport;
+use burn_offload_text::note;
 use indicatif::HumanBytes;
 use serde::Serialize;
 
@@ -31,7 +32,7 @@ impl<'a, B: Backend> Stages<'a, B> {
         announcement: &str,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        eprintln!("{announcement}");
+        note!("{announcement}");
         let (start, outcome) = (Instant::now(), work()?);
         // The next model's activations have other sizes, and could not reuse this one's memory.
         B::sync(self.device)?;

@@ -68,15 +68,30 @@ fn read(path: &Path, name: &str, rows: Option<usize>, width: usize) -> Result<Op
     Ok(Some(TensorData { shape: [height, width].into(), ..data }))
 }
 
-pub fn write_latents<B: Backend>(latents: Tensor<B, 4>, path: &Path) -> Result<()> {
+/// Reads a result in f32. `subject` is for the error, as in "picture has".
+pub fn finite<B: Backend, const D: usize>(
+    subject: &str,
+    tensor: Tensor<B, D>,
+) -> Result<TensorData> {
+    let data = tensor.cast(DType::F32).try_into_data()?;
+    ensure!(
+        data.iter::<f32>().all(f32::is_finite),
+        "the {subject} values that are not finite. Check the weights and the inputs, and if \
+         `--dtype` is f16, use bf16"
+    );
+    Ok(data)
+}
+
+pub fn as_safetensors<B: Backend>(latents: Tensor<B, 4>) -> Result<Vec<u8>> {
     #[derive(Module, Debug)]
     struct Output<B: Backend> {
         latents: Param<Tensor<B, 4>>,
     }
 
-    let output = Output { latents: Param::from_tensor(latents.cast(DType::F32)) };
-    let mut store = SafetensorsStore::from_file(path).overwrite(true);
-    output
-        .save_into(&mut store)
-        .map_err(|cause| anyhow!("cannot write {}: {cause}", path.display()))
+    let mut store = SafetensorsStore::from_bytes(None);
+    let saved =
+        Output { latents: Param::from_tensor(latents.cast(DType::F32)) }.save_into(&mut store);
+    saved
+        .and_then(|()| store.get_bytes())
+        .map_err(|cause| anyhow!("cannot save the latents: {cause}"))
 }

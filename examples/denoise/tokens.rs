@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use burn_offload_support::{Files, read_json};
+use burn_offload_text::note;
 use serde_json::{Value, json};
 use tokenizers::{AddedToken, Tokenizer};
 
@@ -57,7 +58,7 @@ fn merges_for(vocab: &Value, path: &Path) -> Result<Vec<String>> {
     let merges = lines.filter(|line| !line.is_empty() && !line.starts_with("#version"));
     let merges = Vec::from_iter(merges.map(str::to_owned));
     if vocab.as_object().is_some_and(|it| it.len() > merges.len() + UNMERGED) {
-        eprintln!(
+        note!(
             "warning: {} has too few lines for its vocabulary, so the prompt may be misread. Fetch \
              it again",
             path.display()
@@ -140,9 +141,7 @@ impl Folder {
         let encoded = tokenizer.encode(prompt, false).map_err(unreadable)?;
         if let Some(&(cut, _)) = encoded.get_offsets().get(room) {
             let lost = prompt.get(cut..).unwrap_or_default().trim();
-            eprintln!(
-                "warning: {encoder} takes {length} tokens, so its prompt is cut before: {lost}"
-            );
+            note!("warning: {encoder} takes {length} tokens, so its prompt is cut before: {lost}");
         }
         let own = encoded.get_ids().iter().copied().take(room);
         let framed = start.into_iter().chain(own).chain([end]);

@@ -70,6 +70,11 @@ impl Task for Args {
 
         let embed = |image| model.forward(Tensor::from_data(image, device), None).x_norm_clstoken;
         let embeddings = Tensor::cat(images.into_iter().map(embed).collect(), 0).cast(DType::F32);
+        let is_finite = embeddings.clone().try_into_data()?.iter::<f32>().all(f32::is_finite);
+        anyhow::ensure!(
+            is_finite,
+            "the embeddings are not finite. Check the weights, and if `--dtype` is f16, use bf16"
+        );
         let mut out = io::stdout();
         if self.json {
             let embeddings = rows(embeddings);

@@ -6,7 +6,8 @@ use anyhow::{Result, anyhow, bail, ensure};
 use burn::module::ParamId;
 use burn::prelude::*;
 use burn::tensor::DType;
-use burn_offload::Checkpoint;
+use burn_offload::{Checkpoint, DryRun, Loader};
+use burn_offload_core::model::Filled;
 use burn_offload_models::decoder::{Decoder, DecoderConfig, ExpertLayout};
 use burn_offload_support::Files;
 use burn_store::{ModuleSnapshot, ModuleStore, SafetensorsStore, TensorSnapshot};
@@ -38,13 +39,34 @@ impl Weights {
         let is_stacked = checkpoint.keys().any(|key| key.contains(".moe.stacks."));
         let expert_layout = if is_stacked { ExpertLayout::Fused } else { ExpertLayout::Separate };
         let config = DecoderConfig { expert_layout, ..config.clone() };
-        Ok(Self { checkpoint: checkpoint.with_pytorch_layout(), config, is_gguf: false })
+        Self { checkpoint: checkpoint.with_pytorch_layout(), config, is_gguf: false }.checked()
     }
 
     pub fn of_gguf(file: Checkpoint, config: &DecoderConfig) -> Result<Self> {
         let mapping = gguf::mapping(config, gguf::has_interleaved_heads(&file));
         let checkpoint = file.with_mapping(&mapping)?.with_pytorch_layout();
-        Ok(Self { checkpoint, config: config.clone(), is_gguf: true })
+        Self { checkpoint, config: config.clone(), is_gguf: true }.checked()
+    }
+
+    /// Refuses a config with far more experts than the files have, before a model of it is built.
+    fn checked(self) -> Result<Self> {
+        let Self { checkpoint, config, .. } = &self;
+        let layers = (0..config.num_hidden_layers).filter(|&layer| config.is_sparse(layer)).count();
+        let (experts, tensors) = (layers * config.num_local_experts, checkpoint.keys().count());
+        ensure!(
+            config.expert_layout != ExpertLayout::Separate || experts <= tensors,
+            "the config has {experts} experts in all, and the checkpoint only {tensors} tensors"
+        );
+        Ok(self)
+    }
+
+    pub fn dry_run<B: Backend>(
+        &self,
+        loader: &Loader<B>,
+        has_adapters: bool,
+        device: &B::Device,
+    ) -> Result<DryRun> {
+        Ok(loader.dry_run_from(self.model(has_adapters, device)?, &self.checkpoint)?)
     }
 
     /// The model for these weights. As in transformers, a head that the checkpoint holds is used
@@ -102,6 +124,9 @@ impl Weights {
             |it: &str| allowed.is_match(it) || allowed.is_match(&format!("model.{it}"));
         let mut unused = result.unused;
         unused.retain(|name| !name.ends_with("rotary_emb.inv_freq") && !is_allowed(name));
+        let filled = Filled::of_paths(result.applied.iter(), Default::default(), unused, None);
+        filled.refuse_dropped()?;
+        let unused = filled.unused;
         if !unused.is_empty() {
             tracing::warn!(
                 "the model does not use {} of its checkpoint's tensors, so its results may be \

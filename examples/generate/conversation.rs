@@ -1,9 +1,10 @@
 //! A conversation on the terminal.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Context, Result};
-use burn_offload_text::{Replier, check_prompt};
+use burn_offload_text::note;
+use burn_offload_text::{Replier, check_prompt, read_prompt_line};
 use serde_json::Value;
 
 /// Replies to `first` and then to each line of the input, and hands each reply to `emit`.
@@ -16,9 +17,9 @@ pub fn converse(
     let is_typed = io::stdin().is_terminal();
     let typed = std::iter::from_fn(|| {
         if is_typed {
-            eprint!("> ");
+            let _ = write!(io::stderr(), "> ");
         }
-        io::stdin().lines().next()
+        read_prompt_line(io::stdin().lock()).transpose()
     });
     let mut turns = Vec::new();
     for line in first.map(Ok).into_iter().chain(typed) {
@@ -29,9 +30,9 @@ pub fn converse(
         turns.push(line);
         // All is rendered again, as a template may rewrite earlier turns. What stays is cached.
         let prompt = replier.vocabulary.encode_turns(template, &turns)?;
-        match check_prompt(&prompt, replier.config) {
+        match check_prompt(&prompt.tokens, replier.config) {
             Err(error) if is_typed => {
-                eprintln!("That turn is left out: {error}.");
+                note!("That turn is left out: {error}.");
                 turns.pop();
                 continue;
             }

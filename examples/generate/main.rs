@@ -33,7 +33,7 @@ struct Args {
     /// How many guesses each pass checks [default: by the measured times]
     #[arg(long, value_name = "N", requires = "draft", value_parser = value_parser!(u16).range(1..=1024))]
     draft_tokens: Option<u16>,
-    /// What to ask [default: Why is the sky blue?]
+    /// What to ask [default: what is piped in, or else "Why is the sky blue?"]
     #[arg(long, allow_hyphen_values = true)]
     prompt: Option<String>,
     /// Hold a conversation, with a turn for each line of the input. Any `--prompt` is the first

@@ -5,6 +5,7 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use burn::tensor::activation::log_softmax;
 use burn_offload_models::decoder::{Decoder, KvCache};
+use burn_offload_text::decoding::NOT_FINITE;
 
 /// Tokens are scored this many at a time, which bounds the size of the logits.
 const STRETCH: usize = 256;
@@ -22,7 +23,11 @@ pub fn perplexity<B: Backend>(
         let logits = model.forward_each(read, &mut cache).cast(DType::F32);
         let next =
             Tensor::from_data(TensorData::new(next.to_vec(), [next.len(), 1]), &logits.device());
-        surprise -= log_softmax(logits, 1).gather(1, next).into_data().iter::<f64>().sum::<f64>();
+        let scores = log_softmax(logits, 1).gather(1, next).try_into_data()?;
+        surprise -= scores.iter::<f64>().sum::<f64>();
+        ensure!(surprise.is_finite(), NOT_FINITE);
     }
-    Ok((surprise / (tokens.len() - 1) as f64).exp())
+    let perplexity = (surprise / (tokens.len() - 1) as f64).exp();
+    ensure!(perplexity.is_finite(), "the perplexity is too large for a number; check the weights");
+    Ok(perplexity)
 }

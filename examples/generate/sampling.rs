@@ -4,10 +4,12 @@ use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroUsize;
 
 use burn_offload_text::decoding::Sampling;
+use burn_offload_text::note;
 
 #[derive(clap::Args)]
 pub struct SamplingFlags {
-    /// Sample at this temperature [default: 0, which is greedy, or 1 with --top-k or --top-p]
+    /// Sample at this temperature [default: the model's own, or else 0, which is greedy, or 1 with
+    /// --top-k or --top-p]
     #[arg(long, value_name = "T", value_parser = temperature, allow_negative_numbers = true)]
     temperature: Option<f32>,
     /// Sample among this many of the likeliest tokens
@@ -22,14 +24,18 @@ pub struct SamplingFlags {
 }
 
 impl SamplingFlags {
-    pub fn resolve(&self) -> Sampling {
+    /// `own` has the model's settings, if it asks to be sampled.
+    pub fn resolve(&self, own: Option<Sampling>) -> Sampling {
         let is_cut = self.top_k.is_some() || self.top_p.is_some();
-        let temperature = self.temperature.unwrap_or(if is_cut { 1.0 } else { 0.0 });
+        let own = own.filter(|it| it.temperature > 0.0);
+        let own = own.unwrap_or(Sampling { temperature: is_cut.into(), ..Sampling::default() });
+        let temperature = self.temperature.unwrap_or(own.temperature);
         let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
         if temperature > 0.0 && self.seed.is_none() {
-            eprintln!("Sampling with --seed {seed}.");
+            note!("Sampling with --seed {seed}.");
         }
-        Sampling { temperature, top_k: self.top_k.map(usize::from), top_p: self.top_p, seed }
+        let (top_k, top_p) = (self.top_k.map(usize::from).or(own.top_k), self.top_p.or(own.top_p));
+        Sampling { temperature, top_k, top_p, seed, ..own }
     }
 }
 

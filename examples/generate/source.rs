@@ -64,6 +64,13 @@ impl Source {
         names::with_renamings(gguf::mapping(config, is_interleaved), config)
     }
 
+    pub fn has_local_weights(&self) -> bool {
+        match self {
+            Self::Files(files) => files.has_local_checkpoint("model"),
+            Self::Gguf(..) => true,
+        }
+    }
+
     pub fn weights(&self, config: &DecoderConfig) -> Result<Weights> {
         match self {
             Self::Files(files) => Weights::fetch(files, config),

@@ -27,7 +27,7 @@ pub struct Compute {
 #[derive(Args)]
 #[allow(dead_code, reason = "`embed` loads with code of its own")]
 pub struct AllowUnused {
-    /// Let the checkpoint's tensors that match go unused, as `ModelOptions::allow_unused` does
+    /// Let the checkpoint's tensors that match go unused, such as a bias that the config leaves out
     #[arg(long = "allow-unused", value_name = "PATTERN")]
     pub patterns: Vec<String>,
 }

@@ -3,11 +3,14 @@
 
 mod flags;
 
+use std::io::{self, IsTerminal};
+
 use anyhow::Result;
 use burn::prelude::Backend;
 use burn_flex::Flex;
 use burn_offload::Loader;
 use burn_offload_support::progress_bar;
+use burn_offload_text::note;
 
 #[allow(unused_imports, reason = "each example takes the flags that it has")]
 pub use flags::{AllowUnused, Compute, KernelChoice, Loras, Precision, Processor, Storage};
@@ -23,13 +26,34 @@ pub fn picks_gpu(processor: Processor) -> Result<bool> {
     }
     let Err(cause) = check_gpu() else { return Ok(true) };
     anyhow::ensure!(processor == Processor::Auto, "no usable GPU: {cause}. Pass `--backend cpu`");
-    eprintln!("No usable GPU ({cause}), so this runs on the CPU.");
+    note!("No usable GPU ({cause}), so this runs on the CPU.");
     Ok(false)
 }
 
 pub fn run(task: &impl Task, is_on_gpu: bool) -> Result<()> {
+    run_on_backend(task, is_on_gpu).map_err(|error| {
+        let text = format!("{error:#}");
+        match text.contains("ModelOptions::allow_unused") {
+            true => anyhow::anyhow!("{text}. Here that is --allow-unused"),
+            false => error,
+        }
+    })
+}
+
+/// Says that what has been piped in was not read, and `why`.
+#[allow(dead_code, reason = "`embed` takes no prompt")]
+pub fn warn_of_unread_input(why: &str) {
+    // Reading it could wait for ever, or take lines that a shell's loop has yet to read.
+    #[cfg(unix)]
+    if !io::stdin().is_terminal() && rustix::io::ioctl_fionread(io::stdin()).is_ok_and(|it| it > 0)
+    {
+        note!("warning: the text that was piped in is not read, as {why}.");
+    }
+}
+
+fn run_on_backend(task: &impl Task, is_on_gpu: bool) -> Result<()> {
     if is_on_gpu {
-        eprintln!("Using CUDA. A first run spends some minutes compiling and tuning kernels.");
+        note!("Using CUDA. A first run spends some minutes compiling and tuning kernels.");
         #[cfg(feature = "cuda")]
         return task.run::<burn_cuda::Cuda>(&Default::default());
     }

@@ -14,7 +14,7 @@ use crate::kernels::Call;
 pub(crate) struct Adapted<B: Backend> {
     /// It has no adapters itself.
     pub base: OffloadTensor<B>,
-    pub terms: Vec<Term<B>>,
+    pub terms: Vec<Arc<Term<B>>>,
     pub path: Arc<str>,
 }
 
@@ -79,7 +79,9 @@ impl<B: Backend> Adapted<B> {
             }
             _ => self.refuse(),
         };
-        let term = |term: &Term<B>| Term { factors: viewed(term.factors.clone()), ..term.clone() };
+        let term = |term: &Arc<Term<B>>| {
+            Arc::new(Term { factors: viewed(term.factors.clone()), ..Term::clone(term) })
+        };
         let terms = self.terms.iter().map(term).collect();
         Self { base: self.base.clone().view(view), terms, path: self.path.clone() }.into_tensor()
     }

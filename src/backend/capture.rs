@@ -15,6 +15,7 @@ use super::{Lazy, OffloadQuantizedTensor, OffloadTensor};
 use crate::Error;
 use crate::backend::Weight;
 use crate::convert::ToCore;
+use crate::device::health;
 
 /// Is told how many more elements have been loaded.
 pub(crate) type OnProgress = Box<dyn FnMut(u64)>;
@@ -71,6 +72,7 @@ impl Capture {
 }
 
 pub(super) fn from_data<B: Backend>(data: TensorData, device: &B::Device) -> OffloadTensor<B> {
+    health::watch::<B>(device);
     // Taken out meanwhile, so that a callback which makes tensors gets ordinary ones.
     let mut scope = Outer(CAPTURE.take());
     let Some(capture) = scope.0.as_mut().filter(|_| data.num_elements() > 0) else {
@@ -88,6 +90,7 @@ pub(super) fn q_from_data<B: Backend>(
     data: TensorData,
     device: &B::Device,
 ) -> OffloadQuantizedTensor<B> {
+    health::watch::<B>(device);
     let mut scope = Outer(CAPTURE.take());
     let Some(capture) = scope.0.as_mut().filter(|it| is_storable_quantization(&it.store, &data))
     else {

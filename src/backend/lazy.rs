@@ -7,6 +7,7 @@ use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, DType, ExecutionError, Shape, TensorData, TensorPrimitive};
 use burn_offload_core::tensor::Axes;
 
+use super::view::ViewKinds;
 use super::{OffloadBackend, OffloadQuantizedTensor, OffloadTensor, Origin, quantized, view};
 use crate::backend::{View, Weight};
 use crate::convert::into_data;
@@ -58,11 +59,12 @@ impl<B: Backend> Lazy<B> {
     }
 
     pub fn origin(&self) -> Origin {
-        let permutes = |view: &View| matches!(view, View::SwapDims(..) | View::Permute(_));
-        match self.axes.order().is_some() || self.views.iter().any(permutes) {
-            true => Origin::PermutedWeight,
-            false => Origin::Weight,
-        }
+        if self.view_kinds().is_permuted { Origin::PermutedWeight } else { Origin::Weight }
+    }
+
+    pub fn view_kinds(&self) -> ViewKinds {
+        let stored = ViewKinds { is_permuted: self.axes.order().is_some(), is_strided: false };
+        self.views.iter().fold(stored, ViewKinds::and)
     }
 
     pub fn has_moved(&self) -> bool {

@@ -4,7 +4,7 @@ use burn_backend::{Backend, StreamId, TensorPrimitive};
 use burn_offload_core::device::{Fault, Stream};
 use burn_offload_core::runtime::{OpKind, Request, is_rayon_worker, run_on_op_pool};
 
-use crate::device::failures;
+use crate::device::health::Health;
 use crate::runtime::Lease;
 
 /// Brings one runtime's weights onto `device`, for an op whose other operands have `input_bytes`.
@@ -19,7 +19,7 @@ pub(super) fn take<B: Backend>(
     kind: OpKind,
 ) -> (Lease<B>, Vec<TensorPrimitive<B>>) {
     let try_take = || {
-        failures::check(device)?;
+        Health::of::<B>(device).check()?;
         let mut lease =
             Lease::<B>::take(requests, Stream(StreamId::current().value), input_bytes, kind)?;
         let tensors = match lease.is_isolated() {

@@ -1,10 +1,11 @@
 //! Picks rows of an offloaded weight by a tensor of indices, so that only they cross the link.
 
+use burn_backend::ops::IntTensorOps;
 use burn_backend::tensor::{FloatTensor, IntTensor};
 use burn_backend::{Backend, TensorData, TensorMetadata, TensorPrimitive, read_sync};
 use burn_offload_core::runtime::Route;
 
-use super::{Aliasing, Lazy, OffloadTensor, product, slices, with_floats};
+use super::{Aliasing, Lazy, OffloadBackend, OffloadTensor, product, slices, with_floats};
 use crate::convert::into_data;
 use crate::device::arrange;
 
@@ -105,7 +106,7 @@ fn fetch<B: Backend>(
 
 /// Waits for the indices into `path`, which has `len` rows.
 fn read<B: Backend>(indices: IntTensor<B>, len: usize, path: &str) -> Vec<usize> {
-    let indices = read_sync(B::int_into_data(indices))
+    let indices = read_sync(OffloadBackend::<B>::int_into_data(indices))
         .unwrap_or_else(|error| panic!("could not read the indices into `{path}`: {error}"));
     let row = |index: i64| {
         let row = usize::try_from(index).ok().filter(|&row| row < len);

@@ -3,6 +3,7 @@
 mod adapted;
 mod attention;
 mod capture;
+#[macro_use]
 mod conv;
 mod few_rows;
 mod lazy;
@@ -19,6 +20,7 @@ mod tensor;
 mod tiles;
 mod view;
 mod weight;
+mod workarounds;
 
 use std::marker::PhantomData;
 
@@ -37,7 +39,7 @@ pub(crate) use tensor::{Repr, Resident};
 pub(crate) use view::View;
 pub(crate) use weight::Weight;
 
-use crate::device::failures;
+use crate::device::health;
 use crate::kernels::{self, Kernels};
 use operands::{LeasedOperands, Operand, with_floats, with_kernel};
 use tensor::Origin;
@@ -139,7 +141,7 @@ impl<B: Backend> Backend for OffloadBackend<B> {
     }
 
     fn sync(device: &Self::Device) -> Result<(), ExecutionError> {
-        failures::check_after(device, B::sync(device))
+        health::sync::<B>(device)
     }
 
     fn staging<'a, Iter>(data: Iter, device: &Self::Device)

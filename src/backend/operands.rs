@@ -7,10 +7,7 @@ use burn_offload_core::tensor::Axes;
 
 use super::lease::{self, isolate};
 use super::slices::{self, Narrowed};
-use super::{
-    Lazy, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, QuantizedRepr, QuantizedResident,
-    Repr,
-};
+use super::{Lazy, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, QuantizedRepr, Repr};
 use crate::device::arrange;
 use crate::kernels::Call;
 use crate::runtime::{Lease, Registration};
@@ -106,15 +103,15 @@ impl<B: Backend> LeasedOperands<B> {
     #[inline]
     pub fn take(&mut self, operand: OffloadTensor<B>) -> FloatTensor<B> {
         match operand.0 {
-            Repr::Resident(resident) => resident.inner,
+            Repr::Resident(resident) => resident.into_inner(),
             Repr::Lazy(_) => self.tensors.pop().expect("every handle was listed").tensor(),
             Repr::Adapted(adapted) => adapted.refuse(),
         }
     }
 
     pub fn take_quantized(&mut self, operand: OffloadQuantizedTensor<B>) -> QuantizedTensor<B> {
-        if let QuantizedRepr::Resident(QuantizedResident { inner, .. }) = operand.0 {
-            return inner;
+        if let QuantizedRepr::Resident(resident) = operand.0 {
+            return resident.into_inner();
         }
         match self.tensors.pop() {
             Some(TensorPrimitive::QFloat(quantized)) => quantized,
@@ -234,8 +231,8 @@ pub(super) fn with_kernel<B: Backend>(
     )
 }
 
-/// A copy with the same strides, bit for bit.
-fn copy<B: Backend>(tensor: FloatTensor<B>) -> FloatTensor<B> {
+/// A copy in rows, bit for bit.
+pub(super) fn copy<B: Backend>(tensor: FloatTensor<B>) -> FloatTensor<B> {
     let shape = tensor.shape();
     let everything: Vec<_> = shape.iter().map(|&len| Slice::from(0..len)).collect();
     let empty = B::float_empty(shape, &B::float_device(&tensor), tensor.dtype().into());

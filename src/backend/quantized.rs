@@ -10,6 +10,7 @@ use burn_std::quantization::{QuantAcc, QuantPropagation};
 
 use super::{Aliasing, Lazy, LeasedOperands, OffloadBackend, Operand};
 use crate::backend::View;
+use crate::device::health::Batch;
 use crate::runtime::ModelHandle;
 
 /// The quantized primitive of [`OffloadBackend`](crate::OffloadBackend): a tensor of `B`, or a
@@ -26,13 +27,38 @@ pub(crate) enum QuantizedRepr<B: Backend> {
 #[derive(Clone)]
 pub(crate) struct QuantizedResident<B: Backend> {
     pub inner: QuantizedTensor<B>,
-    /// Not after a permutation, which CubeCL reads back in a layout that it cannot load.
+    /// Whether its bytes can be kept on the host. A permuted tensor's cannot, as CubeCL reads them
+    /// back in a layout that it cannot load.
     pub can_move: bool,
+    /// What it was before its first permutation, with the views since.
+    unpermuted: Option<Box<(QuantizedTensor<B>, Vec<View>)>>,
     /// Set on a weight that a model keeps on the device.
     pub model_handle: Option<Arc<ModelHandle<B>>>,
+    batch: Batch,
 }
 
 impl<B: Backend> QuantizedResident<B> {
+    pub fn new(inner: QuantizedTensor<B>) -> Self {
+        let batch = Batch::current::<B>(&B::q_device(&inner));
+        Self { inner, can_move: true, unpermuted: None, model_handle: None, batch }
+    }
+
+    /// For a reshape or a permutation.
+    pub fn view(mut self, view: View) -> Self {
+        if !matches!(view, View::Reshape(_)) {
+            self.can_move = false;
+            self.unpermuted.get_or_insert_with(|| Box::new((self.inner.clone(), Vec::new())));
+        }
+        self.unpermuted.iter_mut().for_each(|it| it.1.push(view.clone()));
+        let (can_move, unpermuted) = (self.can_move, self.unpermuted.take());
+        Self { can_move, unpermuted, ..Self::new(apply::<B>(self.into_inner(), view)) }
+    }
+
+    pub fn into_inner(self) -> QuantizedTensor<B> {
+        self.batch.assert_usable();
+        self.inner
+    }
+
     pub fn into_primitive(self) -> TensorPrimitive<OffloadBackend<B>> {
         TensorPrimitive::QFloat(OffloadQuantizedTensor(QuantizedRepr::Resident(self)))
     }
@@ -40,11 +66,7 @@ impl<B: Backend> QuantizedResident<B> {
 
 impl<B: Backend> OffloadQuantizedTensor<B> {
     pub(crate) fn from_inner(inner: QuantizedTensor<B>) -> Self {
-        Self(QuantizedRepr::Resident(QuantizedResident {
-            inner,
-            can_move: true,
-            model_handle: None,
-        }))
+        Self(QuantizedRepr::Resident(QuantizedResident::new(inner)))
     }
 
     pub(crate) fn lazy(lazy: Lazy<B>) -> Self {
@@ -68,15 +90,22 @@ impl<B: Backend> OffloadQuantizedTensor<B> {
     pub(super) fn view(self, view: View) -> Self {
         match self.0 {
             QuantizedRepr::Lazy(lazy) => Self::lazy(lazy.with_view(view)),
-            QuantizedRepr::Resident(QuantizedResident { inner, can_move, .. }) => {
-                let can_move = can_move && matches!(view, View::Reshape(_));
-                let inner = apply::<B>(inner, view);
-                Self(QuantizedRepr::Resident(QuantizedResident {
-                    inner,
-                    can_move,
-                    model_handle: None,
-                }))
+            QuantizedRepr::Resident(it) => Self(QuantizedRepr::Resident(it.view(view))),
+        }
+    }
+
+    /// If its axes have been permuted, the tensor as it is stored and the views that lead from there.
+    pub(super) fn unpermuted(&self) -> Option<(Self, Vec<View>)> {
+        match &self.0 {
+            QuantizedRepr::Resident(it) => {
+                it.batch.assert_usable();
+                let (stored, views) = *it.unpermuted.clone()?;
+                Some((Self::from_inner(B::q_to_device(stored, &B::q_device(&it.inner))), views))
             }
+            QuantizedRepr::Lazy(lazy) => lazy.view_kinds().is_permuted.then(|| {
+                let stored = Lazy::new(lazy.weight.clone(), lazy.axes.clone());
+                (Self::lazy(Lazy { device: lazy.device.clone(), ..stored }), lazy.views.clone())
+            }),
         }
     }
 

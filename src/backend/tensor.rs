@@ -7,8 +7,10 @@ use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, DType, Shape, TensorMetadata};
 use burn_offload_core::tensor::Axes;
 
+use super::view::ViewKinds;
 use super::{Adapted, Lazy};
 use crate::backend::View;
+use crate::device::health::Batch;
 use crate::runtime::ModelHandle;
 
 /// The float primitive of [`OffloadBackend`](crate::OffloadBackend): a tensor of `B`, or a handle
@@ -32,6 +34,22 @@ pub(crate) struct Resident<B: Backend> {
     /// Set on a weight that a model keeps on the device.
     pub model_handle: Option<Arc<ModelHandle<B>>>,
     pub origin: Origin,
+    pub view_kinds: ViewKinds,
+    pub batch: Batch,
+}
+
+impl<B: Backend> Resident<B> {
+    pub fn new(inner: FloatTensor<B>) -> Self {
+        let (batch, (axes, view_kinds)) =
+            (Batch::current::<B>(&B::float_device(&inner)), Default::default());
+        Self { inner, axes, model_handle: None, origin: Origin::Other, view_kinds, batch }
+    }
+
+    #[inline]
+    pub fn into_inner(self) -> FloatTensor<B> {
+        self.batch.assert_usable();
+        self.inner
+    }
 }
 
 /// What a tensor is, or is a view of.
@@ -48,8 +66,7 @@ impl<B: Backend> OffloadTensor<B> {
     /// Wraps a tensor of the inner backend. For the other direction, see
     /// [`OffloadBackend::with_inner`](crate::OffloadBackend::with_inner).
     pub fn from_inner(inner: FloatTensor<B>) -> Self {
-        let (axes, origin) = (Axes::default(), Origin::Other);
-        Self(Repr::Resident(Resident { inner, axes, model_handle: None, origin }))
+        Self(Repr::Resident(Resident::new(inner)))
     }
 
     pub(crate) fn lazy(lazy: Lazy<B>) -> Self {
@@ -89,6 +106,14 @@ impl<B: Backend> OffloadTensor<B> {
         }
     }
 
+    pub(super) fn view_kinds(&self) -> ViewKinds {
+        match &self.0 {
+            Repr::Resident(resident) => resident.view_kinds,
+            Repr::Lazy(lazy) => lazy.view_kinds(),
+            Repr::Adapted(adapted) => adapted.base.view_kinds(),
+        }
+    }
+
     pub(super) fn device(&self) -> B::Device {
         match &self.0 {
             Repr::Resident(resident) => B::float_device(&resident.inner),
@@ -110,13 +135,15 @@ impl<B: Backend> OffloadTensor<B> {
         match self.0 {
             Repr::Lazy(lazy) => Self::lazy(lazy.with_view(view)),
             Repr::Adapted(adapted) => adapted.view(view),
-            Repr::Resident(Resident { inner, axes, mut origin, .. }) => {
-                let axes = view.permutation(inner.rank()).map(|order| axes.then(&order));
+            Repr::Resident(viewed) => {
+                let (mut origin, view_kinds) = (viewed.origin, viewed.view_kinds.and(&view));
+                let axes = view.permutation(viewed.inner.rank()).map(|it| viewed.axes.then(&it));
                 if axes.is_some() && origin == Origin::Weight {
                     origin = Origin::PermutedWeight;
                 }
-                let (inner, axes) = (op(inner, view), axes.unwrap_or_default());
-                Self(Repr::Resident(Resident { inner, axes, model_handle: None, origin }))
+                let (view, axes) =
+                    (Resident::new(op(viewed.into_inner(), view)), axes.unwrap_or_default());
+                Self(Repr::Resident(Resident { axes, origin, view_kinds, ..view }))
             }
         }
     }

@@ -19,6 +19,24 @@ pub(crate) enum View {
     Unfold { dim: usize, size: usize, step: usize },
 }
 
+/// What the views since a tensor was last computed may have done to its strides.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct ViewKinds {
+    pub is_permuted: bool,
+    /// Whether its elements may lie apart, backwards or on top of each other.
+    pub is_strided: bool,
+}
+
+impl ViewKinds {
+    pub fn and(self, view: &View) -> Self {
+        match view {
+            View::SwapDims(..) | View::Permute(_) => Self { is_permuted: true, ..self },
+            View::Reshape(_) => self,
+            _ => Self { is_strided: true, ..self },
+        }
+    }
+}
+
 impl View {
     /// The permutation that this view is, if it is one.
     pub fn permutation(&self, rank: usize) -> Option<Vec<usize>> {

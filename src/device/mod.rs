@@ -4,7 +4,7 @@
 pub(crate) mod cube;
 #[cfg(feature = "cuda")]
 mod cuda;
-pub(crate) mod failures;
+pub(crate) mod health;
 mod portable;
 mod sharing;
 #[cfg(feature = "wgpu")]
@@ -15,9 +15,6 @@ use std::sync::Arc;
 use burn_backend::{Backend, DType, StreamId, TensorPrimitive};
 use burn_offload_core::device::{Device, Fault, Stream};
 use burn_offload_core::tensor::{Axes, HostTensor};
-
-#[cfg(feature = "cuda")]
-pub(crate) use cuda::pool_advice;
 
 use crate::convert::into_data;
 
@@ -34,12 +31,6 @@ pub(crate) fn open<B: Backend>(
     #[cfg(not(feature = "wgpu"))]
     let upload_packed = None;
     Ok(Arc::new(portable::Portable::<B>::new(device.clone(), upload_packed)))
-}
-
-/// For [`Report::pool_advice`](crate::Report::pool_advice).
-#[cfg(not(feature = "cuda"))]
-pub(crate) fn pool_advice<B: Backend>(_: &B::Device) -> Option<String> {
-    None
 }
 
 /// An ordinary tensor, float or quantized.
@@ -68,13 +59,11 @@ pub(crate) fn arrange<B: Backend>(stored: TensorPrimitive<B>, axes: &Axes) -> Te
 fn free_pool<B: Backend>(device: &B::Device, stream: Option<Stream>) -> Result<(), Fault> {
     // The first sync sends queued drops off, and the second waits for the memory to go.
     let free = || {
-        B::sync(device)?;
+        let sent = health::sync_quietly::<B>(device);
         B::memory_cleanup(device);
-        B::sync(device)
+        sent.and(health::sync_quietly::<B>(device))
     };
-    stream
-        .map_or_else(free, |it| stream_id(it).executes(free))
-        .map_err(|error| Fault(error.to_string()))
+    stream.map_or_else(free, |it| stream_id(it).executes(free))
 }
 
 fn stream_id(stream: Stream) -> StreamId {

@@ -8,6 +8,8 @@ use burn_offload_core::device::Fault;
 use derive_new::new;
 use parking_lot::Mutex;
 
+use super::health::{self, Health};
+
 #[derive(Clone, Copy, Default)]
 enum Users {
     #[default]
@@ -44,6 +46,8 @@ impl<B: Backend> Sharing<B> {
     }
 
     fn wait_for(&self, stream: StreamId) -> Result<(), Fault> {
-        stream.executes(|| B::sync(&self.device)).map_err(|error| Fault(error.to_string()))
+        stream.executes(|| health::sync_quietly::<B>(&self.device))?;
+        // A sync that has failed has not waited.
+        Health::of::<B>(&self.device).check()
     }
 }

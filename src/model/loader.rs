@@ -5,20 +5,22 @@ use std::sync::Arc;
 
 use burn::module::Module;
 use burn_backend::{Backend, TensorPrimitive};
-use burn_offload_core::error::{NewError, unused_warning};
+use burn_offload_core::error::NewError;
 use burn_offload_core::grouping::Patterns;
 use burn_offload_core::model::{
     Filled, Joining, Progress, ProgressCallback, Targets, name_of, refused,
 };
 
 use super::inventory::{Holds, Inventory};
+use super::source::Sealed;
 use super::ties::Ties;
 use super::transfer::{keep_the_rest, move_to_host};
 use super::{missing, packing, saving};
 use crate::backend::{Capture, OnProgress, Weight};
 use crate::runtime::Runtime;
 use crate::{
-    DryRun, Error, LoadProgress, ModelOptions, OffloadBackend, Refused, StorageFormat, WeightSource,
+    Checkpoint, DryRun, Error, LoadProgress, ModelOptions, OffloadBackend, Refused, StorageFormat,
+    WeightSource,
 };
 
 /// An [`Offload`](crate::Offload) together with the options for a model.
@@ -45,7 +47,8 @@ impl<B: Backend> Loader<B> {
     ///
     /// No initialiser runs for a weight that the source has. Of tied weights it need have only
     /// one, though a store must then allow a partial load. Any other missing weight is an error.
-    /// Tensors that the model does not use are named in a warning and in the report.
+    /// So is an unused tensor inside one of the model's modules or lists, such as a bias or a layer.
+    /// A whole part that the model does not have is named in the report.
     pub fn load<M>(&self, model: M, source: impl WeightSource) -> Result<M, Error>
     where
         M: Module<OffloadBackend<B>>,
@@ -81,6 +84,16 @@ impl<B: Backend> Loader<B> {
     /// any. A weight that is not loaded yet is taken to have the device's default float type.
     pub fn dry_run<M: Module<OffloadBackend<B>>>(&self, model: &M) -> Result<DryRun, Error> {
         self.joining::<M>(&self.inspect(model)?)?.dry_run()
+    }
+
+    /// Like [`dry_run`](Self::dry_run), with each weight in the form that `checkpoint` has it in,
+    /// such as GGUF's blocks or fp8. It refuses a checkpoint that does not fit the model.
+    pub fn dry_run_from<M>(&self, model: M, checkpoint: &Checkpoint) -> Result<DryRun, Error>
+    where
+        M: Module<OffloadBackend<B>>,
+    {
+        let (model, ..) = self.fill(model, |model| checkpoint.fill(self, model))?;
+        self.dry_run(&model)
     }
 
     /// Finds every mistake that can be found before any weight moves.
@@ -130,12 +143,7 @@ impl<B: Backend> Loader<B> {
         inventory.check_is_fresh_on(&self.runtime.device)?;
         missing::check(&inventory, &filled, &doubts, &allowed)?;
         drop(inventory);
-        if !filled.unused.is_empty() {
-            tracing::warn!(
-                "{}",
-                unused_warning(&name_of::<M>(self.options.settings()?), &filled.unused)
-            );
-        }
+        filled.refuse_dropped()?;
         Ok((model, progress, filled.unused))
     }
 
@@ -200,7 +208,7 @@ impl<B: Backend> Loader<B> {
         });
         drop(inventory);
         match registered {
-            Ok(model_handle) => keep_the_rest(model, &model_handle, has_matrices),
+            Ok(model_handle) => keep_the_rest(&self.runtime, model, &model_handle, has_matrices),
             Err(error) => Err(refused(error, model)),
         }
     }

@@ -17,8 +17,8 @@ thread_local! {
     static IS_UNGUARDED: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Burn's stores truncate their file before they read a weight, but run every parameter's save
-/// mapper before that. So each mapper first takes a snapshot of the model's checkpoint.
+/// Burn's stores run every parameter's save mapper before they open their file. So each mapper
+/// first lets the guard copy a checkpoint that has no lease.
 pub(super) fn guard<B: Backend, M: Module<OffloadBackend<B>>>(runtime: &Runtime<B>, model: M) -> M {
     let mut weights = Vec::new();
     let model = map_weights(model, |_, tensor| {

@@ -46,8 +46,8 @@ pub(super) fn fill<B: Backend, M: Module<OffloadBackend<B>>>(
     let names = || unused.iter().map(String::as_str);
     let wanted = result.missing.iter().map(|(path, _)| &**path);
     let remedy = unsupported_scheme(names()).or_else(|| prefix::remedy(wanted, names()));
-    let missing = result.missing.into_iter().map(|(path, _)| path).collect();
-    Ok((model, Filled { missing, remedy, unused }))
+    let missing = result.missing.iter().map(|(path, _)| path.clone()).collect();
+    Ok((model, Filled::of_paths(visited(), missing, unused, remedy)))
 }
 
 /// Drops the harmless ones, and refuses those beside a weight in integers. A store applies no scale.

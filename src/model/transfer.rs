@@ -5,6 +5,7 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use burn::module::{Module, ParamId};
+use burn_backend::ops::{FloatTensorOps, QTensorOps};
 use burn_backend::{
     Backend, ExecutionError, TensorData, TensorMetadata, TensorPrimitive, read_sync,
 };
@@ -54,13 +55,13 @@ pub(super) fn move_to_host<B: Backend, M: Module<OffloadBackend<B>>>(
                 QuantizedRepr::Resident(it) => {
                     let data = it
                         .can_move
-                        .then(|| read(path, B::q_into_data(it.inner.clone())))
+                        .then(|| read(path, OffloadBackend::q_into_data(quantized.clone())))
                         .transpose()?;
                     let Some(data) = data.filter(|data| is_storable_quantization(&store, data))
                     else {
-                        return Ok(
-                            QuantizedResident { can_move: false, ..it.clone() }.into_primitive()
-                        );
+                        let mut kept = it.clone();
+                        kept.can_move = false;
+                        return Ok(kept.into_primitive());
                     };
                     to_handle(&mut store, &runtime.device, path, &data, Axes::default())?
                 }
@@ -90,12 +91,12 @@ fn host_copy<B: Backend>(
         }
         Repr::Lazy(lazy) => (lazy.to_data().map_err(Error::load)?, Axes::default()),
         Repr::Adapted(_) => unreachable!("a walk sees only the base"),
-        Repr::Resident(Resident { inner, axes, .. }) => {
+        Repr::Resident(Resident { axes, .. }) => {
             let as_stored = match axes.inverse() {
-                Some(order) => B::float_permute(inner.clone(), &order),
-                None => inner.clone(),
+                Some(order) => OffloadBackend::float_permute(tensor.clone(), &order),
+                None => tensor.clone(),
             };
-            (read(path, B::float_into_data(as_stored))?, axes.clone())
+            (read(path, OffloadBackend::float_into_data(as_stored))?, axes.clone())
         }
     };
     to_handle(store, device, path, &data, axes)
@@ -121,12 +122,13 @@ fn to_handle<B: Backend>(
 /// Makes ordinary tensors of the weights that no group has taken, and ties their life to
 /// `model_handle`.
 pub(super) fn keep_the_rest<B: Backend, M: Module<OffloadBackend<B>>>(
+    runtime: &Runtime<B>,
     model: M,
     model_handle: &Arc<ModelHandle<B>>,
     has_matrices: bool,
 ) -> Result<M, Refused<M>> {
     let mut uploads = Uploads::default();
-    try_map_weights(model, |_, tensor| {
+    upload_weights(runtime, model, |tensor| {
         // A vector may be a running statistic, which clones that were never offloaded share.
         let model_handle = (tensor.rank() > 1 || !has_matrices).then(|| model_handle.clone());
         match Lazy::within(tensor) {
@@ -169,10 +171,31 @@ pub(crate) fn restore<B: Backend, M: Module<OffloadBackend<B>>>(
         return Err(refused(error, model));
     }
     let mut uploads = Uploads::default();
-    try_map_weights(model, |_, tensor| match Lazy::within(tensor) {
+    upload_weights(runtime, model, |tensor| match Lazy::within(tensor) {
         Some(lazy) => uploads.resident(lazy, None),
         None => Ok(with_model_handle(tensor, None)),
     })
+}
+
+/// Replaces each weight by what `upload` makes of it. A full device shows only once all the uploads
+/// have been queued, and the refusal then has the model as it was before them.
+fn upload_weights<B: Backend, M: Module<OffloadBackend<B>>>(
+    runtime: &Runtime<B>,
+    model: M,
+    mut upload: impl FnMut(&Primitive<B>) -> Result<Primitive<B>, Error>,
+) -> Result<M, Refused<M>> {
+    let (mut uploaded, mut failure) = (Vec::new(), None);
+    let model = map_weights(model, |_, tensor| {
+        if failure.is_none() {
+            uploaded.extend(upload(&tensor).map_err(|error| failure = Some(error)));
+        }
+        tensor
+    });
+    if let Some(error) = failure.or_else(|| runtime.check_device().err()) {
+        return Err(refused(error, model));
+    }
+    let mut uploaded = uploaded.into_iter();
+    Ok(map_weights(model, |_, _| uploaded.next().expect("both walks meet the same weights")))
 }
 
 /// Uploads each weight once, however many parameters share it.
@@ -203,16 +226,20 @@ impl<B: Backend> Uploads<B> {
                 entry.insert((weight.clone(), uploaded.map_err(Error::load)?))
             }
         };
-        Ok(match lazy.replay(arrange::<B>(stored.clone(), &lazy.axes)) {
-            TensorPrimitive::Float(inner) => {
-                let inner = B::float_to_device(inner, device);
+        Ok(match arrange::<B>(stored.clone(), &lazy.axes) {
+            floats @ TensorPrimitive::Float(_) => {
+                let inner = B::float_to_device(lazy.replay(floats).tensor(), device);
                 let axes = if lazy.views.is_empty() { lazy.axes.clone() } else { Axes::default() };
-                let resident = Resident { inner, axes, model_handle, origin: lazy.origin() };
+                let (origin, view_kinds) = (lazy.origin(), lazy.view_kinds());
+                let resident =
+                    Resident { axes, model_handle, origin, view_kinds, ..Resident::new(inner) };
                 TensorPrimitive::Float(OffloadTensor(Repr::Resident(resident)))
             }
-            TensorPrimitive::QFloat(inner) => {
-                let (inner, can_move) = (B::q_to_device(inner, device), lazy.views.is_empty());
-                QuantizedResident { inner, can_move, model_handle }.into_primitive()
+            TensorPrimitive::QFloat(stored) => {
+                let stored = QuantizedResident::new(B::q_to_device(stored, device));
+                let mut resident = lazy.views.iter().cloned().fold(stored, QuantizedResident::view);
+                resident.model_handle = model_handle;
+                resident.into_primitive()
             }
         })
     }

@@ -197,7 +197,7 @@ fn the_trace_has_copies_compute_and_stalls() {
     let file = tempfile::NamedTempFile::new().unwrap();
     offload.write_trace(file.path()).unwrap();
 
-    let trace: serde_json::Value = serde_json::from_reader(file.as_file()).unwrap();
+    let trace: serde_json::Value = serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
     let events = trace["traceEvents"].as_array().unwrap();
     let spans = |category| events.iter().filter(move |event| event["cat"] == category);
     assert_eq!(spans("copy").count() as u64, offload.report().transfers);

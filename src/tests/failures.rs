@@ -132,33 +132,42 @@ fn dropping_everything_with_copies_in_flight_frees_it_all() {
 /// Failures are kept for each device, so this runs where no other test can meet one.
 #[test]
 fn after_a_failure_on_the_backends_thread_nothing_is_read_until_a_release() {
-    const NAME: &str = "after_a_failure_on_the_backends_thread";
-    if std::env::var_os(NAME).is_none() {
-        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
-        let output = alone.arg(NAME).env(NAME, "1").output().unwrap();
-        let text = String::from_utf8_lossy(&output.stdout);
-        return assert!(text.contains("1 passed"), "{text}");
-    }
-    let (device, (reference, weights)) = (Default::default(), zoo::<Flex>(&Default::default()));
-    let offload = crate::Offload::<Flex>::new(&device, budget(60_000)).unwrap();
-    let model = offload.load(Zoo::new(&device), &mut weights.store()).unwrap();
-    let output = model.forward(0);
-    crate::device::failures::record(burn_backend::Device::to_id(&device), "it is full".into());
+    burn_offload_support::testing::alone::alone(|| {
+        let (device, (reference, weights)) = (Default::default(), zoo::<Flex>(&Default::default()));
+        let offload = crate::Offload::<Flex>::new(&device, budget(60_000)).unwrap();
+        let model = offload.load(Zoo::new(&device), &mut weights.store()).unwrap();
+        let earlier = model.forward(1);
+        earlier.to_data();
+        let output = model.forward(0);
+        crate::device::health::Health::of::<Flex>(&device).record("it is full");
+        // Nobody has heard of the failure yet, so this must not hide it.
+        offload.release();
 
-    let transaction = burn::tensor::Transaction::default().register(output.clone());
-    for error in [
-        output.clone().try_into_data().err(),
-        output.clone().argmax(1).try_into_data().err(),
-        output.greater_elem(0).try_into_data().err(),
-        transaction.try_execute().err(),
-        <Offloaded as burn_backend::Backend>::sync(&device).err(),
-    ] {
-        assert!(error.unwrap().to_string().contains("it is full"));
-    }
-    assert!(
-        panic_of(|| drop(model.scales.val() * 2.0))
-            .contains("`scales` onto the device: it is full")
-    );
-    offload.release();
-    assert_same_steps(&model, &reference, 2);
+        let read_all = || {
+            let transaction = burn::tensor::Transaction::default().register(output.clone());
+            [output.clone().try_into_data().err(), transaction.try_execute().err()]
+        };
+        let others = [
+            output.clone().argmax(1).try_into_data().err(),
+            output.clone().greater_elem(0).try_into_data().err(),
+            <Offloaded as burn_backend::Backend>::sync(&device).err(),
+        ];
+        for error in read_all().into_iter().chain(others) {
+            assert!(error.unwrap().to_string().contains("it is full"));
+        }
+        let panic = panic_of(|| drop(model.scales.val() * 2.0));
+        assert!(
+            panic.contains("`scales` onto the device") && panic.contains("it is full"),
+            "{panic}"
+        );
+
+        offload.release();
+        assert_same_steps(&model, &reference, 2);
+        assert_eq!(earlier.into_data(), reference.forward(1).into_data());
+        assert!(
+            read_all().into_iter().all(|it| it.unwrap().to_string().contains("compute it again"))
+        );
+        assert!(panic_of(|| drop(output.clone().transpose())).contains("compute it again"));
+        assert!(panic_of(|| drop(output.clone() + 1.0)).contains("compute it again"));
+    });
 }

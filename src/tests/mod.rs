@@ -14,9 +14,12 @@ mod races;
 mod rig;
 mod simulated;
 mod soak;
+#[cfg(all(feature = "cuda", target_os = "linux"))]
+mod stand_in;
 mod subjects;
 mod tiers;
 mod training;
+mod views;
 #[cfg(feature = "wgpu")]
 mod wgpu;
 

@@ -1,7 +1,5 @@
 //! Weights in files, on the simulated device.
 
-use std::fs::{File, OpenOptions};
-use std::io::{Seek, SeekFrom, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
@@ -83,24 +81,20 @@ fn whichever_pins_fail_the_numbers_are_the_same_and_the_report_says_so() {
     }
 }
 
+#[cfg(unix)]
 #[test]
-fn a_checkpoint_that_changes_during_a_run_fails_clearly() {
-    fn overwrite(mut file: &File) {
-        file.seek(SeekFrom::End(-40_000)).unwrap();
-        file.write_all(&[0; 40_000]).unwrap();
-    }
-    let truncate: fn(&File) = |file| file.set_len(5000).unwrap();
-    let keep_its_time: fn(&File) = |file| {
-        let modified = file.metadata().unwrap().modified().unwrap();
-        overwrite(file);
-        file.set_modified(modified).unwrap();
-    };
-    let changes =
-        [(truncate, "truncated"), (|it| overwrite(it), "changed"), (keep_its_time, "changed")];
-    for (change, cause) in changes.into_iter().take(if cfg!(unix) { 3 } else { 2 }) {
-        let run = in_place(16_000, Behaviour::default());
-        let path = run.folder.path().join("model.safetensors");
-        change(&OpenOptions::new().write(true).open(&path).unwrap());
+fn a_checkpoint_that_another_program_changes_during_a_run_fails_clearly() {
+    let overwrite =
+        "dd if=/dev/zero of=$0 conv=notrunc bs=1 count=40000 seek=$(($(wc -c <$0) - 40000))";
+    let keep_its_time = format!("touch -r $0 time && {overwrite} && touch -r time $0");
+    let truncate = "dd if=/dev/null of=$0 bs=1 seek=5000";
+    for (script, cause) in
+        [(truncate, "truncated"), (overwrite, "changed"), (&keep_its_time, "changed")]
+    {
+        let (run, mut shell) =
+            (in_place(16_000, Behaviour::default()), std::process::Command::new("sh"));
+        shell.args(["-c", script, "model.safetensors"]).current_dir(&run.folder);
+        assert!(shell.output().unwrap().status.success());
 
         let step = AssertUnwindSafe(|| assert_same_steps(&run.model, &run.reference, 2));
         let message: String = *catch_unwind(step).unwrap_err().downcast().unwrap();
@@ -108,6 +102,14 @@ fn a_checkpoint_that_changes_during_a_run_fails_clearly() {
         assert!(run.model.scales.val().try_into_data().is_err());
         assert!(run.offload.restore(run.model).unwrap_err().to_string().contains(cause));
     }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_checkpoint_that_this_program_overwrites_goes_on_as_it_was() {
+    let run = in_place(16_000, Behaviour::default());
+    std::fs::write(run.folder.path().join("model.safetensors"), "something else").unwrap();
+    assert_same_steps(&run.model, &run.reference, 2);
 }
 
 #[cfg(unix)]

@@ -8,7 +8,7 @@ use burn_offload_support::testing::{Weights, formats, is_same, round_to_bf16};
 use cubecl::wgpu::WgpuRuntime;
 
 use super::rig::{Rig, Tolerance};
-use super::{abuse, budget, foreign, ops};
+use super::{abuse, budget, foreign, ops, views};
 use crate::{ModelOptions, Offload};
 
 type Unfused = CubeBackend<WgpuRuntime, f32, i32, u32>;
@@ -25,6 +25,13 @@ fn every_format_gives_the_numbers_of_its_rounded_weights() {
 #[ignore = "needs a wgpu adapter"]
 fn every_op_gives_the_plain_result() {
     ops::check_all(&Rig::<Unfused>::usual(Tolerance::NONE), &ops::CUBECL);
+}
+
+#[test]
+#[ignore = "needs a wgpu adapter"]
+fn ops_that_burn_gets_wrong_are_right() {
+    views::check_on_cubecl::<Unfused>();
+    views::check_on_cubecl::<Fused>();
 }
 
 #[test]

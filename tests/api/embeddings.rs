@@ -1,9 +1,10 @@
 //! Tables that are larger than the budget.
 
-use burn::nn::{Embedding, EmbeddingConfig};
+use burn::nn::{Embedding, EmbeddingConfig, Linear, LinearConfig};
 use burn::prelude::*;
+use burn::tensor::Tolerance;
 use burn_flex::Flex;
-use burn_offload::Offload;
+use burn_offload::{Offload, OffloadConfig};
 use burn_offload_support::testing::{Weights, is_same};
 
 use crate::{CPU, Offloaded, offload};
@@ -49,6 +50,33 @@ fn an_op_on_the_whole_table_goes_over_the_budget_and_is_counted() {
     let report = offload.report();
     assert_eq!((report.over_budget_allocations, report.peak_weight_bytes), (1, 1000 * ROW_BYTES));
     assert!(report.weight_bytes <= 1000, "the allocation should have been temporary: {report}");
+}
+
+#[test]
+fn a_table_that_serves_as_the_head_stays_within_the_automatic_budget() {
+    fn logits<B: Backend>((table, layer): &(Embedding<B>, Linear<B>)) -> Tensor<B, 3> {
+        layer
+            .forward(look_up(table, [1, 2, 3, 4]))
+            .matmul(table.weight.val().transpose().unsqueeze())
+    }
+    fn model<B: Backend>() -> (Embedding<B>, Linear<B>) {
+        let device = Default::default();
+        (EmbeddingConfig::new(40_000, 64).init(&device), LinearConfig::new(64, 64).init(&device))
+    }
+    let (offload, reference) = (Offload::new(&CPU, OffloadConfig::new()).unwrap(), model::<Flex>());
+    let found = offload.load(model::<Offloaded>(), &mut Weights::of(&reference).store()).unwrap();
+    for _ in 0..3 {
+        let expected = logits(&reference).into_data();
+        logits(&found)
+            .into_data()
+            .assert_approx_eq::<f32>(&expected, Tolerance::rel_abs(1e-5, 1e-5));
+    }
+    let report = offload.report();
+    assert!(report.peak_weight_bytes <= report.budget_bytes, "{report}");
+    assert!(
+        report.over_budget_allocations == 0 && report.budget_bytes < report.model_bytes / 2,
+        "{report}"
+    );
 }
 
 #[test]

@@ -25,6 +25,7 @@ mod products;
 mod prompts;
 mod quantized;
 mod released;
+mod saving;
 mod schemes;
 mod shards;
 mod sizes;

@@ -1,6 +1,7 @@
 //! The `denoise` example as a user runs it, on what `tests/fixtures/pipeline/make.py` wrote.
 
 mod hub;
+mod outputs;
 mod pictures;
 mod refusals;
 mod variants;

@@ -1,6 +1,6 @@
 //! Bad input is named before any model runs.
 
-use burn_offload_support::testing::{File, values};
+use burn_offload_support::testing::{File, values, with_little_memory};
 use serde_json::json;
 
 use super::*;
@@ -81,10 +81,29 @@ fn flags_that_cannot_work_are_named() {
 }
 
 #[test]
-fn values_that_are_not_finite_give_no_picture() {
+fn values_that_are_not_finite_give_no_picture_and_no_latents() {
     let user = User::new();
     let noise = burn::tensor::TensorData::new(vec![f32::NAN; 24 * 16], [24, 16]);
     File::default().with("latents", &noise).write(user.path("noise"));
-    user.run(&["--prompt", PROMPT, "--latents", "noise"]).assert_fails(&["not finite"]);
-    assert!(!user.path("picture.png").exists());
+    for output in ["picture.png", "latents.safetensors"] {
+        let outcome = user.run(&["--prompt", PROMPT, "--latents", "noise", "--output", output]);
+        outcome.assert_fails(&["not finite"]);
+        assert!(!user.path(output).exists());
+    }
+}
+
+#[test]
+fn a_billion_layers_are_refused_in_little_memory() {
+    for (component, key) in [
+        ("transformer", "num_layers"),
+        ("transformer", "num_single_layers"),
+        ("text_encoder", "num_hidden_layers"),
+        ("text_encoder_2", "num_layers"),
+        ("vae", "layers_per_block"),
+    ] {
+        let user = User::new();
+        user.edit(&format!("{component}/config.json"), |config| config[key] = json!(1_000_000_000));
+        let mut command = with_little_memory(user.command("model").args(KITE));
+        Outcome::of(&mut command).assert_fails(&[component, "layers"]);
+    }
 }

@@ -1,7 +1,5 @@
 //! `--chat`
 
-use std::io::{Seek, Write};
-
 use serde_json::{Value, json};
 
 use crate::folder::Folder;
@@ -12,8 +10,7 @@ const TEMPLATE: &str = "{% for it in messages %}<{{ 'user' if it.role == 'user' 
 
 /// The JSON of each turn, and the errors if it failed.
 fn chat(folder: &Folder, input: &str, flags: &[&str]) -> (Vec<Value>, Option<String>) {
-    let (folder, mut stdin) = (folder.write(), tempfile::tempfile().unwrap());
-    stdin.write_all(input.as_bytes()).and_then(|()| stdin.rewind()).unwrap();
+    let (folder, stdin) = (folder.write(), crate::streams::input(input));
     let mut command = generate(folder.path());
     let output =
         command.current_dir(&folder).arg("--chat").args(flags).stdin(stdin).output().unwrap();

@@ -1,4 +1,4 @@
-//! What `tests/fixtures/families/make.py` wrote with transformers.
+//! What the scripts in `tests/fixtures/families` wrote with transformers.
 
 use std::path::Path;
 
@@ -71,14 +71,47 @@ fn a_setting_that_is_not_implemented_is_refused_by_name() {
         (("layer_types", json!(["full_attention"])), "every layer"),
         (("hidden_size", json!("wide")), "`hidden_size`"),
         (("num_hidden_layers", json!(1u64 << 40)), "num_hidden_layers"),
-        (rope(json!({ "type": "dynamic", "factor": 2 })), "`dynamic`"),
-        (rope(json!({ "type": "yarn", "factor": 2, "mscale": 1 })), "`mscale`"),
+        (rope(json!({ "type": "longrope", "factor": 2 })), "`longrope`"),
         (rope(json!({ "rope_type": "llama3", "factor": 2 })), "`low_freq_factor`"),
         (rope(json!({ "rope_type": "linear", "factor": 0 })), "frequency"),
     ] {
         let folder = family("qwen3").set("config.json", key, value);
         folder.run(PROMPT, &[]).assert_fails(&["config.json", cause]);
     }
+}
+
+#[test]
+fn rotary_and_generation_settings_give_the_tokens_of_transformers() {
+    let cases: Vec<Value> = read_json(&Path::new(FIXTURE).join("settings.json")).unwrap();
+    let prompt = Folder::words(&expected()["prompt"]);
+    for case in cases {
+        let mut folder = family("qwen2");
+        for (file, settings) in
+            [("config.json", "config"), ("generation_config.json", "generation")]
+        {
+            for (key, value) in case[settings].as_object().unwrap() {
+                folder = folder.set(file, key, value.clone());
+            }
+        }
+        let (folder, mut command) = (folder.write(), example("generate"));
+        command.arg("--model").arg(folder.path()).args(["--max-tokens", "12", "--prompt", &prompt]);
+        assert_eq!(run(&mut command).json()["tokens"], case["tokens"], "{case}");
+        let drafted = run(command.arg("--draft").arg(folder.path()));
+        assert_eq!(drafted.json()["tokens"], case["tokens"], "with a draft, {case}");
+    }
+}
+
+#[test]
+fn a_rotary_key_that_transformers_ignores_has_no_effect_and_is_reported() {
+    let mut yarn =
+        json!({ "rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 8 });
+    let run = |rope: &Value| {
+        Folder::new().set("config.json", "rope_scaling", rope.clone()).run(PROMPT, &[])
+    };
+    let plain = run(&yarn);
+    yarn["attn_factor"] = json!(0.1);
+    assert_eq!(run(&yarn).tokens(), plain.tokens());
+    run(&yarn).assert_says(&["attn_factor", "no effect"]);
 }
 
 #[test]

@@ -1,13 +1,16 @@
 //! The `generate` example as a user runs it, on tiny models.
 
+mod absurd;
 mod conversation;
 mod draft;
 mod families;
 mod folder;
 mod gguf;
+mod gguf_settings;
 mod granite;
 mod hub;
 mod sampling;
+mod streams;
 mod text;
 mod weights;
 

@@ -1,5 +1,7 @@
 //! The flags for sampling.
 
+use serde_json::json;
+
 use crate::folder::{Folder, PROMPT};
 
 fn tokens(flags: &[&str]) -> Vec<u64> {
@@ -36,4 +38,21 @@ fn values_out_of_range_are_refused() {
     ] {
         Folder::new().run(PROMPT, &flags).assert_fails(&flags[..1]);
     }
+}
+
+#[test]
+fn a_models_own_settings_are_the_defaults_and_the_flags_overrule_them() {
+    let own = |key, value| {
+        Folder::new().set("generation_config.json", "do_sample", json!(true)).set(
+            "generation_config.json",
+            key,
+            value,
+        )
+    };
+    let warm = own("temperature", json!(2));
+    let seeded = tokens(&["--temperature", "2", "--top-k", "50", "--seed", "1"]);
+    assert_eq!(warm.run(PROMPT, &["--seed", "1"]).tokens(), seeded);
+    assert_eq!(warm.run(PROMPT, &["--temperature", "0"]).tokens(), tokens(&[]));
+    own("typical_p", json!(0.5)).run(PROMPT, &[]).assert_says(&["`typical_p`", "not supported"]);
+    own("top_k", json!("few")).run(PROMPT, &[]).assert_fails(&["`top_k`"]);
 }

@@ -113,3 +113,11 @@ fn a_turn_ends_at_any_end_token_that_the_folder_names() {
         assert_eq!(folder().set(file, key, value).tokens(), [END], "{file}");
     }
 }
+
+#[test]
+fn as_in_jinja_none_is_not_iterable_and_a_text_is_a_sequence() {
+    let template = "{% if tools is iterable and tools | length > 0 %}w1 {% endif %}\
+        {% if messages[0].content is sequence and messages is iterable %}w2{% endif %}";
+    let outcome = Folder::new().with_text("chat_template.jinja", template).run(PROMPT, &[]);
+    assert_eq!(Folder::words(&outcome.json()["prompt_tokens"]), "w2");
+}

@@ -7,18 +7,14 @@ use crate::folder::{Folder, PROMPT};
 const MODES: [&[&str]; 2] = [&[], &["--no-offload"]];
 
 #[test]
-fn more_layers_than_the_config_says_are_named_on_stderr() {
+fn more_layers_than_the_config_says_are_refused_unless_allowed() {
     for flags in MODES {
         let outcome = Folder::with_layers(3).run(PROMPT, flags);
-        assert_eq!(outcome.tokens(), Folder::new().tokens());
-        outcome.assert_says(&[" 9 of", "layers.2.mlp.up_proj.weight"]);
+        outcome.assert_fails(&["layers.2.mlp.up_proj.weight", "--allow-unused"]);
         let flags = [flags, &["--allow-unused", r"^model\.layers\.2"]].concat();
         let allowed = Folder::with_layers(3).run(PROMPT, &flags);
-        assert!(
-            allowed.json.is_some() && !allowed.stderr.contains("layers.2"),
-            "{}",
-            allowed.stderr
-        );
+        assert_eq!(allowed.tokens(), Folder::new().tokens());
+        assert!(!allowed.stderr.contains("layers.2"), "{}", allowed.stderr);
     }
 }
 
@@ -49,4 +45,18 @@ fn a_tie_that_the_checkpoint_contradicts_is_treated_as_transformers_does() {
         tied(folder).run(PROMPT, &[]).json.unwrap()["report"]["model_bytes"].clone()
     };
     assert_eq!(bytes(&alike), bytes(&without(&alike, head)));
+}
+
+#[test]
+fn a_weight_that_is_not_a_number_gives_no_reply_and_no_perplexity() {
+    let (mut folder, text) = (Folder::new(), tempfile::NamedTempFile::new().unwrap());
+    folder.tensors.insert("model.norm.weight".to_owned(), [f32::NAN; 32].into());
+    std::fs::write(&text, PROMPT).unwrap();
+    let written = folder.write();
+    for flags in MODES {
+        folder.run(PROMPT, flags).assert_fails(&["not finite"]);
+        let mut command = crate::example("generate");
+        command.arg("--model").arg(written.path()).arg("--perplexity").arg(text.path());
+        crate::run(command.args(flags)).assert_fails(&["not finite"]);
+    }
 }

@@ -104,8 +104,7 @@ impl Offload {
     /// Writes the latest copies, compute and stalls as a Chrome trace, which Perfetto opens.
     /// Needs [`OffloadConfig::with_trace`].
     pub fn write_trace(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let (trace, path) = (self.runtime.trace().ok_or(Error::NoTrace)?, path.as_ref());
-        std::fs::write(path, trace.to_json().to_string()).map_err(|error| Error::file(path, error))
+        self.runtime.trace().ok_or(Error::NoTrace)?.write(path.as_ref())
     }
 }
 

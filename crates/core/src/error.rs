@@ -234,6 +234,19 @@ pub enum Error {
         remedy: String,
     },
 
+    /// The checkpoint has tensors inside the model's modules or lists that the model has no place
+    /// for, such as a bias, a layer or an adapter.
+    #[error(
+        "the model has no place for {} of its checkpoint, so its results would be wrong. Check the \
+         model's config, or name them with `ModelOptions::allow_unused`",
+        list(tensors)
+    )]
+    #[non_exhaustive]
+    UnusedTensors {
+        /// All of them, as the checkpoint names them.
+        tensors: Vec<String>,
+    },
+
     /// A weight could not be put in host memory.
     #[error("could not hold {weight} in host memory: {source}")]
     #[non_exhaustive]
@@ -307,10 +320,6 @@ pub trait NewError {
         Error::WrongDevice { path, found: format!("{found:?}"), expected: format!("{expected:?}") }
     }
 
-    fn missing_weights(paths: Vec<String>, remedy: String) -> Error {
-        Error::MissingWeights { paths, remedy }
-    }
-
     fn unfit_weights(path: PathBuf, problems: Vec<String>) -> Error {
         Error::UnfitWeights { path, problems }
     }
@@ -339,7 +348,7 @@ fn scratch(bytes: u64) -> String {
 }
 
 /// What to tell the user of tensors that a model does not use.
-pub fn unused_warning(model: &str, tensors: &[String]) -> String {
+pub(crate) fn unused_warning(model: &str, tensors: &[String]) -> String {
     format!(
         "{model} does not use {} of its checkpoint's tensors, so its results may be wrong: {}. \
          Check the model's config, or name them with `ModelOptions::allow_unused`",
@@ -348,7 +357,7 @@ pub fn unused_warning(model: &str, tensors: &[String]) -> String {
     )
 }
 
-fn list(paths: &[String]) -> String {
+pub(crate) fn list(paths: &[String]) -> String {
     some_of(&quoted(paths), ", ", PATHS_SHOWN)
 }
 

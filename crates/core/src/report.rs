@@ -106,10 +106,6 @@ pub struct Report {
     /// any `Offload` or none. A name that begins with `burn_` counts ops that were left to Burn.
     #[serde(default)]
     pub kernels: BTreeMap<String, u64>,
-    /// A sentence with the remedy, if CubeCL's default pool holds much device memory for the
-    /// calling thread that no tensor uses.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub pool_advice: Option<String>,
     /// A sentence on what limits the run, and what budget would lift that.
     pub limit: String,
     /// Each model that is alive.
@@ -234,7 +230,6 @@ impl Report {
                 "driver",
                 driver.map(|(used, all)| format!("{} of {} in use", Rounded(used), Rounded(all))),
             ),
-            ("pool", self.pool_advice.clone()),
             (
                 "over budget",
                 (over + copies > 0)

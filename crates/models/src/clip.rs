@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use crate::attention::{attend_with, options};
 use crate::layers::{embed, linear, wide};
+use crate::limits::{check_layers, check_sizes, check_vocabulary};
 use crate::product::project;
 
 /// Configs were once written with this end token by mistake, and FLUX.1's still is.
@@ -49,6 +50,9 @@ impl Default for ClipConfig {
 
 impl ClipConfig {
     pub fn check(&self) -> Result<(), &'static str> {
+        check_layers(&[self.num_hidden_layers])?;
+        check_sizes(&[self.hidden_size, self.intermediate_size, self.max_position_embeddings])?;
+        check_vocabulary(self.vocab_size)?;
         if self.model_type != "clip_text_model" {
             Err("`model_type` must be `clip_text_model`")
         } else if [self.hidden_size, self.intermediate_size, self.num_attention_heads].contains(&0)

@@ -5,6 +5,7 @@ pub mod clip;
 pub mod decoder;
 pub mod flux;
 mod layers;
+mod limits;
 mod lora;
 mod mixture;
 mod product;

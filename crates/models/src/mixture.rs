@@ -91,6 +91,11 @@ impl<B: Backend> Mixture<B> {
     pub fn forward(&self, x: Tensor<B, 2>, routing: &[Vec<usize>]) -> Tensor<B, 2> {
         self.layers.iter().zip(routing).fold(x, |x, (layer, chosen)| layer.forward(x, chosen))
     }
+
+    /// Each layer as a model of its own.
+    pub fn layers(&self) -> impl Iterator<Item = Self> {
+        self.layers.iter().map(|layer| Self { layers: vec![layer.clone()] })
+    }
 }
 
 impl<B: Backend> Layer<B> {

@@ -11,6 +11,7 @@ use serde::Deserialize;
 
 use crate::attention::attend_with;
 use crate::layers::{embed, gelu, wide};
+use crate::limits::{check_layers, check_sizes, check_vocabulary};
 use crate::product::{product, project};
 
 /// The default is what transformers takes for a field that is left out.
@@ -54,6 +55,9 @@ impl T5Config {
     pub fn check(&self) -> Result<(), &'static str> {
         let exact_buckets = self.relative_attention_num_buckets / 4;
         let sizes = [self.d_model, self.d_kv, self.d_ff, self.num_layers, self.num_heads];
+        check_layers(&[self.num_layers])?;
+        check_sizes(&[&sizes[..], &[self.relative_attention_num_buckets]].concat())?;
+        check_vocabulary(self.vocab_size)?;
         if self.model_type != "t5" {
             Err("`model_type` must be `t5`")
         } else if sizes.contains(&0) {

@@ -58,6 +58,16 @@ pub fn flux_mapping() -> Mapping {
         PROJECTIONS[0].map(|it| (single(it), 1)).into_iter().chain([(single("proj_mlp"), 4)]);
     mapping = mapping.split("single_blocks.*.linear1", parts);
 
+    // Adapters from XLabs name their layers after the attention's processor.
+    for (index, projections) in PROJECTIONS.into_iter().enumerate() {
+        let layer = |kind| format!("double_blocks.*.processor.{kind}_lora{}", index + 1);
+        mapping = mapping.split(layer("qkv"), projections.map(|it| (double(it), 1)));
+        names.push((layer("proj"), double(["attn.to_out.0", "attn.to_add_out"][index])));
+    }
+    let layer = |kind| format!("single_blocks.*.processor.{kind}_lora");
+    mapping = mapping.split(layer("qkv"), PROJECTIONS[0].map(|it| (single(it), 1)));
+    names.push((layer("proj"), single("proj_out")));
+
     names.into_iter().fold(mapping, |mapping, (from, to)| match from.ends_with("_norm") {
         true => mapping.rename(format!("{from}.scale"), format!("{to}.weight")).rename(from, to),
         false => mapping.rename(from, to),

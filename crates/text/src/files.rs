@@ -13,6 +13,11 @@ use crate::hub::{Repository, Superseded};
 const CHECKPOINT_ENDINGS: [&str; 4] =
     ["safetensors", "safetensors.index.json", "fp16.safetensors", "safetensors.index.fp16.json"];
 
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
 pub enum Files {
     Folder(PathBuf),
     Hub(Box<Repository>),
@@ -63,11 +68,6 @@ impl Files {
     /// What to give `Checkpoint::open` for the safetensors whose names begin with `stem`, such as
     /// `vae/diffusion_pytorch_model`. It judges whether a shard that the hub lacks matters.
     pub fn checkpoint(&self, stem: &str) -> Result<PathBuf> {
-        #[derive(Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, String>,
-        }
-
         let names = CHECKPOINT_ENDINGS.map(|ending| format!("{stem}.{ending}"));
         let subfolder = &stem[..stem.rfind('/').map_or(0, |slash| slash + 1)];
         if let (Self::Folder(folder), None) = (self, self.local(&names[0])) {
@@ -83,6 +83,15 @@ impl Files {
             }
         }
         Ok(main)
+    }
+
+    /// Whether [`checkpoint`](Self::checkpoint) would find weights without a download.
+    pub fn has_local_checkpoint(&self, stem: &str) -> bool {
+        let local = |ending: &&str| self.local(&format!("{stem}.{ending}"));
+        let Some(main) = CHECKPOINT_ENDINGS.iter().find_map(local) else { return false };
+        let has_shard = |shard: &String| main.with_file_name(shard).exists();
+        main.extension().is_some_and(|it| it != "json")
+            || read_json::<Index>(&main).is_ok_and(|it| it.weight_map.values().all(has_shard))
     }
 
     fn local(&self, name: &str) -> Option<PathBuf> {

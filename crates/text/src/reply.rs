@@ -3,12 +3,13 @@
 use std::io::{self, Write};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use serde_json::{Value, json};
 
-use crate::Vocabulary;
 use crate::config::DecoderConfig;
 use crate::decoding::Generator;
+use crate::text_stream::TextStream;
+use crate::{Vocabulary, note};
 
 pub struct Replier<'a> {
     pub generator: Generator<'a>,
@@ -16,57 +17,57 @@ pub struct Replier<'a> {
     pub vocabulary: &'a Vocabulary,
     pub max_tokens: usize,
     pub is_quiet: bool,
+    /// Fails if the logits so far cannot be trusted, for a backend whose reads do not say so.
+    pub check_device: &'a dyn Fn() -> Result<()>,
 }
 
-pub fn check_prompt(prompt: &[u32], config: &DecoderConfig) -> Result<()> {
-    let highest = *prompt.iter().max().context("the prompt is empty")?;
-    let (known, longest) = (config.vocab_size, config.context_length());
-    ensure!(
-        (highest as usize) < known,
-        "the prompt has token {highest}, but the model knows only {known}"
-    );
-    ensure!(
-        prompt.len() < longest,
-        "the prompt has {} tokens and the model's context takes {longest} in all; shorten it",
-        prompt.len()
-    );
-    Ok(())
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    /// Whether the reply continues its text, and is no turn of its own.
+    pub is_raw: bool,
 }
 
 impl Replier<'_> {
     /// Returns the fields of the JSON, but for the report.
-    pub fn reply(&mut self, prompt: &[u32]) -> Result<Value> {
-        let Self { generator, config, vocabulary, max_tokens, is_quiet } = self;
+    pub fn reply(&mut self, Prompt { tokens: prompt, is_raw }: &Prompt) -> Result<Value> {
+        let Self { generator, config, vocabulary, max_tokens, is_quiet, check_device } = self;
         let end = prompt.len().saturating_add(*max_tokens).min(config.context_length());
         let (cached_tokens, earlier_passes) = (generator.cached_tokens(prompt), generator.passes());
-        let mut pieces = vocabulary.tokenizer.decode_stream(true);
-        let (mut text, mut stdout, start) = (prompt.to_vec(), io::stdout(), Instant::now());
-        'text: while text.len() < end {
-            for token in generator.advance(&text, end - text.len()).map_err(anyhow::Error::msg)? {
-                text.push(token);
-                if !*is_quiet {
-                    let piece = pieces.step(token).map_err(anyhow::Error::from_boxed)?;
-                    write!(stdout, "{}", piece.unwrap_or_default())?;
-                    stdout.flush()?;
-                }
-                if vocabulary.ends_text(token) {
-                    break 'text;
+        generator.follow(&vocabulary.generation.rules, prompt.len()..end);
+        let mut stream = TextStream::new(vocabulary, if *is_raw { prompt } else { &[] })?;
+        let (mut tokens, mut text, start) = (prompt.clone(), String::new(), Instant::now());
+        let print = |piece: &str| match *is_quiet {
+            true => Ok(()),
+            false => write!(io::stdout(), "{piece}").and_then(|()| io::stdout().flush()),
+        };
+        'reply: while tokens.len() < end {
+            let chosen = generator.advance(&tokens, end - tokens.len());
+            check_device()?;
+            for token in chosen.map_err(anyhow::Error::msg)? {
+                tokens.push(token);
+                let piece = stream.push(token)?;
+                print(&piece)?;
+                text += &piece;
+                let is_met = |stop: &String| !piece.is_empty() && text.contains(stop);
+                if vocabulary.ends_text(token)
+                    || vocabulary.generation.stop_strings.iter().any(is_met)
+                {
+                    break 'reply;
                 }
             }
         }
-        if !*is_quiet {
-            writeln!(stdout)?;
-        }
-        let (tokens, passes) = (&text[prompt.len()..], generator.passes() - earlier_passes);
-        eprintln!("{} tokens in {:.1?} and {passes} passes", tokens.len(), start.elapsed());
-        if text.len() == config.context_length() {
-            eprintln!("The model's context of {end} tokens is full.");
+        let rest = stream.pending()?;
+        print(&format!("{rest}\n"))?;
+        let (reply, passes) = (&tokens[prompt.len()..], generator.passes() - earlier_passes);
+        note!("{} tokens in {:.1?} and {passes} passes", reply.len(), start.elapsed());
+        if tokens.len() == config.context_length() {
+            note!("The model's context of {end} tokens is full.");
         }
         Ok(json!({
             "prompt_tokens": prompt,
             "cached_tokens": cached_tokens,
-            "tokens": tokens,
-            "text": vocabulary.decode(tokens)?,
+            "tokens": reply,
+            "text": text + &rest,
             "passes": passes,
         }))
     }

@@ -4,24 +4,36 @@ use std::process::ExitCode;
 use std::{io, panic};
 
 use anyhow::Result;
+use burn_offload_core::device::Fault;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// Writes a line on stderr. Unlike `eprintln!` it does not panic if nobody is listening.
+#[macro_export]
+macro_rules! note {
+    ($($arguments:tt)*) => {{
+        use std::io::Write;
+        let _ = writeln!(std::io::stderr(), $($arguments)*);
+    }};
+}
 
 /// Turns an error or a panic into one line and an exit code.
 pub fn exit_with(main: fn() -> Result<()>) -> ExitCode {
     let warnings = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
+    let warnings = warnings.log_internal_errors(false);
     warnings.with_writer(io::stderr).without_time().with_target(false).init();
-    // An op can only panic, as it does if the checkpoint changes under it. Its message is enough.
+    // An op can only panic, and one on another thread comes back to this one with its cause.
     if std::env::var_os("RUST_BACKTRACE").is_none_or(|it| it == "0") {
-        panic::set_hook(Box::new(|panic| {
-            eprintln!("error: {}", panic.payload_as_str().unwrap_or("a panic"))
-        }));
+        panic::set_hook(Box::new(|_| ()));
     }
-    let Ok(outcome) = panic::catch_unwind(main) else { return ExitCode::FAILURE };
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    let error = match Fault::catch(|| Ok(main())) {
+        Ok(Ok(())) => return ExitCode::SUCCESS,
+        Ok(Err(error)) => error,
+        Err(panic) => panic.into(),
+    };
     if error.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    eprintln!("error: {error:#}");
+    note!("error: {error:#}");
     ExitCode::FAILURE
 }
 

@@ -1,10 +1,13 @@
 //! From a prompt to tokens, and from tokens to text.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
 
-use crate::{Files, SentencePiece, chat, read_json};
+use crate::config::GenerationConfig;
+use crate::{Files, Prompt, SentencePiece, chat, note, read_json};
 
 /// Settings for training that a saved tokenizer may still have, and that would change a prompt.
 const FOR_TRAINING: [&str; 3] = ["/truncation", "/padding", "/model/dropout"];
@@ -17,13 +20,17 @@ pub struct Vocabulary {
     pub tokenizer: Tokenizer,
     /// If present, this encodes in the tokenizer's place.
     pub pieces: Option<SentencePiece>,
-    /// What comes before and after a raw prompt, beyond what the tokenizer adds.
+    /// What comes before and after a raw prompt, beyond what the tokenizer adds. As in llama.cpp, a
+    /// turn starts with the first too, whether or not its template writes it.
     pub frame: [Option<u32>; 2],
     /// `tokenizer_config.json`.
     pub settings: Value,
     /// Such as `bos_token`, each with its text.
     pub special_tokens: Map<String, Value>,
     pub stop_tokens: Vec<u32>,
+    /// Beyond the special tokens, these have no text either.
+    pub textless_tokens: HashSet<u32>,
+    pub generation: GenerationConfig,
 }
 
 impl Vocabulary {
@@ -41,14 +48,15 @@ impl Vocabulary {
         let (own, mapped) = (special_tokens(&settings), special_tokens(&map));
 
         let mut stop_tokens = Vec::new();
-        for config in [&json("config.json")?, &json("generation_config.json")?, &settings] {
+        let (model, generation) = (json("config.json")?, json("generation_config.json")?);
+        for config in [&model, &generation, &settings] {
             stop_tokens.extend(end_ids(config)?);
         }
         let names = [&own, &mapped].into_iter().flat_map(|it| END_TOKENS.map(|key| it.get(key)));
         for name in names.flatten().filter_map(Value::as_str) {
             match tokenizer.token_to_id(name) {
                 Some(id) => stop_tokens.push(id),
-                None => eprintln!("warning: the end token `{name}` is not in {}", path.display()),
+                None => note!("warning: the end token `{name}` is not in {}", path.display()),
             }
         }
 
@@ -62,7 +70,12 @@ impl Vocabulary {
         if settings.get("added_tokens_decoder").is_none() {
             special_tokens.extend(mapped);
         }
+        let generation = if generation.is_null() { model } else { generation };
+        let generation = GenerationConfig::from_json(&generation, &stop_tokens)
+            .context("the model's generation config is damaged")?;
         Ok(Self {
+            generation,
+            textless_tokens: HashSet::new(),
             tokenizer,
             pieces: None,
             frame: [None; 2],
@@ -72,24 +85,30 @@ impl Vocabulary {
         })
     }
 
-    pub fn encode_turns(&self, template: &str, turns: &[String]) -> Result<Vec<u32>> {
+    pub fn encode_turns(&self, template: &str, turns: &[String]) -> Result<Prompt> {
         let text = chat::render(template, turns, &self.special_tokens)
             .context("the model's chat template failed; write the turn out and pass --raw")?;
         // A template writes the special tokens itself.
-        self.encode(&text, false)
+        let mut tokens = self.encode(&text, false)?;
+        if let Some(first) = self.frame[0].filter(|first| tokens.first() != Some(first)) {
+            tokens.insert(0, first);
+        }
+        Ok(Prompt { tokens, is_raw: false })
     }
 
     /// As a user's turn, if the model has a template.
-    pub fn encode_prompt(&self, template: Option<String>, prompt: &str) -> Result<Vec<u32>> {
+    pub fn encode_prompt(&self, template: Option<String>, prompt: &str) -> Result<Prompt> {
         let Some(template) = template else {
-            eprintln!("The model has no chat template, so it continues the prompt as it is.");
+            note!("The model has no chat template, so it continues the prompt as it is.");
             return self.encode_raw(prompt);
         };
         self.encode_turns(&template, &[prompt.to_owned()])
     }
 
-    pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode(text, true)
+    pub fn encode_raw(&self, text: &str) -> Result<Prompt> {
+        let [first, last] = self.frame;
+        let tokens = first.into_iter().chain(self.encode(text, true)?).chain(last).collect();
+        Ok(Prompt { tokens, is_raw: true })
     }
 
     /// Refuses a draft's vocabulary if it differs. Each comes with the rows of its model's table.
@@ -110,19 +129,17 @@ impl Vocabulary {
     }
 
     fn encode(&self, text: &str, is_raw: bool) -> Result<Vec<u32>> {
-        let tokens = match &self.pieces {
-            Some(pieces) => pieces.encode(&self.tokenizer, text)?,
-            None => {
-                let encoded = self.tokenizer.encode(text, is_raw);
-                encoded.map_err(anyhow::Error::from_boxed)?.get_ids().to_vec()
-            }
-        };
-        let [first, last] = self.frame.map(|token| token.filter(|_| is_raw));
-        Ok(first.into_iter().chain(tokens).chain(last).collect())
+        if let Some(pieces) = &self.pieces {
+            return pieces.encode(&self.tokenizer, text);
+        }
+        let encoded =
+            self.tokenizer.encode_fast(text, is_raw).map_err(anyhow::Error::from_boxed)?;
+        Ok(encoded.get_ids().to_vec())
     }
 
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.tokenizer.decode(tokens, true).map_err(anyhow::Error::from_boxed)
+        let shown = tokens.iter().copied().filter(|it| !self.textless_tokens.contains(it));
+        self.tokenizer.decode(&Vec::from_iter(shown), true).map_err(anyhow::Error::from_boxed)
     }
 
     pub fn ends_text(&self, token: u32) -> bool {

@@ -1,6 +1,8 @@
 //! A decoder as llama.cpp stores it: its config in the metadata, and its tensors under other names.
 
 mod config;
+mod generation;
+mod special_tokens;
 mod vocabulary;
 
 use anyhow::{Context, Result};

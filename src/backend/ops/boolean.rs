@@ -5,7 +5,7 @@ use burn_backend::{
 };
 
 use crate::OffloadBackend;
-use crate::device::failures;
+use crate::device::health;
 
 impl<B: Backend> BoolTensorOps<Self> for OffloadBackend<B> {
     forward! { Never:
@@ -50,8 +50,7 @@ impl<B: Backend> BoolTensorOps<Self> for OffloadBackend<B> {
     fn bool_into_data(
         tensor: BoolTensor<B>,
     ) -> impl Future<Output = Result<TensorData, ExecutionError>> + Send {
-        let (device, read) = (B::bool_device(&tensor), B::bool_into_data(tensor));
-        async move { failures::check_after(&device, read.await) }
+        health::checked::<B, _>(vec![B::bool_device(&tensor)], B::bool_into_data(tensor))
     }
 
     fn bool_device(tensor: &BoolTensor<B>) -> B::Device {
@@ -62,6 +61,9 @@ impl<B: Backend> BoolTensorOps<Self> for OffloadBackend<B> {
         tensor: BoolTensor<B>,
         out_dtype: IntDType,
     ) -> impl Future<Output = IntTensor<B>> + 'static + Send {
-        B::bool_argwhere(tensor, out_dtype)
+        // It reads the tensor, and its result's shape tells what it found.
+        let (device, found) = (B::bool_device(&tensor), B::bool_argwhere(tensor, out_dtype));
+        let found = health::checked::<B, _>(vec![device], async { Ok(found.await) });
+        async { found.await.unwrap_or_else(|error| panic!("{error}")) }
     }
 }

@@ -5,8 +5,8 @@ use burn_backend::{
     Slice, TensorData, TensorMetadata,
 };
 
-use crate::backend::{Lazy, Repr, View, capture, lookup, product, with_floats};
-use crate::device::failures;
+use crate::backend::{Lazy, Repr, View, capture, lookup, product, with_floats, workarounds};
+use crate::device::health::{self, as_read_error};
 use crate::{Aliasing, OffloadBackend, OffloadTensor};
 
 impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
@@ -65,7 +65,7 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
         float_atan2(lhs: Float, rhs: Float) -> Float;
         float_erf(tensor: Float) -> Float;
         float_argmax(tensor: Float, dim: usize, out_dtype: IntDType) -> Int;
-        float_argtopk(tensor: Float, dim: usize, k: usize, out_dtype: IntDType) -> Int;
+        float_argtopk(tensor: Dense, dim: usize, k: usize, out_dtype: IntDType) -> Int;
         float_argmin(tensor: Float, dim: usize, out_dtype: IntDType) -> Int;
         float_any(tensor: Float, out_dtype: BoolDType) -> Bool;
         float_any_dim(tensor: Float, dim: usize, out_dtype: BoolDType) -> Bool;
@@ -90,11 +90,9 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
         float_mask_where(tensor: Float, mask: Bool, value: Float) -> Float;
         float_mask_fill(tensor: Float, mask: Bool, value: Scalar) -> Float;
         float_sum(tensor: Float) -> Float;
-        float_sum_dim(tensor: Float, dim: usize) -> Float;
         float_prod(tensor: Float) -> Float;
         float_prod_dim(tensor: Float, dim: usize) -> Float;
         float_mean(tensor: Float) -> Float;
-        float_mean_dim(tensor: Float, dim: usize) -> Float;
         float_cumsum(tensor: Float, dim: usize) -> Float;
         float_cumprod(tensor: Float, dim: usize) -> Float;
         float_cummin(tensor: Float, dim: usize) -> Float;
@@ -111,7 +109,7 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
         float_ceil(tensor: Float) -> Float;
         float_trunc(tensor: Float) -> Float;
         float_cat(tensors: Floats, dim: usize) -> Float;
-        float_topk(tensor: Float, dim: usize, k: usize) -> Float;
+        float_topk(tensor: Dense, dim: usize, k: usize) -> Float;
         float_max(tensor: Float) -> Float;
         float_max_dim(tensor: Float, dim: usize) -> Float;
         float_max_dim_with_indices(
@@ -129,11 +127,19 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
         float_sort_with_indices(
             tensor: Float, dim: usize, descending: bool, indices_dtype: IntDType
         ) -> (Float, Int);
-        float_grid_sample_2d(tensor: Float, grid: Float, options: GridSampleOptions) -> Float;
+        float_grid_sample_2d(tensor: Float, grid: Dense, options: GridSampleOptions) -> Float;
     }
 
     fn float_matmul(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -> OffloadTensor<B> {
         product::matmul(lhs, rhs)
+    }
+
+    fn float_sum_dim(tensor: OffloadTensor<B>, dim: usize) -> OffloadTensor<B> {
+        workarounds::sum_along(tensor, dim, B::float_sum_dim)
+    }
+
+    fn float_mean_dim(tensor: OffloadTensor<B>, dim: usize) -> OffloadTensor<B> {
+        workarounds::sum_along(tensor, dim, B::float_mean_dim)
     }
 
     fn float_from_data(data: TensorData, device: &B::Device) -> OffloadTensor<B> {
@@ -146,13 +152,16 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
         // Called here and not inside the future, so that the read joins this thread's stream.
         let device = tensor.device();
         let read = match tensor.without_adapters().0 {
-            Repr::Resident(resident) => Ok(B::float_into_data(resident.inner)),
+            Repr::Resident(resident) => Ok((resident.batch, B::float_into_data(resident.inner))),
             Repr::Lazy(lazy) => Err(lazy),
             Repr::Adapted(_) => unreachable!("a base has no adapters"),
         };
         async move {
             match read {
-                Ok(from_device) => failures::check_after(&device, from_device.await),
+                Ok((batch, from_device)) => {
+                    batch.check().map_err(as_read_error)?;
+                    health::checked::<B, _>(vec![device], from_device).await
+                }
                 Err(on_host) => on_host.to_data(),
             }
         }
@@ -167,7 +176,10 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
             return tensor.annotate(|inner| B::float_to_device(inner, device));
         }
         match tensor.0 {
-            Repr::Resident(it) => OffloadTensor::from_inner(B::float_to_device(it.inner, device)),
+            Repr::Resident(it) => OffloadTensor::from_inner(B::float_to_device(
+                it.into_inner(),
+                health::watch::<B>(device),
+            )),
             // Copying a whole model across could fill that device, so the weight stays a handle.
             Repr::Lazy(lazy) => {
                 OffloadTensor::lazy(Lazy { device: device.clone(), ..(*lazy).clone() })

@@ -8,7 +8,7 @@ use burn_backend::{
 };
 
 use crate::OffloadBackend;
-use crate::device::failures;
+use crate::device::health;
 
 impl<B: Backend> IntTensorOps<Self> for OffloadBackend<B> {
     forward! { Never:
@@ -73,8 +73,8 @@ impl<B: Backend> IntTensorOps<Self> for OffloadBackend<B> {
         int_cummin(tensor: Int, dim: usize) -> Int;
         int_cummax(tensor: Int, dim: usize) -> Int;
         int_argmax(tensor: Int, dim: usize) -> Int;
-        int_argtopk(tensor: Int, dim: usize, k: usize) -> Int;
-        int_topk(tensor: Int, dim: usize, k: usize) -> Int;
+        int_argtopk(tensor: DenseInt, dim: usize, k: usize) -> Int;
+        int_topk(tensor: DenseInt, dim: usize, k: usize) -> Int;
         int_argmin(tensor: Int, dim: usize) -> Int;
         int_max(tensor: Int) -> Int;
         int_max_dim(tensor: Int, dim: usize) -> Int;
@@ -121,8 +121,7 @@ impl<B: Backend> IntTensorOps<Self> for OffloadBackend<B> {
     fn int_into_data(
         tensor: IntTensor<B>,
     ) -> impl Future<Output = Result<TensorData, ExecutionError>> + Send {
-        let (device, read) = (B::int_device(&tensor), B::int_into_data(tensor));
-        async move { failures::check_after(&device, read.await) }
+        health::checked::<B, _>(vec![B::int_device(&tensor)], B::int_into_data(tensor))
     }
 
     fn int_device(tensor: &IntTensor<B>) -> B::Device {

@@ -12,58 +12,37 @@ use crate::{Aliasing, OffloadBackend, OffloadTensor};
 impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
     forward! { Never:
         embedding_backward(weights: Float, output_grad: Float, indices: Int) -> Float;
-        conv1d(x: Float, weight: Float, bias: MaybeFloat, options: [ConvOptions<1>]) -> Float;
-        conv1d_x_backward(
-            x: Float, weight: Float, output_grad: Float, options: [ConvOptions<1>]
-        ) -> Float;
-        conv1d_weight_backward(
-            x: Float, weight: Float, output_grad: Float, options: [ConvOptions<1>]
-        ) -> Float;
-        conv2d_x_backward(
-            x: Float, weight: Float, output_grad: Float, options: [ConvOptions<2>]
-        ) -> Float;
-        conv2d_weight_backward(
-            x: Float, weight: Float, output_grad: Float, options: [ConvOptions<2>]
-        ) -> Float;
         deform_conv2d(
             x: Float, offset: Float, weight: Float, mask: MaybeFloat, bias: MaybeFloat,
             options: [DeformConvOptions<2>]
         ) -> Float;
-        conv3d(x: Float, weight: Float, bias: MaybeFloat, options: [ConvOptions<3>]) -> Float;
-        conv3d_x_backward(
-            x: Float, weight: Float, output_grad: Float, options: [ConvOptions<3>]
-        ) -> Float;
-        conv3d_weight_backward(
-            x: Float, weight: Float, output_grad: Float, options: [ConvOptions<3>]
-        ) -> Float;
-        conv_transpose1d(
-            x: Float, weight: Float, bias: MaybeFloat, options: [ConvTransposeOptions<1>]
-        ) -> Float;
-        conv_transpose1d_x_backward(
-            weight: Float, output_grad: Float, options: [ConvTransposeOptions<1>]
-        ) -> Float;
-        conv_transpose1d_weight_backward(
-            x: Float, weight: Float, output_grad: Float, options: [ConvTransposeOptions<1>]
-        ) -> Float;
-        conv_transpose2d(
-            x: Float, weight: Float, bias: MaybeFloat, options: [ConvTransposeOptions<2>]
-        ) -> Float;
-        conv_transpose2d_x_backward(
-            weight: Float, output_grad: Float, options: [ConvTransposeOptions<2>]
-        ) -> Float;
-        conv_transpose2d_weight_backward(
-            x: Float, weight: Float, output_grad: Float, options: [ConvTransposeOptions<2>]
-        ) -> Float;
-        conv_transpose3d(
-            x: Float, weight: Float, bias: MaybeFloat, options: [ConvTransposeOptions<3>]
-        ) -> Float;
-        conv_transpose3d_x_backward(
-            weight: Float, output_grad: Float, options: [ConvTransposeOptions<3>]
-        ) -> Float;
-        conv_transpose3d_weight_backward(
-            x: Float, weight: Float, output_grad: Float, options: [ConvTransposeOptions<3>]
-        ) -> Float;
         has_ctc_loss_backward() -> bool;
+    }
+
+    convolutions! {
+        conv1d(x: Float, weight: Float, @bias; ConvOptions<1>) WideIfTuned;
+        conv1d_x_backward(x: Float, weight: Float, grad: Float; ConvOptions<1>) Narrow;
+        conv1d_weight_backward(x: Float, weight: Float, grad: Float; ConvOptions<1>) WideIfTuned;
+        conv2d_x_backward(x: Float, weight: Float, grad: Float; ConvOptions<2>) Narrow;
+        conv2d_weight_backward(x: Float, weight: Float, grad: Float; ConvOptions<2>) WideIfTuned;
+        conv3d(x: Float, weight: Float, @bias; ConvOptions<3>) WideIfTuned;
+        conv3d_x_backward(x: Float, weight: Float, grad: Float; ConvOptions<3>) Narrow;
+        conv3d_weight_backward(x: Float, weight: Float, grad: Float; ConvOptions<3>) WideIfTuned;
+        conv_transpose1d(x: Float, weight: Float, @bias; ConvTransposeOptions<1>) Narrow;
+        conv_transpose1d_x_backward(weight: Float, grad: Float; ConvTransposeOptions<1>) WideIfTuned;
+        conv_transpose1d_weight_backward(
+            x: Float, weight: Float, grad: Float; ConvTransposeOptions<1>
+        ) WideIfTuned;
+        conv_transpose2d(x: Float, weight: Float, @bias; ConvTransposeOptions<2>) Narrow;
+        conv_transpose2d_x_backward(weight: Float, grad: Float; ConvTransposeOptions<2>) WideIfTuned;
+        conv_transpose2d_weight_backward(
+            x: Float, weight: Float, grad: Float; ConvTransposeOptions<2>
+        ) WideIfTuned;
+        conv_transpose3d(x: Float, weight: Float, @bias; ConvTransposeOptions<3>) Narrow;
+        conv_transpose3d_x_backward(weight: Float, grad: Float; ConvTransposeOptions<3>) WideIfTuned;
+        conv_transpose3d_weight_backward(
+            x: Float, weight: Float, grad: Float; ConvTransposeOptions<3>
+        ) WideIfTuned;
     }
 
     forward! { Possible:

@@ -2,7 +2,8 @@
 //!
 //! A row is `name(argument: kind, ..) -> kind;`. A kind is one of the names in [`kind`], or any
 //! other type, in brackets if it is more than one word. A table begins with the [`Aliasing`] of
-//! its rows; when in doubt an op belongs under `Possible`.
+//! its rows; when in doubt an op belongs under `Possible`. A `Dense` operand is one that CubeCL
+//! misreads if it is a view.
 //!
 //! [`Aliasing`]: crate::Aliasing
 
@@ -20,11 +21,11 @@ macro_rules! forward {
 #[rustfmt::skip]
 macro_rules! kind {
     (Float) => { $crate::OffloadTensor<B> };
+    (Dense) => { $crate::OffloadTensor<B> };
+    (DenseInt) => { B::IntTensorPrimitive };
     (Floats) => { Vec<$crate::OffloadTensor<B>> };
     (MaybeFloat) => { Option<$crate::OffloadTensor<B>> };
     (Quant) => { $crate::OffloadQuantizedTensor<B> };
-    (Quants) => { Vec<$crate::OffloadQuantizedTensor<B>> };
-    (FloatOrQuant) => { burn_backend::TensorPrimitive<Self> };
     (Int) => { B::IntTensorPrimitive };
     (Bool) => { B::BoolTensorPrimitive };
     (Device) => { &B::Device };
@@ -36,20 +37,22 @@ macro_rules! kind {
 #[rustfmt::skip]
 macro_rules! operands_in {
     ($value:ident: Float) => { Some($crate::backend::Operand::Float(&$value)) };
+    ($value:ident: Dense) => { operands_in!($value: Float) };
     ($value:ident: Floats) => { $value.iter().map($crate::backend::Operand::Float) };
     ($value:ident: MaybeFloat) => { $value.iter().map($crate::backend::Operand::Float) };
     ($value:ident: Quant) => { Some($crate::backend::Operand::Quantized(&$value)) };
-    ($value:ident: Quants) => { $value.iter().map($crate::backend::Operand::Quantized) };
     ($value:ident: $other:tt) => { None };
 }
 
 #[rustfmt::skip]
 macro_rules! unwrap {
     ($operands:ident, $value:ident: Float) => { $operands.take($value) };
+    ($operands:ident, $value:ident: Dense) => { $crate::backend::workarounds::dense::<B>($operands.take($value)) };
+    ($operands:ident, $value:ident: DenseInt) => { $crate::backend::workarounds::dense_int::<B>($value) };
+    ($operands:ident, $value:ident: Device) => { $crate::device::health::watch::<B>($value) };
     ($operands:ident, $value:ident: Floats) => { $value.into_iter().map(|it| $operands.take(it)).collect() };
     ($operands:ident, $value:ident: MaybeFloat) => { $value.map(|it| $operands.take(it)) };
     ($operands:ident, $value:ident: Quant) => { $operands.take_quantized($value) };
-    ($operands:ident, $value:ident: Quants) => { $value.into_iter().map(|it| $operands.take_quantized(it)).collect() };
     ($operands:ident, $value:ident: $other:tt) => { $value };
 }
 
@@ -57,13 +60,6 @@ macro_rules! unwrap {
 macro_rules! wrap {
     ($value:expr => Float) => { $crate::OffloadTensor::from_inner($value) };
     ($value:expr => Quant) => { $crate::OffloadQuantizedTensor::from_inner($value) };
-    ($value:expr => FloatOrQuant) => {{
-        use burn_backend::TensorPrimitive::{Float, QFloat};
-        match $value {
-            Float(float) => Float(wrap!(float => Float)),
-            QFloat(quantized) => QFloat(wrap!(quantized => Quant)),
-        }
-    }};
     ($value:expr => ($first:tt, $second:tt)) => {{
         let (first, second) = $value;
         (wrap!(first => $first), wrap!(second => $second))

@@ -8,6 +8,7 @@ use burn_backend::{Backend, TensorPrimitive};
 use burn_cubecl::tensor::{CubeTensor, QParams};
 use burn_offload_core::device::cuda::DeviceSpan;
 use burn_offload_core::device::{Block, Chunk, Fault, Signal};
+use burn_offload_core::size::Rounded;
 use burn_offload_core::storage::Form;
 use burn_offload_core::tensor::Axes;
 use burn_std::Metadata;
@@ -16,6 +17,7 @@ use cubecl::server::Handle;
 
 use super::{Cuda, server_fault};
 use crate::convert::ToBurn;
+use crate::device::health::{out_of_memory, panics};
 use crate::kernels::expansion::Expansion;
 
 pub(super) struct CudaBlock {
@@ -27,17 +29,22 @@ pub(super) struct CudaBlock {
 
 impl Cuda {
     pub(super) fn allocate_block(&self, bytes: u64) -> Result<CudaBlock, Fault> {
-        // CubeCL would only log a failure, on another thread.
         let free = self.copies.memory()?.free;
+        let no_room = || {
+            Fault(out_of_memory(&format!(", with {} free for {}", Rounded(free), Rounded(bytes))))
+        };
         if bytes > free {
-            return Err(Fault(format!("{bytes} bytes are needed and the card has {free} free")));
+            return Err(no_room());
         }
         let client = &self.client;
-        let handle = client
-            .memory_persistent_allocation((), |()| client.empty(bytes as usize))
-            .map_err(server_fault)?;
-        let resource = Fault::catch(|| client.get_resource(handle.clone()).map_err(server_fault))?;
-        let (address, length) = (resource.resource().ptr, resource.resource().size);
+        // No op has this memory yet, so a failure here spoils nothing and may be retried.
+        let allocate = || {
+            let handle = client.memory_persistent_allocation((), |()| client.empty(bytes as usize));
+            let resource = client.get_resource(handle.clone().ok()?).ok()?;
+            Some((handle.ok()?, resource.resource().ptr, resource.resource().size))
+        };
+        let allocated = client.exclusive(|| panics::expecting(allocate).ok().flatten());
+        let (handle, address, length) = allocated.map_err(server_fault)?.ok_or_else(no_room)?;
         // The allocation is ordered on CubeCL's stream, which ours knows nothing of.
         block_on(client.sync()).map_err(server_fault)?;
         if length < bytes {

@@ -5,18 +5,38 @@
 //! stage `Upstream`, and all such services of a device share one thread and one queue. So a service
 //! of ours, with no state, can put a task on that thread behind the ops queued so far.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use burn_backend::{
-    DeviceHandle, DeviceId, DeviceService, DeviceServiceStage, ServerUtilitiesHandle,
+    Backend, Device as _, DeviceHandle, DeviceId, DeviceService, DeviceServiceStage,
+    ServerUtilitiesHandle, StreamId,
 };
+use cubecl::cuda::CudaRuntime;
+use parking_lot::Mutex;
+
+use crate::device::cube::BackendKind;
+
+/// By the device's index.
+static THREADS: Mutex<BTreeMap<usize, FusionThread>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone)]
 pub(super) struct FusionThread(DeviceHandle<Empty>);
 
 impl FusionThread {
-    pub fn of(device: DeviceId) -> Self {
-        Self(DeviceHandle::new(device))
+    /// Absent unless `B` is CUDA under Fusion.
+    ///
+    /// CubeCL starts a service on that thread while it holds a lock which ops there take too. So
+    /// the first call must find the thread idle: make it before a thread's first op.
+    pub fn of<B: Backend>(device: &B::Device) -> Option<Self> {
+        type Kind = BackendKind<CudaRuntime>;
+        let device = Kind::device_of::<B>(device).filter(|_| Kind::is_fused::<B>())?;
+        let start = || {
+            // The plain backend may have queued ops.
+            Kind::of::<B>(device).drained(StreamId::current(), || ());
+            Self(DeviceHandle::new(device.to_id()))
+        };
+        Some(THREADS.lock().entry(device.index).or_insert_with(start).clone())
     }
 
     /// If `task` panics, it is dropped and the thread goes on.

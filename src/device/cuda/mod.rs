@@ -3,8 +3,8 @@
 
 mod block;
 mod fusion_thread;
+pub(super) mod launch_errors;
 mod leaks;
-mod pool;
 mod toolkit;
 
 use std::any::Any;
@@ -24,8 +24,6 @@ use cubecl::cuda::{CudaDevice, CudaRuntime};
 use cubecl::future::block_on;
 use cubecl::server::{ComputeServer, ServerError};
 
-pub(crate) use pool::pool_advice;
-
 use super::cube::BackendKind;
 use super::{free_pool, stream_id};
 use fusion_thread::FusionThread;
@@ -43,6 +41,12 @@ fn server_fault(error: ServerError) -> Fault {
     Fault(format!("CubeCL reports: {error}"))
 }
 
+/// Call it before the first op on `stream`.
+pub(super) fn prepare<B: Backend>(device: &B::Device, stream: StreamId) {
+    FusionThread::of::<B>(device);
+    launch_errors::watch::<B>(device, stream);
+}
+
 #[derive(Clone)]
 pub(super) struct Cuda {
     device: CudaDevice,
@@ -57,8 +61,8 @@ pub(super) struct Cuda {
 
 impl Cuda {
     /// Returns nothing if `B` is not one of Burn's CUDA backends.
-    pub fn open<B: Backend>(device: &B::Device) -> Result<Option<Self>, Fault> {
-        let Some(device) = BackendKind::<CudaRuntime>::device_of::<B>(device) else {
+    pub fn open<B: Backend>(of_backend: &B::Device) -> Result<Option<Self>, Fault> {
+        let Some(device) = BackendKind::<CudaRuntime>::device_of::<B>(of_backend) else {
             return Ok(None);
         };
         // Opened first, as it reports a missing driver or card where CubeCL would panic.
@@ -67,8 +71,7 @@ impl Cuda {
         toolkit::check_headers(cubecl::cuda::install::cuda_path().as_deref())?;
         let client = CudaRuntime::client(device);
         let (server, kind) = (DeviceHandle::new(device.to_id()), BackendKind::of::<B>(device));
-        let fusion_thread =
-            matches!(kind, BackendKind::Fused(_)).then(|| FusionThread::of(device.to_id()));
+        let fusion_thread = FusionThread::of::<B>(of_backend);
         let (device, leaks) = (device.clone(), Arc::default());
         Ok(Some(Self { device, client, server, kind, fusion_thread, copies, leaks }))
     }

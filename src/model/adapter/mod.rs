@@ -63,7 +63,7 @@ pub(crate) fn add_adapter<B: Backend, M: Module<OffloadBackend<B>>>(
         };
         let term =
             Term { factors, _loaded, scale: target.layer.scale, strength: handle.strength.clone() };
-        terms.entry(&*target.path).or_default().push(term);
+        terms.entry(&*target.path).or_default().push(Arc::new(term));
     }
     change_terms(model, |path, own| own.extend(terms.remove(path).into_iter().flatten()));
     Ok(handle)
@@ -72,7 +72,7 @@ pub(crate) fn add_adapter<B: Backend, M: Module<OffloadBackend<B>>>(
 /// `change` gets each float weight's path and terms.
 fn change_terms<B: Backend, M: Module<OffloadBackend<B>>>(
     model: &mut M,
-    mut change: impl FnMut(&str, &mut Vec<Term<B>>),
+    mut change: impl FnMut(&str, &mut Vec<Arc<Term<B>>>),
 ) {
     *model = map_adapted_weights(model.clone(), |path, weight| {
         let TensorPrimitive::Float(weight) = weight else { return weight };

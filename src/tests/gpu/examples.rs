@@ -11,12 +11,14 @@ use burn_offload_models::flux::{self, FluxConfig, Prompt};
 use burn_offload_models::t5::{T5Config, T5Encoder};
 use burn_offload_models::vae::{VaeConfig, VaeDecoder};
 use burn_offload_models::wan::{self, WanConfig};
+use burn_offload_support::testing::alone::alone;
 use burn_offload_support::testing::{Weights, round_to_bf16};
 use burn_store::ModuleSnapshot;
 use cubecl::cuda::{CudaDevice, CudaRuntime};
 
 use super::{DEVICE, MIB};
 use crate::tests::budget;
+use crate::tests::rig::Tolerance;
 use crate::{Kernels, Offload, OffloadBackend};
 
 type Unfused = CubeBackend<CudaRuntime, bf16, i32, u8>;
@@ -24,6 +26,8 @@ type Fused = burn_fusion::Fusion<Unfused>;
 
 /// As a share of the largest output, for a few layers in bf16.
 const TOLERANCE: f32 = 0.03;
+/// What docs/numbers.md allows between an offloaded and a resident model in bf16.
+const FUSED_ROUNDING: Tolerance = Tolerance(0.012);
 
 /// A small model whose heads have 64 values, which the attention kernels cover.
 trait Example {
@@ -162,12 +166,12 @@ fn check<B: Backend<Device = CudaDevice>, E: Example>(example: &E) {
     OffloadBackend::<B>::set_kernels(&DEVICE, Kernels::Auto);
     assert_close(&resident, "our kernels");
     assert_close(&offloaded, "our kernels, offloaded");
-    assert!(
-        offloaded == resident || B::name(&DEVICE).contains("fusion"),
-        "offloading changed a bit"
-    );
+    let tolerance =
+        if B::name(&DEVICE).contains("fusion") { FUSED_ROUNDING } else { Tolerance::NONE };
+    tolerance.check(&[offloaded], &[resident], std::any::type_name::<E>());
 }
 
+/// It makes bf16 the device's default type for the rest of the process.
 fn check_all<B: Backend<Device = CudaDevice>>() {
     check::<B, _>(&FluxConfig {
         num_layers: 1,
@@ -224,11 +228,11 @@ fn check_all<B: Backend<Device = CudaDevice>>() {
 #[test]
 #[ignore = "needs a CUDA card"]
 fn the_models_give_the_numbers_of_the_cpu_with_fusion() {
-    check_all::<Fused>();
+    alone(check_all::<Fused>);
 }
 
 #[test]
 #[ignore = "needs a CUDA card"]
 fn the_models_give_the_numbers_of_the_cpu_without_fusion() {
-    check_all::<Unfused>();
+    alone(check_all::<Unfused>);
 }

@@ -10,10 +10,10 @@ use cubecl::cuda::{CudaDevice, CudaRuntime};
 
 use super::rig::{Rig, Tolerance};
 
-type Unfused = CubeBackend<CudaRuntime, f32, i32, u8>;
-type Fused = burn_fusion::Fusion<Unfused>;
+pub(super) type Unfused = CubeBackend<CudaRuntime, f32, i32, u8>;
+pub(super) type Fused = burn_fusion::Fusion<Unfused>;
 
-const DEVICE: CudaDevice = CudaDevice { index: 0 };
+pub(super) const DEVICE: CudaDevice = CudaDevice { index: 0 };
 const MIB: u64 = 1 << 20;
 
 macro_rules! fused_and_unfused {

@@ -9,12 +9,12 @@ use burn::tensor::{Distribution, Tolerance};
 use burn_flex::{Flex, FlexDevice};
 use burn_offload_models::Zoo;
 use burn_offload_models::decoder::{Decoder, DecoderConfig, KvCache};
-use burn_offload_support::testing::{Weights, is_same};
+use burn_offload_support::testing::Weights;
 use cubecl::cuda::CudaDevice;
 
 use super::{DEVICE, MIB, assert_agrees, is_fused, resident_outputs, rig};
 use crate::runtime::Runtime;
-use crate::tests::{budget, foreign, ops, training, wave};
+use crate::tests::{budget, foreign, ops, training, views, wave};
 use crate::{Grouping, MemorySize, ModelOptions, Offload, TransportKind, device};
 
 fused_and_unfused!(
@@ -25,10 +25,16 @@ fused_and_unfused!(
     weights_on_disk_give_the_resident_numbers,
     decoding_gives_the_resident_logits,
     one_row_gives_the_numbers_of_the_cpu,
+    ops_that_burn_gets_wrong_are_right,
 );
 
 fn every_op_gives_the_plain_result_and_keeps_it<B: Backend>() {
     ops::check_all(&rig::<B>(), &ops::CUBECL);
+}
+
+fn ops_that_burn_gets_wrong_are_right<B: Backend>() {
+    views::check_on_cubecl::<B>();
+    views::check_long_sums::<B>();
 }
 
 fn models_of_others_give_the_resident_numbers<B: Backend>() {
@@ -101,9 +107,12 @@ fn decoding_gives_the_resident_logits<B: Backend<Device = CudaDevice>>() {
     let offload = Offload::<B>::new(&DEVICE, budget(17 * MIB)).unwrap();
     let model = offload.load(Decoder::new(&config, &DEVICE), &mut weights.store()).unwrap();
     let mut caches = (KvCache::new(&config, &DEVICE), KvCache::new(&config, &DEVICE));
+    // What docs/numbers.md allows for a chain that a fence ends, in f32.
+    let tolerance = crate::tests::rig::Tolerance(if is_fused::<B>() { 4e-4 } else { 0.0 });
     for token in (0..100).map(|step| [step * 301]) {
-        let expected = reference.forward(&token, &mut caches.1);
-        assert!(is_same(model.forward(&token, &mut caches.0), expected), "token {token:?}");
+        let expected = [reference.forward(&token, &mut caches.1).into_data()];
+        let found = [model.forward(&token, &mut caches.0).into_data()];
+        tolerance.check(&found, &expected, &format!("token {token:?}"));
     }
     assert_eq!(offload.report().row_lookups, 100);
 }

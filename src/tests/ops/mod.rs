@@ -50,7 +50,7 @@ const WITHOUT_OPERANDS: [&str; 8] = [
 pub(super) struct Quirks {
     /// The ops that a backend lacks.
     missing: &'static [&'static str],
-    /// Those that sum with atomics, in another order on every run.
+    /// Those that add or multiply in another order than the offloaded op.
     unordered: &'static [&'static str],
 }
 
@@ -74,7 +74,8 @@ pub(super) const CUBECL: Quirks = Quirks {
         "q_min_dim",
         "q_min_dim_with_indices",
     ],
-    unordered: &["deform_conv2d_backward"],
+    // The first sums with atomics. The others get a transposed tensor's values in the wrong places.
+    unordered: &["deform_conv2d_backward", "q_mean", "q_prod"],
 };
 
 fn table<B: Backend>() -> Vec<Row<B>> {
@@ -86,7 +87,8 @@ fn each_gives_the_plain_result_and_keeps_it() {
     on_the_cpu(|rig| check_all(rig, &FLEX));
 }
 
-/// Clippy sees to it that those files have every method of their traits.
+/// Clippy sees to it that those files have every method of their traits, but for the arithmetic on
+/// quantized tensors, which is left to Burn's own code.
 #[test]
 fn the_table_has_every_op() {
     let sources = [
@@ -99,7 +101,8 @@ fn the_table_has_every_op() {
     let method = Regex::new(r"(?m)^    fn (\w+)|^        (\w+)\((?:$|\)|\w+:)").unwrap();
     let methods: BTreeSet<_> =
         method.captures_iter(&sources).map(|it| it.extract::<1>().1[0]).collect();
-    let tested = table::<Flex>().into_iter().map(|row| row.name).chain(WITHOUT_OPERANDS).collect();
+    let tested = table::<Flex>().into_iter().map(|row| row.name).chain(WITHOUT_OPERANDS);
+    let tested = tested.filter(|name| methods.contains(name) || !name.starts_with("q_")).collect();
     assert_eq!(Vec::from_iter(methods.symmetric_difference(&tested)), [&""; 0]);
 }
 
@@ -144,6 +147,11 @@ fn check_row<B: Backend>(
         Some((case, expected.ok()?))
     };
     let cases: Vec<_> = Case::all_of(plain).into_iter().filter_map(with_result).collect();
+
+    // A panic on one of CubeCL's threads fails the device, also one of the plain backend's.
+    if OffloadBackend::<B>::sync(&Default::default()).is_err() {
+        offload.release();
+    }
 
     let hold = |(case, _): &(Case, _)| case.weights().into_iter().map(Held::new).collect();
     let filler = |value| {

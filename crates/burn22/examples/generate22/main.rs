@@ -10,6 +10,7 @@ use burn::tensor::{Device, FloatDType};
 use burn_offload_22::{Checkpoint, Mapping, MemorySize, ModelOptions, Offload, OffloadConfig};
 use burn_offload_text::config::DecoderConfig;
 use burn_offload_text::decoding::{Generator, Sampling};
+use burn_offload_text::note;
 use burn_offload_text::{
     Files, Replier, Vocabulary, chat, check_prompt, default_budget, exit_with, progress_bar,
 };
@@ -80,7 +81,7 @@ fn choose_device(processor: Processor) -> Result<Device> {
     }
     open_gpu().or_else(|cause| {
         ensure!(processor == Processor::Auto, "no usable GPU: {cause}. Pass `--backend cpu`");
-        eprintln!("No usable GPU ({cause}), so this runs on the CPU.");
+        note!("No usable GPU ({cause}), so this runs on the CPU.");
         Ok(Device::flex())
     })
 }
@@ -106,7 +107,7 @@ fn run(args: &Args, files: &Files, device: &Device) -> Result<()> {
             vocabulary.encode_prompt(chat::template(files, &vocabulary.settings)?, &args.prompt)?
         }
     };
-    check_prompt(&prompt, &config)?;
+    check_prompt(&prompt.tokens, &config)?;
 
     let checkpoint = Checkpoint::open(files.checkpoint("model")?)?;
     let checkpoint =
@@ -128,8 +129,10 @@ fn run(args: &Args, files: &Files, device: &Device) -> Result<()> {
     drop(loader);
 
     let generator = Generator::new(Sequence::new(&model, &config, device)?, Sampling::default());
+    // On Burn 0.22 a read fails by itself if the device has.
+    let (is_quiet, check_device) = (args.json, &|| Ok(()));
     let (config, vocabulary, max_tokens) = (&config, &vocabulary, args.max_tokens);
-    let mut result = Replier { generator, config, vocabulary, max_tokens, is_quiet: args.json }
+    let mut result = Replier { generator, config, vocabulary, max_tokens, is_quiet, check_device }
         .reply(&prompt)?;
     if !args.json {
         return Ok(writeln!(io::stdout(), "\n{}", offload.report())?);

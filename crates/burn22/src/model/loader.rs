@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 
 use burn::module::Module;
-use burn_offload_core::error::{NewError, unused_warning};
+use burn_offload_core::error::NewError;
 use burn_offload_core::grouping::Patterns;
 use burn_offload_core::model::{
     Filled, Joining, Progress, ProgressCallback, Targets, name_of, refused,
@@ -111,9 +111,7 @@ impl Loader {
         };
         let missing = inventory.0.iter().filter(is_missing).map(|entry| &entry.info.path);
         filled.refuse_missing(missing, &allowed, &HashMap::new())?;
-        if !filled.unused.is_empty() {
-            tracing::warn!("{}", unused_warning(&name_of::<M>(settings), &filled.unused));
-        }
+        filled.refuse_dropped()?;
         Ok(self.offload(model, values, &progress, filled.unused)?)
     }
 

@@ -59,7 +59,8 @@ impl<S: ModuleStore> Sealed for &mut S {
             let wanted = result.missing.iter().map(|(path, _)| &**path);
             let remedy = prefix::remedy(wanted, unused.iter().map(String::as_str));
             let missing = result.missing.into_iter().map(|(path, _)| path).collect();
-            Ok((model, Filled { missing, remedy, unused }))
+            let matched = result.applied.iter().chain(&result.skipped);
+            Ok((model, Filled::of_paths(matched, missing, unused, remedy)))
         })
     }
 }

@@ -211,7 +211,10 @@ impl Groups {
 
     /// The least memory that lets copies overlap compute: one group in use and two on their way.
     pub fn least_streaming_budget(&self) -> u64 {
-        (3 * self.largest()).min(self.total_bytes())
+        // A table counts only once an op has wanted all of it, as a head does.
+        let table =
+            self.largest_of(|it| it.kind == Kind::Table && it.was_used_whole && !it.is_oversized);
+        (3 * self.largest()).max(table).min(self.total_bytes())
     }
 
     #[cfg(test)]

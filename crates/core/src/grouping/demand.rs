@@ -102,6 +102,9 @@ impl Demand {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Fit {
     room: u64,
+    /// The room for a table that is multiplied by, and so for tiles. It is less than `room` only
+    /// where that is unknown.
+    tile_room: u64,
     /// Enough for any one op that is expected.
     pub footprint: Footprint,
     smallest_tiled: u64,
@@ -110,8 +113,9 @@ pub struct Fit {
 impl Fit {
     /// `room` is the budget less the kept weights, where that is known.
     pub fn of(room: Option<u64>, demands: impl Iterator<Item = Demand>) -> Self {
-        let (mut matrices, room) = (Vec::new(), room.unwrap_or(u64::MAX));
-        let mut fit = Self { room, footprint: Footprint::default(), smallest_tiled: u64::MAX };
+        let (mut matrices, known_room) = (Vec::new(), room);
+        let (room, footprint) = (room.unwrap_or(u64::MAX), Footprint::default());
+        let mut fit = Self { room, tile_room: room, footprint, smallest_tiled: u64::MAX };
         for demand in demands {
             fit.footprint = fit.footprint.or(demand.least());
             matrices.extend(matches!(demand.unit, Unit::Tile(_)).then_some(demand.whole));
@@ -123,14 +127,17 @@ impl Fit {
             }
             fit.footprint = fit.footprint.or(whole);
         }
-        fit
+        // The automatic budget is then a window for the largest group, which leaves tables out.
+        let window = TILES_IN_A_WINDOW * fit.footprint.bytes.max(SMALL_TILE);
+        Self { tile_room: known_room.unwrap_or(window + fit.footprint.scratch), ..fit }
     }
 
     pub fn is_oversized(&self, demand: Demand) -> bool {
         match demand.unit {
             Unit::Whole => false,
             Unit::Tile(_) => demand.whole.total() >= self.smallest_tiled,
-            Unit::Rows | Unit::Slice(_) => !self.holds(demand.whole),
+            Unit::Rows => self.footprint.or(demand.whole).total() > self.tile_room,
+            Unit::Slice(_) => !self.holds(demand.whole),
         }
     }
 
@@ -139,9 +146,11 @@ impl Fit {
     pub fn tile_length(&self, form: &Form, axis: usize, float: DType) -> usize {
         let suits = |&len: &usize| {
             let tile = Footprint::of(&form.narrowed(axis, len), float);
+            let window = Footprint { bytes: TILES_IN_A_WINDOW * tile.bytes, ..tile };
             len < form.layout.shape[axis]
-                && tile.total() <= (self.room / TILES_IN_A_BUDGET).clamp(SMALL_TILE, LARGEST_TILE)
-                && self.holds(Footprint { bytes: TILES_IN_A_WINDOW * tile.bytes, ..tile })
+                && tile.total()
+                    <= (self.tile_room / TILES_IN_A_BUDGET).clamp(SMALL_TILE, LARGEST_TILE)
+                && self.footprint.or(window).total() <= self.tile_room
         };
         let lengths = std::iter::successors(Some(form.granule(axis)), |len| Some(2 * len));
         lengths.take_while(suits).last().unwrap_or(form.granule(axis))

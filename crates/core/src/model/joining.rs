@@ -7,6 +7,7 @@ use super::{Packing, Settings};
 use crate::Error;
 use crate::device::Tensor;
 use crate::dry_run::{self, DryRun};
+use crate::error::unused_warning;
 use crate::grouping::{Arrangement, Choices, Group, WeightInfo};
 use crate::runtime::{GroupContents, ModelContents, ModelHandle, Registration, Runtime};
 use crate::storage::HostWeight;
@@ -53,6 +54,10 @@ impl<T: Tensor> Joining<'_, T> {
     ) -> Result<Joined<T>, Error> {
         let Arrangement { kept, kept_bytes, groups } = self.arrange()?;
         self.runtime.make_room(kept_bytes)?;
+        if !unused_tensors.is_empty() {
+            tracing::warn!("{}", unused_warning(&self.name, &unused_tensors));
+        }
+        self.warn_if_nothing_is_packed();
         let weight = |&index: &usize| (self.weights[index].path.clone(), host(index));
         let contents = |group: &Group| GroupContents {
             weights: group.members.iter().map(weight).collect(),
@@ -71,6 +76,17 @@ impl<T: Tensor> Joining<'_, T> {
         })?;
         tracing::info!(model = self.name, "offloaded");
         Ok((handle, groups.into_iter().flat_map(|it| it.members).zip(registrations).collect()))
+    }
+
+    fn warn_if_nothing_is_packed(&self) {
+        let forms = self.weights.iter().filter_map(|it| it.form.as_ref());
+        let cause = match self.settings.packing {
+            Packing::Native => return,
+            _ if forms.into_iter().any(|form| !form.is_plain()) => return,
+            Packing::Lossless => "lossless packing is for weights whose values are bf16",
+            _ => "each is exempt, or is no larger as it is",
+        };
+        tracing::warn!("the storage format changes no weight of {}: {cause}", self.name);
     }
 
     fn choices(&self) -> Result<Choices, Error> {

@@ -1,8 +1,7 @@
 //! Finds each parameter's tensor in a checkpoint, and accounts for all that does not match.
 
-use std::collections::{HashMap, HashSet};
-
-use super::{Position, prefix};
+use super::filled::Parts;
+use super::{Filled, Position, prefix};
 use crate::Error;
 use crate::error::NewError;
 use crate::grouping::Patterns;
@@ -12,34 +11,8 @@ use crate::storage::{
 };
 use crate::tensor::{Buffer, DType, HostTensor, Layout, Padding, Shape};
 
-const USUAL_REMEDY: &str =
-    "remap its keys, or name weights that should start fresh with `ModelOptions::allow_missing`";
-
-/// How well a source and a model have matched.
-#[derive(Default)]
-pub struct Filled {
-    /// The paths that the source has nothing for.
-    pub missing: HashSet<String>,
-    /// What to do about them, where the cause is known.
-    pub remedy: Option<String>,
-    /// The source's tensors that the model has no place for, and that may matter.
-    pub unused: Vec<String>,
-}
-
-impl Filled {
-    /// Fails unless `allowed` covers all the `missing` paths. `doubts` has remedies for some.
-    pub fn refuse_missing<'a>(
-        &self,
-        missing: impl Iterator<Item = &'a String>,
-        allowed: &Patterns,
-        doubts: &HashMap<String, String>,
-    ) -> Result<(), Error> {
-        let paths: Vec<_> = missing.filter(|path| !allowed.cover(path)).cloned().collect();
-        let Some(first) = paths.first() else { return Ok(()) };
-        let remedy = self.remedy.as_ref().or(doubts.get(first)).map_or(USUAL_REMEDY, |it| it);
-        Err(Error::missing_weights(paths, remedy.to_owned()))
-    }
-}
+const PYTORCH_REMEDY: &str =
+    "PyTorch seems to have written it, so use `Checkpoint::with_pytorch_layout`";
 
 /// A parameter that the checkpoint has nothing for.
 struct Missing {
@@ -56,6 +29,8 @@ pub struct Matcher<'a> {
     taken: Vec<Taken<'a>>,
     missing: Vec<Missing>,
     problems: Vec<String>,
+    /// Whether a tensor would have been found, or would have fitted, in PyTorch's layout.
+    suits_pytorch_layout: bool,
 }
 
 impl<'a> Matcher<'a> {
@@ -65,7 +40,15 @@ impl<'a> Matcher<'a> {
         let keys = checkpoint.tensors.keys().chain(checkpoint.absent.keys()).map(String::as_str);
         let allowed_unused = Patterns::new(allow_unused, names.chain(keys).chain([DECLARATION]))?;
         let (scales, (taken, missing, problems)) = (Scales::of(checkpoint), Default::default());
-        Ok(Self { checkpoint, scales, allowed_unused, taken, missing, problems })
+        Ok(Self {
+            checkpoint,
+            scales,
+            allowed_unused,
+            taken,
+            missing,
+            problems,
+            suits_pytorch_layout: false,
+        })
     }
 
     /// Whether the checkpoint has this parameter as `[out, in]`, where Burn's usual is `[in, out]`.
@@ -128,6 +111,8 @@ impl<'a> Matcher<'a> {
 
     pub fn fits(&mut self, tensor: Keyed, found: &[usize], expected: &[usize]) -> bool {
         if found != expected {
+            let is_transposed = found.len() == 2 && found.iter().rev().eq(expected);
+            self.suits_pytorch_layout |= is_transposed && !self.checkpoint.has_pytorch_layout;
             self.note(tensor, &format!("gives shape {found:?}, where the model has {expected:?}"));
         }
         found == expected
@@ -139,13 +124,15 @@ impl<'a> Matcher<'a> {
     }
 
     pub fn finish(self) -> Result<Filled, Error> {
-        let Self { checkpoint, scales, allowed_unused, taken, missing, problems } = self;
+        let Self { checkpoint, scales, allowed_unused, taken, missing, problems, .. } = self;
+        let layout = self.suits_pytorch_layout.then(|| PYTORCH_REMEDY.to_owned());
         let is_allowed = |name: &str| allowed_unused.cover(name);
         let audit = Audit::of(checkpoint, &scales, &taken, &is_allowed);
         let unused = || audit.unused.iter().map(|(_, tensor)| &*tensor.name);
         let scheme = unsupported_scheme(unused());
         if !(problems.is_empty() && audit.problems.is_empty()) {
-            let problems = scheme.into_iter().chain(problems).chain(audit.problems).collect();
+            let problems =
+                scheme.into_iter().chain(layout).chain(problems).chain(audit.problems).collect();
             return Err(Error::unfit_weights(checkpoint.path.clone(), problems));
         }
         let mut wanted = missing.iter().flat_map(|it| &it.keys);
@@ -154,10 +141,23 @@ impl<'a> Matcher<'a> {
             .or_else(|| absent.map(|it| format!("{it}; download that file again")))
             .or_else(|| {
                 let wanted = missing.iter().filter_map(|it| it.keys.last()).map(String::as_str);
-                prefix::remedy(wanted, audit.unused.iter().map(|(key, _)| *key))
+                let prefix = prefix::remedy(wanted, audit.unused.iter().map(|(key, _)| *key));
+                [prefix, layout]
+                    .into_iter()
+                    .flatten()
+                    .reduce(|first, second| format!("{first}; {second}"))
             });
+
+        let mut parts = Parts::default();
+        for Taken { tensor: (key, tensor), .. } in &taken {
+            parts.add_path(key);
+            parts.add_original_name(&tensor.name);
+        }
+        missing.iter().flat_map(|it| &it.keys).for_each(|key| parts.add_path(key));
+        let dropped = audit.unused.iter().filter(|(key, _)| parts.contain(key));
+        let dropped = dropped.map(|(_, tensor)| tensor.name.to_string()).collect();
         let missing = missing.into_iter().map(|it| it.path).collect();
-        Ok(Filled { missing, remedy, unused: unused().map(str::to_owned).collect() })
+        Ok(Filled { missing, remedy, unused: unused().map(str::to_owned).collect(), dropped })
     }
 
     fn find(
@@ -166,13 +166,14 @@ impl<'a> Matcher<'a> {
         rank: usize,
         is_float: bool,
     ) -> Option<(Keyed<'a>, Element, Shape)> {
-        let mut keys = vec![position.path()];
-        if self.checkpoint.has_pytorch_layout {
-            keys.push(position.path_without_variants());
-            keys.extend(keys.clone().iter().filter_map(|key| pytorch_norm_key(key)));
-        }
+        let mut keys = vec![position.path(), position.path_without_variants()];
+        keys.extend(keys.clone().iter().filter_map(|key| pytorch_norm_key(key)));
+        let pytorchs =
+            keys.split_off(if self.checkpoint.has_pytorch_layout { keys.len() } else { 1 });
         let found = keys.iter().find_map(|key| self.checkpoint.tensors.get_key_value(key));
         let Some((key, tensor)) = found else {
+            self.suits_pytorch_layout |=
+                pytorchs.iter().any(|it| self.checkpoint.tensors.contains_key(it));
             self.missing.push(Missing { path: position.path(), keys });
             return None;
         };

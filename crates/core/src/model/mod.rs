@@ -1,6 +1,7 @@
 //! The steps of loading a model that are the same in each version of Burn. A front end walks its
 //! `Module`, and hands each parameter's path, shape and bytes to these.
 
+mod filled;
 mod joining;
 mod matching;
 mod options;
@@ -11,8 +12,9 @@ mod progress;
 #[deny(missing_docs)]
 mod refused;
 
+pub use filled::Filled;
 pub use joining::{Joining, name_of};
-pub use matching::{Filled, Matcher, pytorch_norm_key};
+pub use matching::{Matcher, pytorch_norm_key};
 pub use options::Settings;
 pub use packing::{Packing, Targets};
 pub use position::Position;

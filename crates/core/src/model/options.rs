@@ -93,10 +93,10 @@ macro_rules! model_options {
                 self
             }
 
-            /// Lets the checkpoint's tensors that match go unused. Otherwise they are named in a warning
-            /// and in the report, or refused if they may change what a quantized weight means. This
-            /// pattern is searched for in the checkpoint's names, before and after any remapping. Each
-            /// call adds a pattern.
+            /// Lets the checkpoint's tensors that match go unused. Otherwise one that lies inside a
+            /// module or a list of the model is refused, and a whole part that the model does not have
+            /// is named in the report. This pattern is searched for in the checkpoint's names, before
+            /// and after any remapping. Each call adds a pattern.
             #[must_use]
             pub fn allow_unused(mut self, pattern: impl Into<String>) -> Self {
                 self.allow_unused.push(pattern.into());

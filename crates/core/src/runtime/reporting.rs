@@ -82,7 +82,6 @@ impl Snapshot {
             predicted_step_seconds: None,
             measured_step_seconds: engine.measured_step().map(|step| step.as_secs_f64()),
             kernels: Default::default(),
-            pool_advice: None,
             limit: String::new(),
             models,
         };

@@ -258,7 +258,7 @@ impl<T: Tensor> State<T> {
                 return Err(fault);
             }
             if attempts == ALLOCATION_ATTEMPTS {
-                return Err(Fault(format!("{fault}. Free some device memory")));
+                return Err(fault);
             }
             let attainable = memory.map_or(0, |it| it.free) + self.block_bytes();
             let bytes = self.budget.lower_below(self.engine.budget().min(attainable));

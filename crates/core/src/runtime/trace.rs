@@ -2,12 +2,16 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use crate::Error;
 use crate::engine::Stream;
+use crate::error::NewError;
+use crate::storage::replace_file;
 
 /// The oldest spans make way beyond this, which bounds a long run's memory.
 const MOST_SPANS: usize = 200_000;
@@ -61,6 +65,11 @@ impl Trace {
             self.spans.pop_front();
         }
         self.spans.push_back((lane, name, time));
+    }
+
+    pub fn write(&self, path: &Path) -> Result<(), Error> {
+        replace_file(path, |file| write!(file, "{}", self.to_json()))
+            .map_err(|it| Error::file(path, it))
     }
 
     pub fn to_json(&self) -> Value {

@@ -2,7 +2,8 @@
 //!
 //! A file's times move for both: `chmod`, a rename and a hard link move the time of its last
 //! change, and `touch` that of its last modification too. So each block gets a checksum when it is
-//! first read, and once either time has moved, every read is checked against those.
+//! first read, and once either time has moved, every read is checked against those. Under a read
+//! lease nobody can have written, so the times are simply accepted.
 
 use std::collections::HashMap;
 use std::fs::{File, Metadata};
@@ -13,8 +14,10 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 
 use super::file::fill;
+use super::read_lease::ReadLease;
 
 const BLOCK: u64 = 128 << 10;
+const TOUCHED: &str = "changed, or touched before all of it had been read,";
 
 #[derive(Clone, Copy, PartialEq)]
 struct Stamp {
@@ -38,7 +41,8 @@ impl Stamp {
 }
 
 pub(super) struct ChangeDetector {
-    opened_as: Stamp,
+    len: u64,
+    known: Mutex<Known>,
     /// By the block's index.
     checksums: Mutex<HashMap<u64, u32>>,
     /// The modification time at which all the checksums were last found to hold.
@@ -47,11 +51,65 @@ pub(super) struct ChangeDetector {
     verdict: OnceLock<&'static str>,
 }
 
+struct Known {
+    /// The latest at which the bytes were sure to be those that were opened.
+    stamp: Stamp,
+    lease: Option<ReadLease>,
+    /// Whether the lease has been held ever since that stamp.
+    is_covered: bool,
+}
+
+impl Known {
+    /// The file's stamp now, which becomes the known one if the lease rules a write out.
+    fn follow(&mut self, file: &File) -> io::Result<Stamp> {
+        let now = Stamp::of(&file.metadata()?);
+        if now != self.stamp && self.is_covered && self.lease.iter().any(ReadLease::is_held) {
+            self.stamp = now;
+        }
+        Ok(now)
+    }
+}
+
 impl ChangeDetector {
     pub fn new(metadata: &Metadata) -> Self {
-        let opened_as = Stamp::of(metadata);
-        let checked_at = Mutex::new(opened_as.modified);
-        Self { opened_as, checksums: Mutex::default(), checked_at, verdict: OnceLock::new() }
+        let stamp = Stamp::of(metadata);
+        let known = Mutex::new(Known { stamp, lease: None, is_covered: false });
+        let (checksums, verdict) = Default::default();
+        Self { len: stamp.len, known, checksums, checked_at: Mutex::new(stamp.modified), verdict }
+    }
+
+    /// Returns whether it has a lease now.
+    pub fn take_lease(&self, file: &File) -> bool {
+        let mut known = self.known.lock();
+        if known.lease.is_none() {
+            known.lease = ReadLease::take(file);
+            known.is_covered = file.metadata().is_ok_and(|now| Stamp::of(&now) == known.stamp);
+        }
+        known.lease.is_some()
+    }
+
+    pub fn give_up_lease(&self, file: &File) {
+        let mut known = self.known.lock();
+        drop(known.follow(file));
+        known.lease = None;
+    }
+
+    pub fn lease_is(&self, state: fn(&ReadLease) -> bool) -> bool {
+        self.known.lock().lease.iter().any(state)
+    }
+
+    pub fn has_been_touched(&self, file: &File) -> bool {
+        !self.stamps(file).is_ok_and(|[now, known]| now.modified == known.modified)
+    }
+
+    pub fn has_seen_a_write(&self) -> bool {
+        self.verdict.get().is_some_and(|&verdict| verdict != TOUCHED)
+    }
+
+    /// The file's present stamp, and the latest at which its bytes were known.
+    fn stamps(&self, file: &File) -> io::Result<[Stamp; 2]> {
+        let mut known = self.known.lock();
+        Ok([known.follow(file)?, known.stamp])
     }
 
     /// Judges `bytes`, which have just been read from `offset`, or have failed to be.
@@ -65,12 +123,12 @@ impl ChangeDetector {
         let is_new = |block| !self.checksums.lock().contains_key(&block);
         let read = read.and_then(|bytes| Ok((bytes, checksums(bytes, &is_new)?)));
         // A write moves the times before the bytes, so looking after a read covers that read.
-        let now = self.look(file)?;
+        let [now, known] = self.look(file)?;
         let (bytes, new) = read?;
-        if now.modified != self.opened_as.modified && !new.is_empty() {
-            return Err(self.condemn("changed, or touched before all of it had been read,"));
+        if now.modified != known.modified && !new.is_empty() {
+            return Err(self.condemn(TOUCHED));
         }
-        if now == self.opened_as {
+        if now == known {
             self.checksums.lock().extend(new);
             return Ok(());
         }
@@ -80,29 +138,29 @@ impl ChangeDetector {
     /// Judges `copy`, which has just been made of `file`. Returns whether its bytes need no more
     /// checks, which is not so if the file has been touched.
     pub fn check_copy(&self, file: &File, copy: &File) -> io::Result<bool> {
-        let now = self.look(file)?;
-        if now != self.opened_as {
+        let [now, known] = self.look(file)?;
+        if now != known {
             self.compare_all(copy)?;
         }
-        Ok(now.modified == self.opened_as.modified)
+        Ok(now.modified == known.modified)
     }
 
     /// Fails if the file is known to have changed, or shows it now.
-    fn look(&self, file: &File) -> io::Result<Stamp> {
+    fn look(&self, file: &File) -> io::Result<[Stamp; 2]> {
         if let Some(verdict) = self.verdict.get() {
             return Err(self.condemn(verdict));
         }
-        let now = Stamp::of(&file.metadata()?);
-        if now.len != self.opened_as.len {
-            let verdict = if now.len < self.opened_as.len { "truncated" } else { "changed" };
+        let [now, known] = self.stamps(file)?;
+        if now.len != self.len {
+            let verdict = if now.len < self.len { "truncated" } else { "changed" };
             return Err(self.condemn(verdict));
         }
         let mut checked_at = self.checked_at.lock();
-        if *checked_at != now.modified {
+        if now.modified != known.modified && *checked_at != now.modified {
             self.compare_all(file)?;
             *checked_at = now.modified;
         }
-        Ok(now)
+        Ok([now, known])
     }
 
     fn compare_all(&self, file: &File) -> io::Result<()> {
@@ -123,7 +181,7 @@ impl ChangeDetector {
 
     /// Of a block, as far as it can from `bytes`, which lie at `offset`, and otherwise from `file`.
     fn checksum(&self, file: &File, block: u64, offset: u64, bytes: &[u8]) -> io::Result<u32> {
-        let (start, end) = (block * BLOCK, self.opened_as.len.min((block + 1) * BLOCK));
+        let (start, end) = (block * BLOCK, self.len.min((block + 1) * BLOCK));
         let [from, to] = [offset, offset + bytes.len() as u64].map(|it| it.clamp(start, end));
         let read = |start, end| {
             let mut part = vec![0; (end - start) as usize];

@@ -1,7 +1,7 @@
 //! Writes weights as safetensors, with cast ones in their narrow type and scales beside them.
 
 use std::collections::HashSet;
-use std::io::{self, BufWriter, Write};
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,6 +9,7 @@ use serde_json::{Map, json};
 
 use super::codec::{Cast, Code, Codec, Grid, Source};
 use super::convert::BATCH;
+use super::replace::replace_entry;
 use super::{Element, HostWeight};
 use crate::Error;
 use crate::error::NewError;
@@ -103,17 +104,9 @@ fn write(path: &Path, tensors: Vec<Exported>) -> io::Result<()> {
     let mut header = serde_json::to_vec(&header)?;
     header.resize(header.len().next_multiple_of(8), b' ');
 
-    let mut builder = tempfile::Builder::new();
-    // As for any new file, the umask narrows this.
-    #[cfg(unix)]
-    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-    let draft = builder.tempfile_in(std::path::absolute(path)?.parent().unwrap_or(path))?;
-    let mut file = BufWriter::new(draft.as_file());
-    file.write_all(&(header.len() as u64).to_le_bytes())?;
-    file.write_all(&header)?;
-    for tensor in tensors {
-        file.write_all(&(tensor.bytes)()?)?;
-    }
-    file.into_inner()?.sync_all()?;
-    Ok(draft.persist(path).map(drop)?)
+    replace_entry(path, |file| {
+        file.write_all(&(header.len() as u64).to_le_bytes())?;
+        file.write_all(&header)?;
+        tensors.into_iter().try_for_each(|tensor| file.write_all(&(tensor.bytes)()?))
+    })
 }

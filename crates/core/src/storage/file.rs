@@ -10,6 +10,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Mutex, RwLock};
 
 use super::changes::ChangeDetector;
+use super::read_lease::ReadLease;
 
 /// Direct reads begin, end and land on multiples of this.
 pub(super) const SECTOR: usize = 4096;
@@ -28,6 +29,7 @@ pub(super) struct SourceFile {
     len: u64,
     /// Each read holds this until it has been checked.
     handles: RwLock<Handles>,
+    is_in_snapshot: AtomicBool,
 }
 
 struct Handles {
@@ -64,7 +66,11 @@ impl SourceFile {
         if !path.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
-        let file = File::open(path)?;
+        let mut options = File::options();
+        // Readers may share it, and it may be renamed or deleted. A writer is refused.
+        #[cfg(windows)]
+        std::os::windows::fs::OpenOptionsExt::share_mode(&mut options, 0b101);
+        let file = options.read(true).open(path)?;
         let metadata = file.metadata()?;
         #[cfg(unix)]
         let identity = {
@@ -74,8 +80,8 @@ impl SourceFile {
         #[cfg(not(unix))]
         let identity = path.canonicalize()?;
 
-        let handles = RwLock::new(Handles::new(file, Some(ChangeDetector::new(&metadata))));
-        let opened = Arc::new(Self { path: path.to_owned(), len: metadata.len(), handles });
+        let handles = Handles::new(file, Some(ChangeDetector::new(&metadata)));
+        let opened = Arc::new(Self::new(path, metadata.len(), handles));
         let mut checkpoints = CHECKPOINTS.lock();
         checkpoints.retain(|(_, file)| file.strong_count() > 0);
         checkpoints.push((identity, Arc::downgrade(&opened)));
@@ -83,7 +89,11 @@ impl SourceFile {
     }
 
     pub fn private(file: File, folder: &Path) -> Self {
-        Self { path: folder.to_owned(), len: 0, handles: RwLock::new(Handles::new(file, None)) }
+        Self::new(folder, 0, Handles::new(file, None))
+    }
+
+    fn new(path: &Path, len: u64, handles: Handles) -> Self {
+        Self { path: path.to_owned(), len, handles: handles.into(), is_in_snapshot: false.into() }
     }
 
     pub fn len(&self) -> u64 {
@@ -93,6 +103,53 @@ impl SourceFile {
     /// Whether it is a spill file or a snapshot, which nobody else can reach.
     pub fn is_spill(&self) -> bool {
         self.handles.read().changes.is_none()
+    }
+
+    /// Whether it reads from a private copy. One of a touched file still has its reads checked.
+    pub fn is_in_snapshot(&self) -> bool {
+        self.is_in_snapshot.load(Relaxed)
+    }
+
+    /// Returns whether it has a lease now.
+    pub fn take_lease(&self) -> bool {
+        self.ask(ChangeDetector::take_lease)
+    }
+
+    pub fn give_up_lease(&self) {
+        self.ask(ChangeDetector::give_up_lease);
+    }
+
+    /// False without a lease.
+    pub fn lease_is(&self, state: fn(&ReadLease) -> bool) -> bool {
+        self.ask(|changes, _| changes.lease_is(state))
+    }
+
+    /// Whether its modification time has moved at a moment when it could have been written.
+    pub fn has_been_touched(&self) -> bool {
+        self.ask(ChangeDetector::has_been_touched)
+    }
+
+    pub fn has_been_overwritten(&self) -> bool {
+        self.ask(|changes, _| changes.has_seen_a_write())
+    }
+
+    /// Whether this process could open it for writing.
+    pub fn is_writable(&self) -> bool {
+        #[cfg(target_os = "linux")]
+        return self.ask(|_, file| {
+            use rustix::fs::{Access, AtFlags, CWD, accessat};
+            use rustix::io::Errno;
+            let allowed = accessat(CWD, descriptor_path(file), Access::WRITE_OK, AtFlags::EACCESS);
+            !matches!(allowed, Err(Errno::ACCESS | Errno::ROFS))
+        });
+        #[cfg(not(target_os = "linux"))]
+        true
+    }
+
+    /// The default is the answer for a file that nobody else can reach.
+    fn ask<T: Default>(&self, question: impl FnOnce(&ChangeDetector, &File) -> T) -> T {
+        let handles = self.handles.read();
+        handles.changes.as_ref().map(|it| question(it, &handles.cached)).unwrap_or_default()
     }
 
     pub fn allows_direct(&self) -> bool {
@@ -138,7 +195,7 @@ impl SourceFile {
     pub fn move_to_snapshot(&self, copy: impl FnOnce(&File) -> io::Result<File>) -> io::Result<()> {
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
         let _turn = ONE_AT_A_TIME.lock();
-        if self.is_spill() {
+        if self.is_in_snapshot() {
             return Ok(());
         }
         let snapshot = copy(&self.handles.read().cached)?;
@@ -147,9 +204,10 @@ impl SourceFile {
             let own = all.iter().find(|it| std::ptr::eq(it.1.as_ptr(), self)).map(|it| &it.0);
             all.iter().filter(|it| Some(&it.0) == own).filter_map(|it| it.1.upgrade()).collect()
         };
-        let outcome = self.switch_to(&snapshot);
-        others.iter().for_each(|other| drop(other.switch_to(&snapshot)));
-        outcome
+        // Its own lease goes last, so that the file stays as it is while the others check the copy.
+        let others = others.iter().filter(|it| !std::ptr::eq(&***it, self) && !it.is_in_snapshot());
+        others.for_each(|other| drop(other.switch_to(&snapshot)));
+        self.switch_to(&snapshot)
     }
 
     fn switch_to(&self, snapshot: &File) -> io::Result<()> {
@@ -158,7 +216,9 @@ impl SourceFile {
         let is_trusted = changes.check_copy(&handles.cached, snapshot)?;
         drop(handles);
         let (snapshot, mut handles) = (snapshot.try_clone()?, self.handles.write());
-        *handles = Handles::new(snapshot, handles.changes.take().filter(|_| !is_trusted));
+        let changes = handles.changes.take().inspect(|it| it.give_up_lease(&handles.cached));
+        *handles = Handles::new(snapshot, changes.filter(|_| !is_trusted));
+        self.is_in_snapshot.store(true, Relaxed);
         Ok(())
     }
 }
@@ -183,14 +243,17 @@ pub(super) fn fill(file: &File, offset: u64, into: &mut [u8], needed: usize) -> 
     Ok(())
 }
 
-/// Goes through the descriptor, as the path may by now lead elsewhere, or never have existed.
+/// The file's own path may by now lead elsewhere, or never have existed.
+#[cfg(target_os = "linux")]
+fn descriptor_path(file: &File) -> String {
+    format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file))
+}
+
 #[cfg(target_os = "linux")]
 fn reopen_direct(file: &File) -> Option<File> {
-    use std::os::fd::AsRawFd;
-
     use rustix::fs::{Mode, OFlags, open};
     let flags = OFlags::RDONLY | OFlags::DIRECT | OFlags::CLOEXEC;
-    open(format!("/proc/self/fd/{}", file.as_raw_fd()), flags, Mode::empty()).ok().map(File::from)
+    open(descriptor_path(file), flags, Mode::empty()).ok().map(File::from)
 }
 
 #[cfg(not(target_os = "linux"))]

@@ -2,6 +2,7 @@
 
 use burn::nn::Linear;
 use burn::prelude::*;
+use burn::tensor::{DType, f16};
 
 use super::attention::{JointAttention, SingleAttention};
 use super::{EPSILON, FluxConfig, Positions};
@@ -72,7 +73,7 @@ impl<B: Backend> DoubleBlock<B> {
         };
         [
             finish(image, mixed_image, &self.ff, for_image),
-            finish(text, mixed_text, &self.ff_context, for_text),
+            saturated(finish(text, mixed_text, &self.ff_context, for_text)),
         ]
     }
 }
@@ -106,6 +107,12 @@ impl<B: Backend> SingleBlock<B> {
         let normed = modulate(x.clone(), shift, scale, EPSILON);
         let mixed = self.attn.forward(normed.clone(), positions);
         let hidden = gelu(project(&self.proj_mlp, normed));
-        project(&self.proj_out, Tensor::cat(vec![mixed, hidden], 1)) * gate + x
+        saturated(project(&self.proj_out, Tensor::cat(vec![mixed, hidden], 1)) * gate + x)
     }
+}
+
+/// The text's stream outgrows f16 in the real model, and diffusers clamps it in the same places.
+fn saturated<B: Backend>(x: Tensor<B, 2>) -> Tensor<B, 2> {
+    let largest = f16::MAX.to_f32();
+    if x.dtype() == DType::F16 { x.clamp(-largest, largest) } else { x }
 }

@@ -2,6 +2,8 @@
 
 use serde::Deserialize;
 
+use crate::limits::{check_layers, check_sizes};
+
 /// The default is what diffusers takes for a field that is left out.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default)]
@@ -49,9 +51,13 @@ impl FluxConfig {
     }
 
     pub fn check(&self) -> Result<(), &'static str> {
+        check_layers(&[self.num_layers, self.num_single_layers])?;
+        let (rope, heads) =
+            (self.axes_dims_rope, [self.num_attention_heads, self.attention_head_dim]);
+        check_sizes(&[&rope[..], &heads].concat())?;
         let sizes =
             [self.width(), self.in_channels, self.joint_attention_dim, self.pooled_projection_dim];
-        let rope = self.axes_dims_rope;
+        check_sizes(&sizes)?;
         if sizes.contains(&0) {
             Err("a size is zero")
         } else if self.patch_size != 1 || !self.in_channels.is_multiple_of(4) {

@@ -2,6 +2,8 @@
 
 use serde::Deserialize;
 
+use crate::limits::{check_layers, check_sizes};
+
 /// The default is FLUX.1's.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default)]
@@ -62,6 +64,8 @@ impl VaeConfig {
 
     pub fn check(&self) -> Result<(), &'static str> {
         let widths = &self.block_out_channels;
+        check_layers(&[self.layers_per_block.saturating_mul(widths.len()), widths.len()])?;
+        check_sizes(&[&widths[..], &[self.latent_channels]].concat())?;
         if self.class_name != "AutoencoderKL" {
             Err("`_class_name` must be `AutoencoderKL`")
         } else if widths.is_empty() || widths.contains(&0) || self.scaling_factor == 0.0 {

@@ -2,6 +2,8 @@
 
 use serde::Deserialize;
 
+use crate::limits::{check_layers, check_sizes};
+
 /// The default is what diffusers takes for a field that is left out, which is Wan 2.1 T2V 14B.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default)]
@@ -49,7 +51,10 @@ impl WanConfig {
     }
 
     pub fn check(&self) -> Result<(), &'static str> {
+        check_layers(&[self.num_layers])?;
+        check_sizes(&[self.num_attention_heads, self.attention_head_dim])?;
         let sizes = [self.width(), self.in_channels, self.text_dim, self.freq_dim, self.ffn_dim];
+        check_sizes(&sizes)?;
         if sizes.contains(&0) || self.patch_size.contains(&0) || self.eps <= 0.0 {
             Err("its sizes and `eps` must be above zero")
         } else if self.attention_head_dim % 2 == 1 || self.freq_dim % 2 == 1 {

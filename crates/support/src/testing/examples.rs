@@ -14,6 +14,22 @@ pub fn example(name: &str) -> Command {
     command
 }
 
+/// `command` under the shell's `ulimit` with these flags. Writing too large a file is an error there,
+/// as on a full disk.
+pub fn limited(command: &Command, limits: &[&str]) -> Command {
+    let limits = String::from_iter(limits.iter().map(|it| format!("ulimit {it} && ")));
+    let mut shell = Command::new("/bin/sh");
+    shell.env_clear().arg("-c").arg(format!(r#"trap "" XFSZ; {limits}exec "$0" "$@""#));
+    shell.arg(command.get_program()).args(command.get_args());
+    command.get_current_dir().inspect(|folder| _ = shell.current_dir(folder));
+    shell
+}
+
+/// With 4 GiB, and ended after two minutes of processor time.
+pub fn with_little_memory(command: &Command) -> Command {
+    limited(command, &["-d 4194304", "-t 120"])
+}
+
 pub struct Outcome {
     /// Absent if it failed.
     pub json: Option<Value>,

@@ -1,12 +1,13 @@
 //! What tests need. These helpers panic where they fail.
 
+pub mod alone;
 mod examples;
 mod gguf;
 pub mod mock_hub;
 mod safetensors;
 mod weights;
 
-pub use examples::{Outcome, example};
+pub use examples::{Outcome, example, limited, with_little_memory};
 pub use gguf::{BLOCK_TYPES, Gguf, GgufTensor, finite_blocks, random_bytes};
 pub use safetensors::{File, index_of, stored, values};
 pub use weights::{

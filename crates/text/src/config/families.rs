@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{DecoderConfig, ExpertLayout};
+use super::{DecoderConfig, ExpertLayout, generation, rope};
 use crate::{Files, read_json};
 
 type Object = Map<String, Value>;
@@ -41,14 +41,13 @@ impl DecoderConfig {
             format!("`model_type` is `{model_type}`, and only {FAMILIES} are supported")
         })?;
         take_unimplemented(&mut given)?;
-        gather_rope(&mut given, settings.remove("rope_theta"))?;
+        let mut unread = gather_rope(&mut given, settings.remove("rope_theta"))?;
         if settings.contains_key("num_local_experts")
             && let Some(count) = given.remove("num_experts")
         {
             given.insert("num_local_experts".to_owned(), count);
         }
 
-        let mut unread = Vec::new();
         for (key, value) in given {
             let is_in = |list: &str| list.split_whitespace().any(|it| it == key);
             if is_in(COMMON) || settings.contains_key(&key) {
@@ -57,6 +56,7 @@ impl DecoderConfig {
                     .map_err(|error| format!("`{key}` cannot be used: {error}"))?;
                 settings.insert(key, value);
             } else if !(is_in(HARMLESS)
+                || is_in(generation::KEYS)
                 || key.starts_with('_')
                 || value.is_null()
                 || value == false)
@@ -131,6 +131,9 @@ fn owned((key, value): (&String, &Value)) -> (String, Value) {
 
 /// These bear on the numbers, and only one value of each is implemented.
 fn take_unimplemented(given: &mut Object) -> Result<(), String> {
+    if given.get("hidden_act").is_some_and(|it| it == "swish") {
+        given.remove("hidden_act");
+    }
     let implemented = [
         ("hidden_act", json!("silu")),
         ("position_embedding_type", json!("rope")),
@@ -148,8 +151,9 @@ fn take_unimplemented(given: &mut Object) -> Result<(), String> {
     Ok(())
 }
 
-/// Moves the rotary settings from where transformers 4 has them to where version 5 does.
-fn gather_rope(given: &mut Object, usual_base: Option<Value>) -> Result<(), String> {
+/// Moves the rotary settings from where transformers 4 has them to where version 5 does. Returns those
+/// that transformers does not read.
+fn gather_rope(given: &mut Object, usual_base: Option<Value>) -> Result<Vec<String>, String> {
     let mut take = |key| given.remove(key).filter(|it| !it.is_null() && *it != json!({}));
     let mut rope = match take("rope_scaling").or(take("rope_parameters")) {
         Some(Value::Object(rope)) => rope,
@@ -167,6 +171,13 @@ fn gather_rope(given: &mut Object, usual_base: Option<Value>) -> Result<(), Stri
     let original = "original_max_position_embeddings";
     rope.extend(take(original).map(|length| (original.to_owned(), length)));
     rope.retain(|_, value| !value.is_null());
+    if let Some((key, _)) = rope.iter().find(|(_, value)| value.is_object()) {
+        return Err(format!(
+            "rotary settings for some layers, as under `{key}`, are not supported"
+        ));
+    }
+    let is_unread = |key: &&String| !rope::KEYS.split_whitespace().any(|it| it == *key);
+    let unread = rope.keys().filter(is_unread).cloned().collect();
     given.insert("rope_parameters".to_owned(), rope.into());
-    Ok(())
+    Ok(unread)
 }

@@ -1,14 +1,21 @@
 //! A decoder's sizes and settings, under the names that `config.json` has for them.
 
 mod families;
+mod generation;
 mod rope;
 
 use serde::Deserialize;
 
+pub use generation::{GenerationConfig, warn_of_unapplied};
 pub use rope::{RopeConfig, Rotary};
 
-const MOST_LAYERS: usize = 1024;
-const MOST_EXPERTS: usize = 1024;
+/// Each is far above any real model's, and keeps a damaged config from taking time or memory.
+const MAX_LAYERS: usize = 1024;
+const MAX_EXPERTS: usize = 1024;
+const MAX_EXPERTS_IN_ALL: usize = 1 << 16;
+const MAX_HEADS: usize = 1 << 12;
+const MAX_WIDTH: usize = 1 << 20;
+const MAX_VOCABULARY: usize = 1 << 24;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default)]
@@ -135,13 +142,21 @@ impl DecoderConfig {
         }
         require(self.rms_norm_eps > 0.0, "`rms_norm_eps` must be above zero")?;
         require(self.logits_scaling != 0.0, "`logits_scaling` must not be zero")?;
-        require(
-            self.num_hidden_layers <= MOST_LAYERS && self.num_local_experts <= MOST_EXPERTS,
-            &format!(
-                "`num_hidden_layers` may be {MOST_LAYERS} at most, and `num_local_experts` \
-                 {MOST_EXPERTS}"
-            ),
-        )?;
+        let experts = self.num_hidden_layers.saturating_mul(self.num_local_experts);
+        let limits = [
+            ("`num_hidden_layers`", self.num_hidden_layers, MAX_LAYERS),
+            ("`num_local_experts`", self.num_local_experts, MAX_EXPERTS),
+            ("`num_hidden_layers` times `num_local_experts`", experts, MAX_EXPERTS_IN_ALL),
+            ("`vocab_size`", self.vocab_size, MAX_VOCABULARY),
+            ("`hidden_size`", self.hidden_size, MAX_WIDTH),
+            ("`intermediate_size`", self.intermediate_size, MAX_WIDTH),
+            ("`moe_intermediate_size`", self.expert_size(), MAX_WIDTH),
+            ("`num_attention_heads`", self.num_attention_heads, MAX_HEADS),
+            ("`head_dim`", self.head_size(), MAX_HEADS),
+        ];
+        for (name, size, max) in limits {
+            require(size <= max, &format!("{name} is {size}, and may be {max} at most"))?;
+        }
         require(
             self.num_attention_heads.is_multiple_of(self.kv_heads()),
             "`num_key_value_heads` must divide `num_attention_heads`",

@@ -6,8 +6,13 @@ use serde::Deserialize;
 
 use super::DecoderConfig;
 
+/// The fields of `RopeConfig`.
+pub(super) const KEYS: &str = "rope_type rope_theta factor original_max_position_embeddings \
+    partial_rotary_factor low_freq_factor high_freq_factor attention_factor mscale mscale_all_dim \
+    beta_fast beta_slow truncate";
+
 #[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default)]
 pub struct RopeConfig {
     pub rope_type: String,
     pub rope_theta: f32,
@@ -17,14 +22,19 @@ pub struct RopeConfig {
     /// For `llama3`.
     pub low_freq_factor: Option<f64>,
     pub high_freq_factor: Option<f64>,
-    /// For `yarn`.
+    /// For `yarn`. A zero stands for the usual value.
     pub attention_factor: Option<f64>,
+    pub mscale: f64,
+    pub mscale_all_dim: f64,
     pub beta_fast: f64,
     pub beta_slow: f64,
     pub truncate: bool,
     /// What each pair's frequency is divided by, if anything. It comes from a GGUF file's tensor.
     #[serde(skip)]
     pub divisors: Vec<f32>,
+    /// Multiplies the cosines and sines under any scaling. Only GGUF has it.
+    #[serde(skip)]
+    pub amplitude: f64,
 }
 
 impl Default for RopeConfig {
@@ -38,10 +48,13 @@ impl Default for RopeConfig {
             low_freq_factor: None,
             high_freq_factor: None,
             attention_factor: None,
-            beta_fast: 32.0,
-            beta_slow: 1.0,
+            mscale: 0.0,
+            mscale_all_dim: 0.0,
+            beta_fast: 0.0,
+            beta_slow: 0.0,
             truncate: true,
             divisors: Vec::new(),
+            amplitude: 1.0,
         }
     }
 }
@@ -73,10 +86,16 @@ impl Rotary {
         let original =
             rope.original_max_position_embeddings.unwrap_or(config.max_position_embeddings) as f64;
         let plain = |pair: usize| rope.rope_theta.powf((2 * pair) as f32 / size as f32).recip();
-        let (factor, mut amplitude) = (rope.required(rope.factor, "factor"), 1.0);
+        let factor = match &*rope.rope_type {
+            // Dynamic scaling begins only beyond the context that is allowed here.
+            "default" | "dynamic" => Ok(1.0),
+            "yarn" => Ok(rope.factor.unwrap_or(config.max_position_embeddings as f64 / original)),
+            _ => rope.required(rope.factor, "factor"),
+        };
+        let mut amplitude = rope.amplitude;
         // The share of a pair's frequency that is divided by the factor.
         let slowed: Box<dyn Fn(usize) -> f64> = match &*rope.rope_type {
-            "default" => Box::new(|_| 0.0),
+            "default" | "dynamic" => Box::new(|_| 0.0),
             "linear" => Box::new(|_| 1.0),
             "llama3" => {
                 let low = rope.required(rope.low_freq_factor, "low_freq_factor")?;
@@ -86,19 +105,18 @@ impl Rotary {
                 })
             }
             "yarn" => {
-                amplitude =
-                    rope.attention_factor.unwrap_or(1.0 + 0.1 * factor.clone()?.max(1.0).ln());
+                amplitude *= rope.attention_factor.unwrap_or(yarn_amplitude(rope, factor.clone()?));
                 let [first, last] = yarn_ramp(rope, original, size);
                 Box::new(move |pair| (pair as f64 - first) / (last - first))
             }
             other => {
                 return Err(format!(
-                    "`rope_type` is `{other}`, and only default, linear, llama3 and yarn are \
-                     supported"
+                    "`rope_type` is `{other}`, and only default, dynamic, linear, llama3 and yarn \
+                     are supported"
                 ));
             }
         };
-        let factor = if rope.rope_type == "default" { 1.0 } else { factor? };
+        let factor = factor?;
         let frequency = |pair| {
             let slowed = slowed(pair).clamp(0.0, 1.0);
             (f64::from(plain(pair)) * (1.0 - slowed + slowed / factor)) as f32
@@ -123,11 +141,21 @@ impl Rotary {
     }
 }
 
+fn yarn_amplitude(rope: &RopeConfig, factor: f64) -> f64 {
+    let scaled = |mscale: f64| 1.0 + 0.1 * mscale * factor.max(1.0).ln();
+    match rope.mscale != 0.0 && rope.mscale_all_dim != 0.0 {
+        true => scaled(rope.mscale) / scaled(rope.mscale_all_dim),
+        false => scaled(1.0),
+    }
+}
+
 /// The pairs that make `beta_fast` and `beta_slow` turns over the original context.
 fn yarn_ramp(rope: &RopeConfig, original: f64, size: usize) -> [f64; 2] {
     let pair_making =
         |turns: f64| size as f64 / 2.0 * (original / (turns * TAU)).log(rope.rope_theta.into());
-    let [first, last] = [rope.beta_fast, rope.beta_slow].map(pair_making);
+    let betas = [(rope.beta_fast, 32.0), (rope.beta_slow, 1.0)];
+    let [first, last] =
+        betas.map(|(beta, usual)| pair_making(if beta == 0.0 { usual } else { beta }));
     let [first, last] = if rope.truncate { [first.floor(), last.ceil()] } else { [first, last] };
     let [first, last] = [first.max(0.0), last.min(size as f64 - 1.0)];
     [first, if last == first { last + 1e-3 } else { last }]

@@ -6,6 +6,7 @@
 
 mod draft;
 mod reader;
+mod rules;
 mod sampling;
 mod sizing;
 #[cfg(test)]
@@ -15,10 +16,14 @@ mod timings;
 use std::ops::Range;
 use std::time::Instant;
 
+pub use rules::Rules;
 pub use sampling::Sampling;
 
 use draft::Draft;
 use reader::Reader;
+
+pub const NOT_FINITE: &str =
+    "the model's logits are not finite. Its weights may be damaged, or too large for f16";
 
 /// A token in a model's cache. Each has a *slot*, which is its index there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,17 +62,31 @@ pub struct Generator<'a> {
     model: Reader<'a>,
     draft: Option<Draft<'a>>,
     sampling: Sampling,
+    rules: Rules,
+    /// The positions that the present reply may take.
+    reply: Range<usize>,
 }
 
 impl<'a> Generator<'a> {
     pub fn new(model: impl LanguageModel + 'a, sampling: Sampling) -> Self {
-        Self { model: Reader::new(model), draft: None, sampling }
+        Self {
+            model: Reader::new(model),
+            draft: None,
+            sampling,
+            rules: Rules::default(),
+            reply: 0..0,
+        }
     }
 
     /// Without a number of `guesses` for each pass, that follows the measured times.
     pub fn with_draft(self, model: impl LanguageModel + 'a, guesses: Option<usize>) -> Self {
         let draft = Draft::new(Reader::new(model), self.model.vocab_size(), guesses);
         Self { draft: Some(draft), ..self }
+    }
+
+    /// Applies `rules` from now on, to a reply that may take these positions of the text.
+    pub fn follow(&mut self, rules: &Rules, reply: Range<usize>) {
+        (self.rules, self.reply) = (rules.clone(), reply);
     }
 
     /// Over the large model, so far.
@@ -93,10 +112,13 @@ impl<'a> Generator<'a> {
 
         let (mut tokens, mut row) = (Vec::new(), Some(0));
         while let Some(at) = row {
-            let logits = self.model.logits(at..at + 1);
-            let token = self.sampling.choose(&logits, text.len() + tokens.len()).ok_or(
-                "the model's logits are not finite. Its weights may be damaged, or too large for f16",
-            )?;
+            let mut logits = self.model.logits(at..at + 1);
+            if !logits.iter().all(|logit| logit.is_finite()) {
+                return Err(NOT_FINITE.to_owned());
+            }
+            self.rules.apply(&mut logits, &[text, &tokens].concat(), &self.reply);
+            let token = self.sampling.choose(&logits, text.len() + tokens.len());
+            let token = token.ok_or("the model's generation settings forbid every token")?;
             tokens.push(token);
             let chosen = Node { token, parent: Some(root + at) };
             row = guesses.iter().position(|&guess| guess == chosen).map(|index| index + 1);

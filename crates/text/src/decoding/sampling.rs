@@ -16,6 +16,8 @@ pub struct Sampling {
     pub temperature: f32,
     pub top_k: Option<usize>,
     pub top_p: Option<f32>,
+    /// The least probability that a token may have, as a share of the likeliest one's.
+    pub min_p: Option<f32>,
     pub seed: u64,
 }
 
@@ -27,11 +29,10 @@ struct Candidate {
 }
 
 impl Sampling {
-    /// Absent if a logit is not a number, or none is finite.
+    /// Absent if no logit is finite.
     pub(super) fn choose(&self, logits: &[f32], position: usize) -> Option<u32> {
         let range = if self.temperature > 0.0 { f32::INFINITY } else { 0.0 };
-        let best = self.perturbed(logits, position, range).into_iter().min_by(best_first)?;
-        (!logits.iter().any(|logit| logit.is_nan())).then_some(best.token)
+        Some(self.perturbed(logits, position, range).into_iter().min_by(best_first)?.token)
     }
 
     /// Up to `count` tokens, each with the chance that a larger model chooses it.
@@ -45,7 +46,7 @@ impl Sampling {
         candidates.iter().map(|it| (it.token, weight(it) / total)).collect()
     }
 
-    /// The tokens within `range` of the best that `top_k` and `top_p` leave, with their noise.
+    /// The tokens within `range` of the best that the settings leave, with their noise.
     fn perturbed(&self, logits: &[f32], position: usize, range: f32) -> Vec<Candidate> {
         let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         let all =
@@ -59,6 +60,9 @@ impl Sampling {
         }
         if let Some(share) = self.top_p.filter(|&share| share < 1.0) {
             self.keep_nucleus(&mut candidates, share.into());
+        }
+        if let Some(share) = self.min_p {
+            candidates.retain(|it| (it.logit / self.temperature).exp() >= share.min(1.0));
         }
         for Candidate { token, logit } in &mut candidates {
             *logit += self.temperature * self.gumbel(position, *token);

@@ -73,7 +73,7 @@ fn generator(sampling: Sampling, guesses: Option<usize>) -> Generator<'static> {
     if guesses.is_some() { plain.with_draft(Table::with_error(0.7), guesses) } else { plain }
 }
 
-/// As transformers defines the three settings.
+/// As transformers defines the settings.
 fn probability(sampling: Sampling, last_two: &[u32], token: u32) -> f64 {
     let weights =
         Table::default().after(last_two).map(|it| f64::from(it / sampling.temperature).exp());
@@ -84,6 +84,8 @@ fn probability(sampling: Sampling, last_two: &[u32], token: u32) -> f64 {
     while kept[..kept.len() - 1].iter().sum::<f64>() >= needed {
         kept.pop();
     }
+    let least = f64::from(sampling.min_p.unwrap_or(0.0)) * kept[0];
+    kept.retain(|&weight| weight >= least);
     let own = weights[token as usize];
     if kept.contains(&own) { own / kept.iter().sum::<f64>() } else { 0.0 }
 }
@@ -115,7 +117,13 @@ fn misfit(drawn: Sampling, guesses: Option<usize>, expected: Sampling) -> f64 {
 #[test]
 fn samples_have_the_models_distribution_with_a_draft_and_without() {
     let warm = Sampling { temperature: 1.0, ..Sampling::default() };
-    let cut = Sampling { temperature: 1.4, top_k: Some(4), top_p: Some(0.85), seed: 1 << 20 };
+    let cut = Sampling {
+        temperature: 1.4,
+        top_k: Some(4),
+        top_p: Some(0.85),
+        min_p: Some(0.3),
+        seed: 1 << 20,
+    };
     for sampling in [warm, cut] {
         // Other seeds, as the same would give the same texts.
         for (guesses, seed) in [(None, 10_000), (Some(1), 20_000), (Some(12), 30_000)] {

@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::is_name;
+use crate::note;
 
 pub struct Cache {
     pub folder: PathBuf,
@@ -47,7 +48,7 @@ impl Cache {
     pub fn lock_blob(&self, blob: &str) -> io::Result<(PathBuf, File)> {
         let lock = File::create(with_parents(self.locks.join(format!("{blob}.lock")))?)?;
         if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
-            eprintln!("Waiting for another program that is fetching the same file");
+            note!("Waiting for another program that is fetching the same file");
             lock.lock()?;
         }
         Ok((with_parents(self.folder.join("blobs").join(blob))?, lock))

@@ -10,6 +10,7 @@ use reqwest::{Method, StatusCode, Url, redirect};
 
 use super::is_name;
 use super::settings::Settings;
+use crate::note;
 
 const MOST_REDIRECTS: usize = 8;
 /// Failures in a row, with no progress between them.
@@ -53,7 +54,7 @@ pub fn retrying<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T>
             return Err(Unreachable(cause).into());
         }
         let pause = pause.unwrap_or(FIRST_PAUSE * (1 << (failures - 1))).min(LONGEST_PAUSE);
-        eprintln!("Trying again in {pause:.1?}: {cause}");
+        note!("Trying again in {pause:.1?}: {cause}");
         thread::sleep(pause);
     }
 }

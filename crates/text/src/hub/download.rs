@@ -14,6 +14,7 @@ use reqwest::StatusCode;
 use super::cache::Cache;
 use super::client::{Client, Failure, RemoteFile, header, retrying};
 use super::verify;
+use crate::note;
 
 pub fn fetch(
     client: &Client,
@@ -27,7 +28,7 @@ pub fn fetch(
     let blob = verify::hash_of(remote).map_or_else(by_name, str::to_owned);
     let (path, _lock) = cache.lock_blob(&blob).with_context(cannot_write)?;
     if verify::all(&path, name, remote).is_err() {
-        eprintln!("Fetching {name}");
+        note!("Fetching {name}");
         let partial = path.with_file_name(format!("{blob}.incomplete"));
         let bar = progress_bar(name, remote.size.filter(|_| client.settings.shows_progress))?;
         let mut transfer = Transfer { client, commit, name, remote, path: &partial, bar, most: 0 };

@@ -14,6 +14,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 
+use crate::note;
 use cache::Cache;
 use client::{Answer, Client, Unreachable};
 use settings::Settings;
@@ -66,7 +67,7 @@ impl Repository {
             if commit.is_none() || self.has_answered.get() || !error.is::<Unreachable>() {
                 return Err(error);
             }
-            eprintln!("warning: {error:#}. Going on with the cached files alone.");
+            note!("warning: {error:#}. Going on with the cached files alone.");
             self.is_down.set(true);
             Ok(None)
         })

@@ -7,7 +7,7 @@ use regex::Regex;
 pub(super) const PEFT_PREFIX: &str = "base_model.model.";
 /// Each style's prefixes, with the model that they stand for. Those that end in an underscore are
 /// kohya's, after which all dots have become underscores.
-const PREFIXES: [(&str, &str); 13] = [
+const PREFIXES: [(&str, &str); 16] = [
     (PEFT_PREFIX, ""),
     ("transformer.", ""),
     ("unet.", ""),
@@ -15,6 +15,9 @@ const PREFIXES: [(&str, &str); 13] = [
     ("text_encoder.", "text_encoder."),
     ("text_encoder_2.", "text_encoder_2."),
     ("text_encoder_3.", "text_encoder_3."),
+    ("text_encoders.clip_l.transformer.", "text_encoder."),
+    ("text_encoders.t5xxl.transformer.", "text_encoder_2."),
+    ("lycoris_", ""),
     ("lora_unet_", ""),
     ("lora_transformer_", ""),
     ("lora_te_", "text_encoder."),
@@ -28,7 +31,7 @@ static ENDINGS: LazyLock<Regex> = LazyLock::new(|| {
     let factor = |letter: &str, word: &str| {
         let (gguf, own) = (letter.to_lowercase(), r"(?:\.[^.]+)?");
         format!(
-            r"(lora_{letter}{own}\.weight|lora(?:_|\.|_linear_layer\.){word}\.weight|lora_embedding_{letter}{own}|weight\.lora_{gguf})"
+            r"(lora_{letter}{own}\.weight|(?:lora(?:_|\.|_linear_layer\.))?{word}\.weight|lora_embedding_{letter}{own}|weight\.lora_{gguf})"
         )
     };
     let (down, up) = (factor("A", "down"), factor("B", "up"));
@@ -36,7 +39,7 @@ static ENDINGS: LazyLock<Regex> = LazyLock::new(|| {
         .expect("the pattern is valid")
 });
 /// Parts of names that only other kinds of adapter have, with that kind.
-const KINDS: [(&str, &str); 8] = [
+const KINDS: [(&str, &str); 7] = [
     (".lora_magnitude_vector", "DoRA"),
     (".dora_scale", "DoRA"),
     (".hada_", "LoHa"),
@@ -44,7 +47,6 @@ const KINDS: [(&str, &str); 8] = [
     (".oft_", "OFT"),
     (".ia3_", "IA3"),
     (".lora_mid", "LoCon"),
-    (".processor.", "an attention processor"),
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,7 +76,12 @@ impl Key {
         }
         let (prefix, model) =
             *PREFIXES.iter().find(|it| name.starts_with(it.0)).unwrap_or(&("", ""));
-        let groups = ENDINGS.captures(&name[prefix.len()..]).ok_or("is no part of a LoRA layer")?;
+        // XLabs and old diffusers have `qkv_lora.down.weight`, where a model has `mlp.down.weight`.
+        let is_adapters = |_: &_| {
+            name.contains("lora") || !name.ends_with(".weight") || name.contains(".base_layer.")
+        };
+        let groups = ENDINGS.captures(&name[prefix.len()..]).filter(is_adapters);
+        let groups = groups.ok_or("is no part of a LoRA layer")?;
         let roles = [Role::Down, Role::Up, Role::Alpha, Role::Base].into_iter();
         let found = roles.zip(groups.iter().skip(2)).find(|(_, ending)| ending.is_some());
         let (module, is_flattened) = (groups[1].to_owned(), prefix.ends_with('_'));

@@ -32,8 +32,8 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    /// Opens a PEFT folder, a safetensors file in PEFT's, diffusers' or kohya's style, or a GGUF
-    /// adapter. Any tensor or setting that cannot be applied is named in the error.
+    /// Opens a PEFT folder, a safetensors file in the style of PEFT, diffusers, kohya, ComfyUI or
+    /// XLabs, or a GGUF adapter. Any tensor or setting that cannot be applied is named in the error.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
         let usual = USUAL_FILES.iter().map(|name| path.join(name)).find(|file| file.is_file());
@@ -48,6 +48,7 @@ impl Adapter {
                     let other = modules.entry(key).or_default().insert(role, tensor);
                     problems.extend(other.map(|it| format!("`{name}` repeats `{}`", it.name)));
                 }
+                Err(_) if is_zero_difference(name, tensor) => {}
                 Err(problem) => problems.push(format!("`{name}` {problem}")),
             }
         }
@@ -130,6 +131,12 @@ fn layer_of(
         settings.scale(key, rank, alpha).map_err(|problem| format!("`{name}` {problem}"))?;
     let has_inputs_as_rows = name.contains(".lora_embedding_") || settings.has_inputs_as_rows(key);
     Ok(Layer::new([down, up], base, scale, key.is_flattened, has_inputs_as_rows))
+}
+
+/// ComfyUI saves a difference for every norm and bias, also for those that training left alone.
+fn is_zero_difference(name: &str, tensor: &StoredTensor) -> bool {
+    (name.ends_with(".diff") || name.ends_with(".diff_b"))
+        && tensor.values(None, &[]).is_ok_and(|values| values.iter().all(|&it| it == 0.0))
 }
 
 /// Kohya's scripts save `alpha` as a float or as an integer.

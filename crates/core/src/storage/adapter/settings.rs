@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use regex::Regex;
+use regex::bytes::{RegexSet, RegexSetBuilder};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -21,6 +21,11 @@ const IRRELEVANT: &str = "task_type auto_mapping peft_version base_model_name_or
     layers_to_transform layers_pattern megatron_core qalora_group_size eva_config runtime_config";
 /// The other ways to initialise an adapter also change the base model's weights.
 const PLAIN_INITIALISERS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+
+/// For all the patterns of one setting together, as text and compiled. That is room for some ten
+/// thousand modules' names.
+const MAX_PATTERN_BYTES: usize = 1 << 20;
+const MAX_COMPILED_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
 pub(super) struct Settings {
@@ -46,8 +51,12 @@ struct Config {
 
 struct PerModule {
     usual: f64,
-    exceptions: Vec<(Regex, f64)>,
+    exceptions: Exceptions,
 }
+
+/// Patterns for modules, and the value of each.
+#[derive(Default)]
+struct Exceptions(RegexSet, Vec<f64>);
 
 impl Settings {
     pub fn of(adapter: &Checkpoint) -> Result<Self, Vec<String>> {
@@ -129,7 +138,8 @@ fn gguf_alpha(adapter: &Checkpoint) -> Result<Option<f64>, String> {
 /// What PEFT assumes for a setting that is absent.
 impl Default for Config {
     fn default() -> Self {
-        let [rank, alpha] = [(); 2].map(|()| PerModule { usual: 8.0, exceptions: Vec::new() });
+        let [rank, alpha] =
+            [(); 2].map(|()| PerModule { usual: 8.0, exceptions: Exceptions::default() });
         Self { rank, alpha, is_rank_stabilised: false, has_inputs_as_rows: false }
     }
 }
@@ -144,8 +154,8 @@ impl Config {
         match (name, setting) {
             ("r", Other(Number(it))) => self.rank.usual = number(it),
             ("lora_alpha", Other(Number(it))) => self.alpha.usual = number(it),
-            ("rank_pattern", Patterns(it)) => self.rank.exceptions = patterns(it)?,
-            ("alpha_pattern", Patterns(it)) => self.alpha.exceptions = patterns(it)?,
+            ("rank_pattern", Patterns(it)) => self.rank.exceptions = patterns(name, it)?,
+            ("alpha_pattern", Patterns(it)) => self.alpha.exceptions = patterns(name, it)?,
             ("use_rslora", Other(Bool(it))) => self.is_rank_stabilised = it,
             ("fan_in_fan_out", Other(Bool(it))) => self.has_inputs_as_rows = it,
             ("peft_type", Other(it)) if it == "LORA" => {}
@@ -168,20 +178,30 @@ impl Config {
 }
 
 /// Each is a regular expression for the end of a module's path.
-fn patterns(Entries(entries): Entries<f64>) -> Result<Vec<(Regex, f64)>, String> {
-    let compile = |(pattern, value): (String, f64)| {
-        let regex = Regex::new(&format!(r"^(?:.*\.)?(?:{pattern})$"));
-        Ok((
-            regex.map_err(|error| format!("the pattern `{pattern}` cannot be used: {error}"))?,
-            value,
-        ))
+fn patterns(name: &str, Entries(entries): Entries<f64>) -> Result<Exceptions, String> {
+    let (patterns, values): (Vec<_>, Vec<_>) = entries.into_iter().unzip();
+    if patterns.iter().map(String::len).sum::<usize>() > MAX_PATTERN_BYTES {
+        return Err(format!("`{name}` has more than {MAX_PATTERN_BYTES} bytes of patterns"));
+    }
+    let anchored = patterns.iter().map(|pattern| format!(r"^(?:.*\.)?(?:{pattern})$"));
+    let set = RegexSetBuilder::new(anchored).unicode(false).size_limit(MAX_COMPILED_BYTES).build();
+    let explain = |error| {
+        // The set does not say which of its patterns is malformed.
+        let is_malformed = |pattern: &&String| {
+            let alone = RegexSetBuilder::new([pattern]).unicode(false).size_limit(0).build();
+            matches!(alone, Err(regex::Error::Syntax(_)))
+        };
+        match patterns.iter().find(is_malformed) {
+            Some(pattern) => format!("the pattern `{pattern}` cannot be used: {error}"),
+            None => format!("the patterns of `{name}` cannot be used: {error}"),
+        }
     };
-    entries.into_iter().map(compile).collect()
+    Ok(Exceptions(set.map_err(explain)?, values))
 }
 
 impl PerModule {
     fn of(&self, module: &str) -> f64 {
-        let exception = self.exceptions.iter().find(|(pattern, _)| pattern.is_match(module));
-        exception.map_or(self.usual, |(_, value)| *value)
+        let Exceptions(patterns, values) = &self.exceptions;
+        patterns.matches(module.as_bytes()).iter().next().map_or(self.usual, |first| values[first])
     }
 }

@@ -1,9 +1,12 @@
 //! Chooses and renders a model's chat template, by the rules of transformers.
 
+mod json;
+mod limits;
+
 use std::fmt::Write;
 
 use anyhow::{Context, Result, bail};
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, context};
 use regex::Regex;
 use serde_json::{Map, Value};
@@ -60,7 +63,14 @@ pub fn render(
     jinja.set_trim_blocks(true);
     jinja.set_lstrip_blocks(true);
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    jinja.add_filter("tojson", to_json);
+    jinja.add_filter("tojson", json::to_json);
+    // In minijinja none is iterable, and only a list is a sequence.
+    jinja.add_test("iterable", |it: &minijinja::Value| !it.is_none() && it.try_iter().is_ok());
+    jinja.add_test("sequence", |it: &minijinja::Value| {
+        use ValueKind::{Iterable, Map, Seq, String, Undefined};
+        matches!(it.kind(), Seq | String | Map | Undefined)
+            || (it.kind() == Iterable && it.len().is_some())
+    });
     jinja.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
     jinja.add_function("strftime_now", |format: &str| {
         let mut text = String::new();
@@ -75,67 +85,9 @@ pub fn render(
         documents => (),
         ..minijinja::Value::from_serialize(special_tokens)
     };
-    Ok(jinja.render_str(&template, turn)?)
+    limits::render(jinja, &template, turn, turns.len())
 }
 
 fn failure(message: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.to_string())
-}
-
-/// Python's `json.dumps`. Jinja's own filter escapes HTML, and minijinja's has no spaces.
-fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
-    let indent = options.get::<Option<usize>>("indent")?;
-    let usual = [if indent.is_some() { "," } else { ", " }, ": "].map(str::to_owned);
-    let separators = options.get::<Option<Vec<String>>>("separators")?;
-    let separators = separators.map_or(Ok(usual), TryInto::try_into);
-    let style = JsonStyle {
-        indent,
-        separators: separators.map_err(|_| failure("`separators` must be a pair"))?,
-        sorts_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
-    };
-    let is_ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
-    options.assert_all_used()?;
-    let text = style.format(&value, 0)?;
-    let escape = |unit: u16| match u8::try_from(unit) {
-        Ok(byte) if byte.is_ascii() => char::from(byte).to_string(),
-        _ => format!("\\u{unit:04x}"),
-    };
-    Ok(if is_ascii { text.encode_utf16().map(escape).collect() } else { text })
-}
-
-struct JsonStyle {
-    indent: Option<usize>,
-    /// After an item, and after a key.
-    separators: [String; 2],
-    sorts_keys: bool,
-}
-
-impl JsonStyle {
-    fn format(&self, value: &minijinja::Value, depth: usize) -> Result<String, Error> {
-        let [comma, colon] = &self.separators;
-        let (items, [open, close]): (Result<Vec<_>, Error>, _) = match value.kind() {
-            ValueKind::Map => {
-                let mut keys: Vec<_> = value.try_iter()?.collect();
-                if self.sorts_keys {
-                    keys.sort();
-                }
-                let entry = |key: &minijinja::Value| {
-                    let item = self.format(&value.get_item(key)?, depth + 1)?;
-                    Ok(format!("{}{colon}{item}", Value::from(key.to_string())))
-                };
-                (keys.iter().map(entry).collect(), ['{', '}'])
-            }
-            ValueKind::Seq | ValueKind::Iterable => {
-                (value.try_iter()?.map(|it| self.format(&it, depth + 1)).collect(), ['[', ']'])
-            }
-            _ => return serde_json::to_string(value).map_err(failure),
-        };
-        let items = items?;
-        let line = |depth| match self.indent.filter(|_| !items.is_empty()) {
-            Some(indent) => format!("\n{}", " ".repeat(indent * depth)),
-            None => String::new(),
-        };
-        let (inner, outer) = (line(depth + 1), line(depth));
-        Ok(format!("{open}{inner}{}{outer}{close}", items.join(&format!("{comma}{inner}"))))
-    }
 }

@@ -1,0 +1,146 @@
+//! Every kernel compiles with the real NVRTC, for each card that would choose it.
+
+use burn::module::Param;
+use burn::nn::{Linear, LinearConfig};
+use burn::prelude::*;
+use burn::tensor::module::{attention, conv2d, linear};
+use burn::tensor::ops::{AttentionModuleOptions, ConvOptions};
+use burn::tensor::{DType, IntDType, TensorPrimitive, set_default_dtypes};
+use burn_backend::ops::ModuleOps;
+use burn_offload_support::testing::alone::is_alone;
+use burn_offload_support::testing::{BLOCK_TYPES, File, Gguf, finite_blocks, formats, values};
+use rayon::prelude::*;
+
+use super::{Run, StandIn};
+use crate::tests::budget;
+use crate::tests::gpu::{DEVICE, Unfused};
+use crate::{Adapter, Checkpoint, Kernels, ModelOptions, Offload, OffloadBackend};
+
+type B = OffloadBackend<Unfused>;
+
+/// A100, RTX 30, RTX 40, Hopper and RTX 50.
+const CARDS: [u32; 5] = [80, 86, 89, 90, 120];
+const WIDTH: usize = 256;
+
+#[test]
+#[ignore = "needs NVRTC and its headers; `scripts/check_kernels.sh` fetches them"]
+fn every_kernel_compiles_for_every_card() {
+    if is_alone() {
+        return launch_all(if std::env::var_os("IS_BF16").is_some() {
+            DType::BF16
+        } else {
+            DType::F16
+        });
+    }
+    let stand_in = StandIn::new();
+    let command = |card, dtype| {
+        let mut command = stand_in.command(card);
+        command.env(dtype, "1");
+        (card, command)
+    };
+    let commands = CARDS.map(|card| ["IS_BF16", "IS_F16"].map(|dtype| command(card, dtype)));
+    Vec::from_iter(commands.into_iter().flatten()).into_par_iter().for_each(
+        |(card, mut command)| {
+            let run = Run::of(&mut command);
+            let own = if card == 90 { &["attention_wgmma", "linear_wgmma"][..] } else { &[] };
+            let common = ["attention_mma", "conv_mma", "layer_norm", "copy_into_rows", "expand"];
+            for kernel in own.iter().chain(&common) {
+                assert!(
+                    run.count(&format!("launch {kernel}")) > 0,
+                    "{kernel} on sm_{card}: {:?}",
+                    run.calls
+                );
+            }
+        },
+    );
+}
+
+/// A kernel that does not compile fails the sync at the end.
+fn launch_all(dtype: DType) {
+    set_default_dtypes::<Unfused>(&DEVICE, dtype, IntDType::I32).unwrap();
+    for kernels in [Kernels::Own, Kernels::Ampere] {
+        B::set_kernels(&DEVICE, kernels);
+        launch_attention();
+    }
+    B::set_kernels(&DEVICE, Kernels::Own);
+    drop(conv2d(
+        empty([1, 16, 8, 8]),
+        empty([8, 16, 3, 3]),
+        None,
+        ConvOptions::new([1; 2], [1; 2], [1; 2], 1),
+    ));
+    for bias in [None, Some(empty([WIDTH]))] {
+        let [input, gain] = [empty([4, WIDTH]).into_primitive(), empty([WIDTH]).into_primitive()];
+        let bias = bias.map(|it| it.into_primitive().tensor());
+        drop(B::layer_norm(input.tensor(), gain.tensor(), bias, 1e-5));
+    }
+    if std::env::var("STAND_IN_CARD").unwrap() == "90" {
+        launch_products();
+    }
+    launch_expansions();
+    B::sync(&DEVICE).unwrap();
+}
+
+fn empty<const D: usize>(shape: [usize; D]) -> Tensor<B, D> {
+    Tensor::empty(shape, &DEVICE)
+}
+
+/// Each branch of the kernels is in one of these.
+fn launch_attention() {
+    let scores = [1, 1, 8, 8];
+    let mask = || Some(Tensor::<B, 4, Bool>::empty(scores, &DEVICE));
+    let wide_bias = Some(Tensor::empty(scores, (&DEVICE, DType::F32)));
+    for (head, is_causal, scale, mask, bias) in [
+        (128, false, None, None, None),
+        (64, true, None, mask(), Some(empty(scores))),
+        (128, true, Some(-1.0), mask(), wide_bias),
+    ] {
+        let options = AttentionModuleOptions { scale, softcap: None, is_causal };
+        let [query, key, value] = [(); 3].map(|()| empty([1, 1, 8, head]));
+        drop(attention(query, key, value, mask, bias, options));
+    }
+}
+
+/// Each tile and each layout, with a bias and without, and with an adapter.
+fn launch_products() {
+    for (rows, columns) in [(8, WIDTH), (2048, 1024), (2048, 2048)] {
+        drop(linear(empty([rows, WIDTH]), empty([WIDTH, columns]), None));
+        drop(linear(
+            empty([rows, WIDTH]),
+            empty([columns, WIDTH]).transpose(),
+            Some(empty([columns])),
+        ));
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let factors = [("0.lora_A.weight", [8, WIDTH]), ("0.lora_B.weight", [WIDTH, 8])];
+    let with =
+        |file: File, (name, shape): (_, [_; 2])| file.with(name, &values(0, &shape, DType::F32));
+    factors.into_iter().fold(File::default(), with).write(&file);
+    let offload = Offload::<Unfused>::new(&DEVICE, budget(16 << 20)).unwrap();
+    let mut model: [Linear<B>; 1] = [LinearConfig::new(WIDTH, WIDTH).init(&DEVICE)];
+    model = offload.apply(model).unwrap();
+    offload.add_adapter(&mut model, &Adapter::open(&file).unwrap(), 1.0).unwrap();
+    drop(model[0].forward(empty([8, WIDTH])));
+    assert_eq!(offload.report().kernels["adapted_linear_wgmma"], 1);
+}
+
+fn launch_expansions() {
+    let offload = Offload::<Unfused>::new(&DEVICE, budget(16 << 20)).unwrap();
+    let expand = |[weight]: [Param<Tensor<B, 2>>; 1]| {
+        let weight = [weight.val().into_primitive()].map(TensorPrimitive::tensor);
+        B::with_inner(weight, crate::Aliasing::Never, drop);
+    };
+    let weight =
+        || [Param::from_tensor(Tensor::from_data(values(0, &[8, WIDTH], DType::F32), &DEVICE))];
+    for format in formats() {
+        let loader = offload.with_options(ModelOptions::new().with_storage(format));
+        expand(loader.apply(weight()).unwrap());
+    }
+    for (number, kind) in BLOCK_TYPES {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        Gguf::default()
+            .with_tensor("0", number, &[8, WIDTH], &finite_blocks(0, kind, 8 * WIDTH))
+            .write(&file);
+        expand(offload.load(weight(), Checkpoint::open(&file).unwrap()).unwrap());
+    }
+}
