@@ -1,6 +1,6 @@
 """Runs `generate` on ten prompts with a draft and without, and compares tokens, passes and times.
 
-Build the example first: cargo build --release --example generate
+Build the program first: cargo build --release -p burn-offload-cli
 """
 
 import argparse
@@ -46,10 +46,11 @@ def main() -> None:
     parser.add_argument("--budget", default="1GiB")
     parser.add_argument("--max-tokens", default="48")
     parser.add_argument("--prompts", type=int, default=len(PROMPTS), help="take only the first so many")
-    parser.add_argument("--generate", default="target/release/examples/generate")
+    parser.add_argument("--program", default="target/release/burn-offload")
     args = parser.parse_args()
 
-    common = [args.generate, "--json", "--model", args.model, "--budget", args.budget, "--max-tokens", args.max_tokens]
+    common = [args.program, "generate", "--json", "--model", args.model, "--budget", args.budget]
+    common += ["--max-tokens", args.max_tokens, "--temperature", "0"]
     drafting = ["--draft", args.draft, *(["--draft-tokens", args.draft_tokens] if args.draft_tokens else [])]
     pairs = []
     print("| Prompt | Tokens | Passes | With the draft | Without | The same |\n|---|---|---|---|---|---|")

@@ -1,7 +1,7 @@
 """Prints the size and perplexity of a model in each storage format, as a Markdown table.
 
-GGUF files of that model get rows too. Other arguments go to the `generate` example, which must be
-built in release mode.
+GGUF files of that model get rows too. Other arguments go to `burn-offload generate`.
+Build the program first: cargo build --release -p burn-offload-cli
 """
 
 import json
@@ -16,7 +16,7 @@ OTHERS = [it for it in sys.argv[1:] if it not in FILES]
 
 
 def run(*flags):
-    command = [ROOT / "target/release/examples/generate", "--json", *flags, *OTHERS]
+    command = [ROOT / "target/release/burn-offload", "generate", "--json", *flags, *OTHERS]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
@@ -24,6 +24,6 @@ print("| Format | Size under bf16 | Share | Perplexity under f32 |\n|---|---|---
 cases = {f"`{it}`": ["--storage", it] for it in FORMATS} | {f"GGUF, {Path(it).stem}": ["--model", it] for it in FILES}
 for name, flags in cases.items():
     report = run(*flags, "--dtype", "bf16", "--max-tokens", "0")["report"]
-    perplexity = run(*flags, "--perplexity", ROOT / "benches/perplexity.txt")["perplexity"]
+    perplexity = run(*flags, "--dtype", "f32", "--perplexity", ROOT / "benches/perplexity.txt")["perplexity"]
     stored, share = report["stored_bytes"], report["stored_bytes"] / report["model_bytes"]
     print(f"| {name} | {stored / 1e6:.1f} MB | {share:.1%} | {perplexity:.2f} |", flush=True)

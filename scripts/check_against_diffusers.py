@@ -1,7 +1,7 @@
-"""Checks the `denoise` example against diffusers, with a real T5 and its real tokenizer.
+"""Checks `burn-offload image` against diffusers, with a real T5 and its real tokenizer.
 
-The rest of the pipeline is tiny and random. Arguments go to the example, which must be built in
-release mode.
+The rest of the pipeline is tiny and random. Arguments go to the program.
+Build it first: cargo build --release -p burn-offload-cli
 """
 
 import subprocess
@@ -32,8 +32,8 @@ def main() -> None:
         sizes = {"height": make.HEIGHT, "width": make.WIDTH, "steps": make.STEPS}
         for prompt in [*make.PROMPTS, "ﬁve ½ Ｋites…\n\nover  東京"]:
             arguments = [f"--{key}={it}" for key, it in (flags | sizes | {"prompt": prompt}).items()]
-            example = str(ROOT / "target/release/examples/denoise")
-            subprocess.run([example, *arguments, *sys.argv[1:]], stdout=subprocess.DEVNULL, check=True)
+            command = [str(ROOT / "target/release/burn-offload"), "image"]
+            subprocess.run([*command, *arguments, *sys.argv[1:]], stdout=subprocess.DEVNULL, check=True)
             ours = np.asarray(Image.open(folder / "picture.png"), dtype=int)
             furthest = max(furthest, abs(ours - make.draw(pipe, prompt).numpy()).max())
     print(f"The pictures differ by at most {furthest} of 255.")

@@ -1,6 +1,6 @@
 """Checks that `embed` gives the embeddings of transformers' DINOv2 in f32.
 
-Build the example first: cargo build --release --example embed
+Build the example first: cargo build --release -p burn-offload-examples --example embed
 Without images it draws three, at a size that neither side need resample.
 """
 

@@ -21,13 +21,13 @@ def generate(command: list[str], prompt: str, *flags: str) -> dict[str, list[int
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", type=Path, nargs="+")
-    parser.add_argument("--generate", default="target/release/examples/generate")
+    parser.add_argument("--program", default="target/release/burn-offload")
     parser.add_argument("--max-tokens", type=int, default=32)
     args = parser.parse_args()
 
     texts, all_agree = [*TEXTS, *((ROOT / it).read_text() for it in ["README.md", "src/offload.rs"])], True
     for path in args.files:
-        command = [args.generate, "--json", "--backend", "cpu", "--model", str(path)]
+        command = [args.program, "generate", "--json", "--backend", "cpu", "--model", str(path)]
         for text in texts:
             found = generate(command, text, "--raw", "--max-tokens", "0")["prompt_tokens"]
             expected = tokenize(path, text)

@@ -1,6 +1,6 @@
 """Checks that `generate` gives the same tokens as transformers in f32, offloaded or not.
 
-Build the example first: cargo build --release --example generate
+Build the program first: cargo build --release -p burn-offload-cli
 """
 
 import argparse
@@ -16,9 +16,9 @@ parser.add_argument("models", nargs="+", help="hub ids or folders")
 parser.add_argument("--prompt", default="Why is the sky blue?")
 parser.add_argument("--raw", action="store_true")
 parser.add_argument("--max-tokens", type=int, default=48)
-parser.add_argument("--budget", help="for the offloaded run")
+parser.add_argument("--budget", default="200MiB", help="for the offloaded run")
 parser.add_argument("--backend", default="cpu")
-parser.add_argument("--generate", default="target/release/examples/generate")
+parser.add_argument("--program", default="target/release/burn-offload")
 args = parser.parse_args()
 
 
@@ -37,9 +37,10 @@ def expected_tokens(name):
 all_agree = True
 for name in args.models:
     expected = expected_tokens(name)
-    for flags in (["--budget", args.budget] if args.budget else [], ["--no-offload"]):
-        command = [args.generate, "--json", "--model", name, "--prompt", args.prompt, *flags]
-        command += ["--max-tokens", str(args.max_tokens), "--backend", args.backend]
+    for flags in (["--budget", args.budget], ["--no-offload"]):
+        command = [args.program, "generate", "--json", "--model", name, "--prompt", args.prompt, *flags]
+        command += ["--max-tokens", str(args.max_tokens), "--backend", args.backend, "--dtype", "f32"]
+        command += ["--temperature", "0"]
         command += ["--raw"] if args.raw else []
         found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
         agrees = found["tokens"] == expected

@@ -1,8 +1,8 @@
 """Checks `generate` against transformers 4 or 5 on a small random model of each family, in 1 MiB.
 
 Under transformers 5 it also checks stacked experts and GGUF files, and that llama.cpp, which must
-be on the PATH, reads those files the same way. Build the example first:
-cargo build --release --example generate
+be on the PATH, reads those files the same way. Build the program first:
+cargo build --release -p burn-offload-cli
 """
 
 import argparse
@@ -105,12 +105,12 @@ def until_the_end(tokens: list[int], path: Path) -> list[int]:
     return tokens[: tokens.index(END) + 1] if path.suffix == ".gguf" and END in tokens else tokens
 
 
-def check(case: str, generate: str, folder: Path) -> bool:
+def check(case: str, program: str, folder: Path) -> bool:
     model = build(case, scale=16)
     tokens, verdicts = expected(model)["tokens"], {}
     for path in saved_forms(case, model, folder):
-        command = [generate, "--json", "--backend", "cpu", "--budget", "1MiB", "--model", str(path), "--raw"]
-        command += ["--prompt", text_of(PROMPT), "--max-tokens", str(NEW_TOKENS)]
+        command = [program, "generate", "--json", "--backend", "cpu", "--budget", "1MiB", "--model", str(path)]
+        command += ["--raw", "--prompt", text_of(PROMPT), "--max-tokens", str(NEW_TOKENS)]
         found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
         verdicts[path.name] = found["tokens"] == until_the_end(tokens, path) and found["report"]["model_bytes"] > 1 << 20
         # llama.cpp has no sliding window for this architecture.
@@ -123,8 +123,8 @@ def check(case: str, generate: str, folder: Path) -> bool:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--generate", default="target/release/examples/generate")
+    parser.add_argument("--program", default="target/release/burn-offload")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        results = [check(case, args.generate, Path(scratch) / case) for case in CASES]
+        results = [check(case, args.program, Path(scratch) / case) for case in CASES]
     sys.exit(not all(results))

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Checks that this crate turns on nothing that its user has opted out of, and that its core has
-# no Burn and no CubeCL.
+# Checks that this crate turns on nothing that its user has opted out of, and that each package keeps
+# to its layer.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -33,8 +33,18 @@ forbid cuda "$AUTOTUNE|$FUSION"
 forbid cuda,fusion "$AUTOTUNE"
 forbid cuda,autotune "$FUSION"
 
-core=$(cargo tree --locked -p burn-offload-core --all-features --target all --prefix none --format '{p}')
-if grep -v '^burn-offload-core ' <<<"$core" | grep -E '^(burn|cube)'; then
-    echo "the core must not depend on the above"
-    exit 1
-fi
+# Fails if a package's tree, along these edges, has a name that begins with the pattern.
+lacks() {
+    local packages
+    packages=$(cargo tree --locked -p "$1" --all-features --target all --edges "$2" --prefix none --format '{p}')
+    if grep -vE '^burn-offload-(core|kernels|models|text) ' <<<"$packages" | grep -E "^($3)"; then
+        echo "$1 must not depend on the above"
+        exit 1
+    fi
+}
+
+lacks burn-offload-core all 'burn|cube'
+lacks burn-offload-kernels all 'burn|cube'
+lacks burn-offload-text normal 'burn(-[^o]| )|cube'
+lacks burn-offload-models normal 'burn-offload-hub|tokenizers|reqwest'
+lacks burn-offload-pipelines normal 'clap |indicatif|rustyline'

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Uses the last commit as a stranger would: from the `cargo package` archive, and from a git URL.
-# Each way runs the README's program in a fresh project, and installs the `generate` example.
+# Each way runs the README's program in a fresh project, and installs `burn-offload` to reply and draw.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -8,12 +8,14 @@ trap 'rm -rf "$work"' EXIT
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$checkout/target/package-check}
 
 git clone --quiet "$checkout" "$work/clone"
-cargo package --locked --workspace --no-verify --manifest-path "$work/clone/Cargo.toml" --target-dir "$work"
+cargo package --locked --workspace --exclude burn-offload-examples --exclude burn-offload-support \
+    --no-verify --manifest-path "$work/clone/Cargo.toml" --target-dir "$work"
 mkdir "$work/archive" "$work/.cargo"
 tar -xf "$work"/package/burn-offload-[0-9]*.crate -C "$work/archive" --strip-components 1
 # The other archives stand in for their published versions.
 echo '[patch.crates-io]' >"$work/.cargo/config.toml"
-for part in core expansion models support text; do
+echo "burn-offload = { path = \"$work/archive\" }" >>"$work/.cargo/config.toml"
+for part in cli core expansion hub kernels models pipelines text; do
     mkdir "$work/$part"
     tar -xf "$work"/package/burn-offload-$part-*.crate -C "$work/$part" --strip-components 1
     echo "burn-offload-$part = { path = \"$work/$part\" }" >>"$work/.cargo/config.toml"
@@ -31,11 +33,14 @@ check() {
     readme_block toml | sed -e 1d -e "s|^burn-offload = .*|burn-offload = { $source }|" >>Cargo.toml
     readme_block rust >src/main.rs
     cargo run
-    cargo install --debug --root . --example generate "$@"
-    bin/generate --backend cpu --max-tokens 2
+    cargo install --debug --root . "$@"
+    cp -r "$checkout"/tests/fixtures/{gguf,pipeline/model} .
+    bin/burn-offload generate --backend cpu --model gguf/llama-00001-of-00002.gguf --max-tokens 4
+    bin/burn-offload image --backend cpu --model model --prompt kite --height 32 --width 32 --steps 1
+    test -s picture.png
 }
 
-check from-archive "path = \"$work/archive\"" --path "$work/archive"
+check from-archive "path = \"$work/archive\"" --path "$work/cli"
 rm "$work/.cargo/config.toml"
-check from-git "git = \"file://$work/clone\"" --git "file://$work/clone" burn-offload
+check from-git "git = \"file://$work/clone\"" --git "file://$work/clone" --locked burn-offload-cli
 echo "Both ways work."

@@ -18,7 +18,7 @@ LISTER = TOOLS / "bin/cargo-public-api"
 # Only rustdoc gets this variable. Under it, cargo would build every dependency again.
 RUSTDOC = '#!/bin/sh\nRUSTC_BOOTSTRAP=1 exec rustdoc "$@"\n'
 # Users cannot name these modules, so a move between them is no change.
-OWN_MODULES = re.compile(r"\bburn_offload(_core)?(::[a-z_]+)*::(?=[A-Z])")
+OWN_MODULES = re.compile(r"\bburn_offload(_core|_text)?(::[a-z_]+)*::(?=[A-Z])")
 SUBJECT = re.compile(r"^impl.* for (\w+)|^impl\S* (\w+)|\bpub (?:[a-z]+ )*(\w+)")
 # These come and go with the compiler.
 UNSTABLE_TRAITS = re.compile(r"core::marker::(Freeze|UnsafeUnpin|StructuralPartialEq) for")
@@ -50,12 +50,15 @@ def main() -> None:
     if not LISTER.exists():
         output_of("cargo", "install", "--locked", "--debug", "--root", TOOLS, "cargo-public-api@0.52.0")
     metadata = json.loads(output_of("cargo", "metadata", "--no-deps", "--format-version", "1"))
-    (package,) = (it for it in metadata["packages"] if it["name"] == "burn-offload")
-    own, core = (items(name, Path(metadata["target_directory"])) for name in ["burn-offload", "burn-offload-core"])
-    # rustdoc does not describe what a crate re-exports from another.
-    re_exported = {subject(line) for line in own if line.startswith("pub use ")}
-    lines = [f"feature {name}" for name in sorted(package["features"])]
-    lines += dict.fromkeys(own + [line for line in core if subject(line) in re_exported])
+    target = Path(metadata["target_directory"])
+    core, lines = items("burn-offload-core", target), []
+    for name, parts in [("burn-offload", core), ("burn-offload-pipelines", items("burn-offload-text", target))]:
+        (package,) = (it for it in metadata["packages"] if it["name"] == name)
+        own = items(name, target)
+        # rustdoc does not describe what a crate re-exports from another, or gives a name of its own.
+        borrowed = {subject(line) for line in own if line.startswith(("pub use ", "pub type "))}
+        lines += [f"{name} has the feature {feature}" for feature in sorted(package["features"])]
+        lines += dict.fromkeys(own + [line for line in parts if subject(line) in borrowed])
 
     if "--update" in sys.argv:
         SNAPSHOT.write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -23,4 +23,5 @@ pub use kernels::Kernels;
 pub use model::{AdapterHandle, Loader, StorageFormat, WeightSource};
 pub use offload::Offload;
 
-burn_offload_core::model_options!(StorageFormat);
+/// How one model is offloaded. Pass them to [`Offload::with_options`].
+pub type ModelOptions = burn_offload_core::model::ModelOptions<StorageFormat>;

@@ -39,7 +39,7 @@ def first_picture_seconds(row: Row) -> float:
     return os.path.getmtime(row["outputs"][0]) - row["started_at"]
 
 
-def compare(denoise: Command, flags: Command, folder: Path, budget: str | None) -> None:
+def compare(image: Command, flags: Command, folder: Path, budget: str | None) -> None:
     def show(case: str, again: float, first: float, row: Row) -> None:
         sizes = " | ".join(f"{row[key] / GIB:.2f} GiB" for key in ["driver_bytes", "host_bytes"])
         print(f"| {case} | {again:.1f} s | {first:.1f} s | {sizes} |", flush=True)
@@ -49,7 +49,7 @@ def compare(denoise: Command, flags: Command, folder: Path, budget: str | None) 
     row = checked([sys.executable, HERE / "draw_with_diffusers.py", *flags, *noise, "--output", folder / "theirs.png"])
     show("diffusers", row["seconds"], row["finished_first_at"] - row["started_at"], row)
     budget = budget or f"{row['driver_bytes'] / GIB - BESIDE_WEIGHTS:.1f}GiB"
-    ours = [*denoise, *flags, "--budget", budget, "--output", folder / "ours.png"]
+    ours = [*image, *flags, "--budget", budget, "--output", folder / "ours.png"]
     # This one also compiles the kernels.
     checked([*ours, *noise])
     for storage in ["native", "lossless"]:
@@ -62,9 +62,9 @@ def compare(denoise: Command, flags: Command, folder: Path, budget: str | None) 
     print(f"From the same noise, pixels differ by {abs(first - second).mean():.2f} and spread by {second.std():.0f}.")
 
 
-def by_free_memory(denoise: Command, flags: Command, folder: Path, sizes: list[int]) -> None:
+def by_free_memory(image: Command, flags: Command, folder: Path, sizes: list[int]) -> None:
     print("| Free | From the start | A step | Driver's peak |\n|---|---|---|---|")
-    draw = [*denoise, *flags, "--height", "1024", "--output", folder / "ours.png"]
+    draw = [*image, *flags, "--height", "1024", "--output", folder / "ours.png"]
     # To compile the kernels.
     checked(draw)
     for size in sizes:
@@ -79,25 +79,25 @@ def by_free_memory(denoise: Command, flags: Command, folder: Path, sizes: list[i
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checkpoint", type=Path, default=ROOT / "target/flux-pipeline")
-    parser.add_argument("--denoise", type=Path, help="the built example, in place of `cargo build`")
+    parser.add_argument("--program", type=Path, help="the built program, in place of `cargo build`")
     parser.add_argument("--only", choices=["diffusers", "free"])
     parser.add_argument("--budget", help="for the comparison [default: what keeps our peak below diffusers']")
     parser.add_argument("--free", type=int, nargs="+", default=[4, 8, 12, 16, 24], metavar="GIB")
     args = parser.parse_args()
 
-    if not args.denoise:
-        subprocess.run(["cargo", "build", "--release", "--example", "denoise"], cwd=ROOT, check=True)
+    if not args.program:
+        subprocess.run(["cargo", "build", "--release", "-p", "burn-offload-cli"], cwd=ROOT, check=True)
     if not (args.checkpoint / "noise.safetensors").exists():
         subprocess.run([sys.executable, HERE / "make_pipeline.py", args.checkpoint], check=True)
         # Writing back would otherwise compete with the first case.
         os.sync()
-    denoise = [args.denoise or ROOT / "target/release/examples/denoise", "--backend", "cuda", "--json"]
+    image = [args.program or ROOT / "target/release/burn-offload", "image", "--backend", "cuda", "--json"]
     flags = ["--model", args.checkpoint, "--prompt", "a red kite", "--width", "1024", "--steps", "30"]
     print(f"On {torch.cuda.get_device_name()}:")
     if args.only != "free":
-        compare(denoise, flags, args.checkpoint, args.budget)
+        compare(image, flags, args.checkpoint, args.budget)
     if args.only != "diffusers":
-        by_free_memory(denoise, flags, args.checkpoint, args.free)
+        by_free_memory(image, flags, args.checkpoint, args.free)
 
 
 if __name__ == "__main__":

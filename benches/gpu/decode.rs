@@ -25,14 +25,14 @@ const TREE_TOKENS: usize = 128;
 const ACCEPTED: u32 = 6;
 
 /// A text that starts from one token, so that every step has the same shapes.
-struct Text<'a> {
-    generator: Generator<'a>,
+struct Text {
+    generator: Generator<'static>,
     tokens: Vec<u32>,
 }
 
-impl<'a> Text<'a> {
-    fn new<B: Backend>(model: &'a Decoder<B>, config: &DecoderConfig, first: u32) -> Self {
-        let sequence = Sequence::new(model, config, &Default::default());
+impl Text {
+    fn new<B: Backend>(model: &Decoder<B>, config: &DecoderConfig, first: u32) -> Self {
+        let sequence = Sequence::new(model.clone(), config, &Default::default());
         Self { generator: Generator::new(sequence, Sampling::default()), tokens: vec![first] }
     }
 
@@ -62,10 +62,10 @@ fn token_timer<B: Backend>(
     model: &Decoder<B>,
     config: &DecoderConfig,
 ) -> impl FnMut() -> Result<f64> {
-    const LONGEST: usize = 100;
+    const MAX_TOKENS: usize = 100;
     let mut sequence = Text::new(model, config, 1);
     move || {
-        if sequence.tokens.len() == LONGEST {
+        if sequence.tokens.len() == MAX_TOKENS {
             sequence = Text::new(model, config, 1);
         }
         let start = Instant::now();
@@ -183,7 +183,7 @@ pub fn llama(args: &Args, card: &Card) -> Result<Table> {
     let set_up = start.elapsed().as_secs_f64();
 
     let mut report = offload.report();
-    let mut checker = Sequence::new(&model, &config, &device);
+    let mut checker = Sequence::new(model.clone(), &config, &device);
     let mut time_tree = || {
         per_step(TOKENS, || {
             check_tree(&mut checker);

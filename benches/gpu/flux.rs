@@ -9,14 +9,14 @@ use burn_offload::{
     Adapter, Checkpoint, MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig,
     StorageFormat,
 };
+use burn_offload_models::flux::flux_mapping;
 use burn_offload_models::flux::{Flux, FluxConfig, Positions, Prompt, Schedule};
-use burn_offload_support::flux_mapping;
 use burn_offload_support::timing::{interleaved, per_step};
 use burn_store::{ModuleStore, SafetensorsStore};
 use serde_json::json;
 
 use crate::measure::{Card, difference};
-use crate::schedule::{least_step, measured_uses};
+use crate::schedule::{measured_uses, min_step};
 use crate::table::{Table, millis};
 use crate::twin::resident_twin;
 use crate::{Args, Plain, Unfused};
@@ -186,8 +186,7 @@ fn measure<B: Backend>(args: &Args, card: &Card) -> Result<Table> {
     let loader = offload.with_options(ModelOptions::new().with_storage(args.storage));
     let uses = measured_uses(&offload, &loader.dry_run(&config.init(&device))?, seconds_per_byte)?;
     // A dry run knows nothing of a file's blocks.
-    let best =
-        case.gguf.is_none().then(|| least_step(&uses, budget_copy, resident_step).max(floor));
+    let best = case.gguf.is_none().then(|| min_step(&uses, budget_copy, resident_step).max(floor));
     let theirs = case.tensor(&format!("velocity_{}", case.height)).ok();
     let mut adapted_step = None;
     if let Some(name) = &case.lora {

@@ -67,14 +67,14 @@ fn measure(
     let linears = || model.blocks.iter().flat_map(|block| [&block.up, &block.down]);
     let [unstreamed, expansion] =
         interleaved(args.repeats, [&mut || time(&model, STEPS), &mut || expand_all(linears())])?;
-    let least_copying =
+    let min_copying =
         report.stored_bytes.saturating_sub(report.budget_bytes) as f64 * seconds_per_byte;
     Ok(vec![
         ("stored_share", json!(report.stored_bytes as f64 / report.model_bytes as f64)),
         ("native_step_ms", millis(native_step)),
         ("step_ms", millis(step)),
         ("speed_up", json!(native_step / step)),
-        ("ratio_to_floor", json!(step / least_copying.max(unstreamed))),
+        ("ratio_to_floor", json!(step / min_copying.max(unstreamed))),
         ("wholly_resident_ms", millis(unstreamed)),
         ("expansion_gb_per_s", json!(1e-9 / expansion)),
         ("identical_to_rounded", json!(output == expected)),

@@ -65,7 +65,7 @@ pub fn measured_uses<B: Backend>(
 /// that add up to the most.
 ///
 /// Fences inflate the measured times, so they are first scaled down to a step of `resident_seconds`.
-pub fn least_step(uses: &[Use], budget_copy_seconds: f64, resident_seconds: f64) -> f64 {
+pub fn min_step(uses: &[Use], budget_copy_seconds: f64, resident_seconds: f64) -> f64 {
     let scale = (resident_seconds / uses.iter().map(|it| it.compute_seconds).sum::<f64>()).min(1.0);
     let from = |start: usize| {
         let turn: Vec<_> = uses[start..].iter().chain(&uses[..start]).collect();

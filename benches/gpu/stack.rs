@@ -131,8 +131,8 @@ impl Comparison {
         let Report { model_bytes, budget_bytes, peak_weight_bytes, .. } = self.report;
         let resident = self.resident;
         let copy_once = model_bytes as f64 * self.seconds_per_byte;
-        let least_copying = model_bytes.saturating_sub(budget_bytes) as f64 * self.seconds_per_byte;
-        let floor = resident.max(least_copying);
+        let min_copying = model_bytes.saturating_sub(budget_bytes) as f64 * self.seconds_per_byte;
+        let floor = resident.max(min_copying);
         vec![
             ("link_gb_per_s", json!(1e-9 / self.seconds_per_byte)),
             ("resident_ms", millis(resident)),

@@ -7,7 +7,7 @@ use burn::tensor::TensorData;
 use image::ImageReader;
 use image::imageops::{self, FilterType};
 
-const SHORTEST_SIDE: u64 = 256;
+const SHORTER_SIDE: u64 = 256;
 const CROP: u32 = 224;
 /// ImageNet's, for red, green and blue.
 const MEANS: [f32; 3] = [0.485, 0.456, 0.406];
@@ -21,7 +21,7 @@ pub fn read(path: &Path) -> Result<TensorData> {
         .into_rgb8();
     let shortest = u64::from(image.width().min(image.height()));
     let [width, height] = [image.width(), image.height()]
-        .map(|side| (u64::from(side) * SHORTEST_SIDE / shortest) as u32);
+        .map(|side| (u64::from(side) * SHORTER_SIDE / shortest) as u32);
     let resized = imageops::resize(&image, width, height, FilterType::CatmullRom);
     let middle = imageops::crop_imm(&resized, (width - CROP) / 2, (height - CROP) / 2, CROP, CROP)
         .to_image();

@@ -53,7 +53,7 @@ pub fn fill<B: Backend, M: Module<B>>(mut model: M, path: &Path, dtype: DType) -
     }
     if !unused.is_empty() {
         let (count, names) = (unused.len(), unused.join("`, `"));
-        tracing::warn!("the model does not use {count} of its checkpoint's tensors: `{names}`");
+        eprintln!("warning: the model does not use {count} of its checkpoint's tensors: `{names}`");
     }
     Ok(model)
 }

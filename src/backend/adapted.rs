@@ -7,8 +7,8 @@ use burn_backend::ops::FloatTensorOps;
 use burn_backend::{Backend, Slice, TensorMetadata};
 
 use super::tiles::{self, Outputs};
-use super::{OffloadBackend, OffloadTensor, Repr, View, product, with_kernel};
-use crate::kernels::Call;
+use super::{OffloadBackend, OffloadTensor, Repr, View, matmul, with_kernel};
+use crate::kernels::{Call, describe};
 
 #[derive(Clone)]
 pub(crate) struct Adapted<B: Backend> {
@@ -20,7 +20,7 @@ pub(crate) struct Adapted<B: Backend> {
 
 #[derive(Clone)]
 pub(crate) struct Term<B: Backend> {
-    /// Matrices whose product has the base's last two axes.
+    /// Matrices whose matmul has the base's last two axes.
     pub factors: [OffloadTensor<B>; 2],
     /// The factors as they were loaded. A view of one would not keep it counted in the budget.
     pub _loaded: Arc<[OffloadTensor<B>; 2]>,
@@ -53,7 +53,7 @@ impl<B: Backend> Adapted<B> {
 
     pub(super) fn refuse(&self) -> ! {
         panic!(
-            "`{}` has an adapter, which only products, row lookups, transposes and slices can \
+            "`{}` has an adapter, which only matmuls, row lookups, transposes and slices can \
              apply; merge the adapter into the checkpoint for this model",
             self.path
         )
@@ -116,8 +116,8 @@ impl<B: Backend> Adapted<B> {
         let terms = terms.skip(in_kernel.is_some().into());
         let output = in_kernel.unwrap_or_else(|| with_base(self.base.clone()));
         terms.fold(output, |sum, (factors, scale)| {
-            let product = |x, factor: &OffloadTensor<B>| product::linear(x, factor.clone(), None);
-            add(sum, factors.iter().fold(x.clone(), product), scale)
+            let apply = |x, factor: &OffloadTensor<B>| matmul::linear(x, factor.clone(), None);
+            add(sum, factors.iter().fold(x.clone(), apply), scale)
         })
     }
 
@@ -134,16 +134,16 @@ impl<B: Backend> Adapted<B> {
             return None;
         }
         let operands = [x, &self.base, down, up];
-        let call = Call::adapted_linear::<B, _>(&x.device(), operands, bias, scale)?;
+        let call = Call::of::<B>(&x.device(), || describe::adapted_linear(operands, bias, scale))?;
         Some(with_kernel(call, operands.into_iter().chain(bias).cloned(), None))
     }
 
     /// The base with its terms, times `x`.
     pub(super) fn times(&self, x: OffloadTensor<B>) -> OffloadTensor<B> {
-        self.add_terms(product::matmul(self.base.clone(), x.clone()), |factors| {
+        self.add_terms(matmul::matmul(self.base.clone(), x.clone()), |factors| {
             factors.into_iter().rfold(x.clone(), |x, factor| {
                 let shape = [&vec![1; x.rank() - 2], &factor.shape()[..]].concat();
-                product::matmul(factor.view(View::Reshape(shape.into())), x)
+                matmul::matmul(factor.view(View::Reshape(shape.into())), x)
             })
         })
     }

@@ -7,7 +7,7 @@ use burn_backend::{Backend, DType, FloatDType, TensorMetadata};
 use super::workarounds::dense;
 use super::{Aliasing, LeasedOperands, OffloadTensor, Operand, with_kernel};
 use crate::device::health::Health;
-use crate::kernels::Call;
+use crate::kernels::{Call, describe};
 
 /// Turns a table of signatures into methods that call [`burns`]. A row ends in the [`Sums`] that
 /// CubeCL has for it.
@@ -46,7 +46,9 @@ pub(super) fn conv2d<B: Backend>(
     bias: Option<OffloadTensor<B>>,
     options: ConvOptions<2>,
 ) -> OffloadTensor<B> {
-    if let Some(call) = Call::conv2d::<B, _>(&x.device(), [&x, &weight], bias.as_ref(), &options) {
+    if let Some(call) =
+        Call::of::<B>(&x.device(), || describe::conv2d([&x, &weight], bias.as_ref(), &options))
+    {
         return with_kernel(call, [x, weight].into_iter().chain(bias), None);
     }
     let sums = Sums::WideIfTuned.with_groups(options.groups);

@@ -1,7 +1,7 @@
 //! A faster route, with the same bits, for a few rows times a transposed weight on Flex.
 //!
 //! Flex's `gemm` repacks its right operand, which for a transposed weight takes longer than the
-//! product itself. `(weightᵀ · inputᵀ)ᵀ` repacks the few rows instead. `gemm` cuts the inner axis by
+//! matmul itself. `(weightᵀ · inputᵀ)ᵀ` repacks the few rows instead. `gemm` cuts the inner axis by
 //! its length alone, so both add in the same order, except in its routines for vectors and for
 //! small outputs.
 
@@ -15,8 +15,8 @@ use super::{OffloadTensor, Origin};
 /// With more, the repacking no longer shows.
 const ROWS: RangeInclusive<usize> = 2..=64;
 /// These keep clear of the routines for small outputs, and for an inner axis of two.
-const LEAST_COLUMNS: usize = 129;
-const LEAST_DEPTH: usize = 3;
+const MIN_COLUMNS: usize = 129;
+const MIN_K: usize = 3;
 
 pub(super) fn suits<B: Backend>(input: &OffloadTensor<B>, weight: &OffloadTensor<B>) -> bool {
     let one_matrix = |tensor: &OffloadTensor<B>| {
@@ -30,18 +30,18 @@ pub(super) fn suits<B: Backend>(input: &OffloadTensor<B>, weight: &OffloadTensor
         && weight.dtype() == DType::F32
         && weight.rank() <= input.rank()
         && one_matrix(input).is_some_and(|[rows, _]| ROWS.contains(&rows))
-        && one_matrix(weight).is_some_and(|[depth, n]| depth >= LEAST_DEPTH && n >= LEAST_COLUMNS)
+        && one_matrix(weight).is_some_and(|[k, n]| k >= MIN_K && n >= MIN_COLUMNS)
         && B::name(&weight.device()) == "flex"
 }
 
-pub(super) fn product<B: Backend>(input: FloatTensor<B>, weight: FloatTensor<B>) -> FloatTensor<B> {
+pub(super) fn matmul<B: Backend>(input: FloatTensor<B>, weight: FloatTensor<B>) -> FloatTensor<B> {
     let mut shape = input.shape();
     let (rows, last) = (shape[input.rank() - 2], input.rank() - 1);
     shape[last] = weight.shape()[weight.rank() - 1];
 
     let swapped = B::float_matmul(B::float_transpose(weight), B::float_transpose(input));
-    let product = B::float_transpose(swapped);
+    let output = B::float_transpose(swapped);
     // Flattening copies it into rows. Later sums over it would otherwise run in another order.
-    let flat = B::float_reshape(product, [rows * shape[last]].into());
+    let flat = B::float_reshape(output, [rows * shape[last]].into());
     B::float_reshape(flat, shape)
 }

@@ -5,7 +5,7 @@ use burn_backend::tensor::{FloatTensor, IntTensor};
 use burn_backend::{Backend, TensorData, TensorMetadata, TensorPrimitive, read_sync};
 use burn_offload_core::runtime::Route;
 
-use super::{Aliasing, Lazy, OffloadBackend, OffloadTensor, product, slices, with_floats};
+use super::{Aliasing, Lazy, OffloadBackend, OffloadTensor, matmul, slices, with_floats};
 use crate::convert::into_data;
 use crate::device::arrange;
 
@@ -16,7 +16,7 @@ pub(super) fn embedding<B: Backend>(
 ) -> OffloadTensor<B> {
     if let Some(adapted) = table.as_adapted() {
         let rows = |table| embedding(table, indices.clone());
-        let term = |[left, right]: [_; 2]| product::linear(rows(left), right, None);
+        let term = |[left, right]: [_; 2]| matmul::linear(rows(left), right, None);
         return adapted.add_terms(rows(adapted.base.clone()), term);
     }
     pick(table, 0, indices, None, B::embedding)
@@ -30,8 +30,8 @@ pub(super) fn select<B: Backend>(
     if let Some(adapted) = weight.as_adapted().filter(|it| it.base.rank() == 2) {
         let picked = |matrix| select(matrix, axis, indices.clone());
         return adapted.add_terms(picked(adapted.base.clone()), |[left, right]| match axis {
-            0 => product::matmul(picked(left), right),
-            _ => product::matmul(left, picked(right)),
+            0 => matmul::matmul(picked(left), right),
+            _ => matmul::matmul(left, picked(right)),
         });
     }
     pick(weight, axis, indices, Some(1), |rows, indices| B::float_select(rows, axis, indices))

@@ -9,11 +9,11 @@ mod few_rows;
 mod lazy;
 mod lease;
 mod lookup;
+mod matmul;
 mod norm;
 mod operands;
 #[deny(clippy::missing_trait_methods)]
 mod ops;
-mod product;
 mod quantized;
 mod slices;
 mod tensor;
@@ -58,7 +58,7 @@ impl<B: Backend> OffloadBackend<B> {
     /// Chooses whose kernels run on `device` from now on, for every thread, model and `Offload`.
     /// It changes nothing on a backend other than CUDA.
     pub fn set_kernels(device: &B::Device, kernels: Kernels) {
-        kernels::choose::<B>(device, kernels);
+        kernels::set_choice::<B>(device, kernels);
     }
 
     /// Runs `op` on the inner backend's primitives. This is how a backend extension, such as a

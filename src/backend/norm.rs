@@ -3,7 +3,7 @@
 use burn_backend::Backend;
 
 use super::{Aliasing, LeasedOperands, OffloadTensor, Operand, with_kernel};
-use crate::kernels::Call;
+use crate::kernels::{Call, describe};
 
 pub(super) fn layer_norm<B: Backend>(
     x: OffloadTensor<B>,
@@ -11,7 +11,9 @@ pub(super) fn layer_norm<B: Backend>(
     bias: Option<OffloadTensor<B>>,
     epsilon: f64,
 ) -> OffloadTensor<B> {
-    if let Some(call) = Call::layer_norm::<B, _>(&x.device(), [&x, &gain], bias.as_ref(), epsilon) {
+    if let Some(call) =
+        Call::of::<B>(&x.device(), || describe::layer_norm([&x, &gain], bias.as_ref(), epsilon))
+    {
         return with_kernel(call, [x, gain].into_iter().chain(bias), None);
     }
     let operands = LeasedOperands::of(

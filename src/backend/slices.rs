@@ -16,12 +16,12 @@ use crate::device::{arrange, upload};
 
 /// A range of a stack is cached one index at a time, and joined for its op, if it has no more
 /// indices than this and takes no more than this part of the budget.
-const MOST_JOINED: usize = 16;
+const MAX_JOINED: usize = 16;
 const JOINED_SHARE_DIVISOR: u64 = 4;
 /// Slices are fetched together while they take no more than this part of the budget.
 const BATCH_SHARE_DIVISOR: u64 = 32;
 /// Ranges that keep changing are no longer cached once they cover a weight this many times.
-const MOST_OVERLAP: usize = 2;
+const MAX_OVERLAP: usize = 2;
 
 /// The slices that ops have taken of a weight, by their range.
 pub(super) struct Slices<B: Backend>(Mutex<HashMap<Range<usize>, Arc<Weight<B>>>>);
@@ -67,7 +67,7 @@ pub(super) fn narrow<B: Backend>(handle: &Lazy<B>) -> Option<Narrowed<B>> {
         Route::Slices { budget } => budget,
     };
     let bytes = (weight.host().layout().data_bytes() / stored[0] * count) as u64;
-    let is_small = count <= MOST_JOINED && bytes <= budget / JOINED_SHARE_DIVISOR;
+    let is_small = count <= MAX_JOINED && bytes <= budget / JOINED_SHARE_DIVISOR;
     if stored.len() > 2 && range.len() > 1 && (is_small || step.abs() > 1) {
         let indices = match step > 0 {
             true => Vec::from_iter(range.step_by(step.unsigned_abs())),
@@ -175,7 +175,7 @@ fn has_room_for<B: Backend>(weight: &Weight<B>, range: &Range<usize>) -> bool {
     let slices = weight.slices.0.lock();
     slices.contains_key(range)
         || slices.keys().map(Range::len).sum::<usize>()
-            < MOST_OVERLAP * weight.host().layout().shape[0]
+            < MAX_OVERLAP * weight.host().layout().shape[0]
 }
 
 fn slice<B: Backend>(weight: &Weight<B>, range: Range<usize>) -> Arc<Weight<B>> {

@@ -1,4 +1,4 @@
-//! Cuts a matrix that is larger than the budget into tiles, for a product that takes one at a time.
+//! Cuts a matrix that is larger than the budget into tiles, for a matmul that takes one at a time.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,14 +8,14 @@ use parking_lot::Mutex;
 
 use super::{Lazy, OffloadTensor, View, Weight};
 
-/// The axis of a product's operand that its output has too.
+/// The axis of a matmul's operand that its output has too.
 #[derive(Clone, Copy)]
 pub(super) enum Outputs {
     Rows = 0,
     Columns = 1,
 }
 
-/// A matrix's tiles along each stored axis, once a product has wanted them.
+/// A matrix's tiles along each stored axis, once a matmul has wanted them.
 pub(super) struct Tiles<B: Backend>(Mutex<[Vec<Arc<Weight<B>>>; 2]>);
 
 impl<B: Backend> Default for Tiles<B> {

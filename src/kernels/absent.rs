@@ -2,67 +2,26 @@
 
 use std::collections::BTreeMap;
 
-use burn_backend::ops::{AttentionModuleOptions, ConvOptions};
+use burn_backend::Backend;
 use burn_backend::tensor::{BoolTensor, FloatTensor};
-use burn_backend::{Backend, TensorMetadata};
+use burn_offload_kernels::Op;
 
 use super::Kernels;
 
-pub(crate) fn choose<B: Backend>(_: &B::Device, _: Kernels) {}
+pub(crate) fn set_choice<B: Backend>(_: &B::Device, _: Kernels) {}
 
 pub(crate) fn launches<B: Backend>(_: &B::Device) -> BTreeMap<String, u64> {
     BTreeMap::new()
 }
 
-pub(crate) fn are_burns_products_faster_unfused<B: Backend>(_: &B::Device) -> bool {
+pub(crate) fn are_burns_matmuls_faster_unfused<B: Backend>(_: &B::Device) -> bool {
     false
 }
 
 pub(crate) enum Call {}
 
 impl Call {
-    pub fn linear<B: Backend, T: TensorMetadata>(
-        _: &B::Device,
-        _: [&T; 2],
-        _: Option<&T>,
-    ) -> Option<Self> {
-        None
-    }
-
-    pub fn adapted_linear<B: Backend, T: TensorMetadata>(
-        _: &B::Device,
-        _: [&T; 4],
-        _: Option<&T>,
-        _: f64,
-    ) -> Option<Self> {
-        None
-    }
-
-    pub fn attention<B: Backend, T: TensorMetadata>(
-        _: &B::Device,
-        _: [&T; 3],
-        _: Option<&BoolTensor<B>>,
-        _: Option<&T>,
-        _: &AttentionModuleOptions,
-    ) -> Option<Self> {
-        None
-    }
-
-    pub fn layer_norm<B: Backend, T: TensorMetadata>(
-        _: &B::Device,
-        _: [&T; 2],
-        _: Option<&T>,
-        _: f64,
-    ) -> Option<Self> {
-        None
-    }
-
-    pub fn conv2d<B: Backend, T: TensorMetadata>(
-        _: &B::Device,
-        _: [&T; 2],
-        _: Option<&T>,
-        _: &ConvOptions<2>,
-    ) -> Option<Self> {
+    pub fn of<B: Backend>(_: &B::Device, _: impl FnOnce() -> Op) -> Option<Self> {
         None
     }
 

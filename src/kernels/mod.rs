@@ -1,23 +1,23 @@
-//! All code that runs on a device: the expansion of packed weights, and CUDA kernels for attention,
-//! products, convolutions and layer norms in bf16 and f16.
+//! Hands ops to the kernels of `burn-offload-kernels`, and expands packed weights on a device.
 //!
-//! The decorator asks for a [`Call`] with an op's operands, and runs Burn's op if it gets none.
+//! The decorator asks for a [`Call`] with a description of its op, and runs Burn's op if it gets none.
 
 #[cfg(not(feature = "cuda"))]
 mod absent;
 #[cfg(feature = "cuda")]
 mod cuda;
+pub(crate) mod describe;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) mod expansion;
 
 use serde::{Deserialize, Serialize};
 
 #[cfg(not(feature = "cuda"))]
-pub(crate) use absent::{Call, are_burns_products_faster_unfused, choose, launches};
+pub(crate) use absent::{Call, are_burns_matmuls_faster_unfused, launches, set_choice};
 #[cfg(feature = "cuda")]
-pub(crate) use cuda::{Call, are_burns_products_faster_unfused, choose, launches};
+pub(crate) use cuda::{Call, are_burns_matmuls_faster_unfused, launches, set_choice};
 
-/// Whose kernels a CUDA device runs for attention, products, 2D convolutions and layer norms in
+/// Whose kernels a CUDA device runs for attention, matmuls, 2D convolutions and layer norms in
 /// bf16 and f16. Pass it to [`OffloadBackend::set_kernels`](crate::OffloadBackend::set_kernels).
 ///
 /// Whatever this crate's kernels do not cover goes to Burn's.

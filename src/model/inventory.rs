@@ -56,18 +56,8 @@ impl<B: Backend> Inventory<B> {
         Self(visitor.entries)
     }
 
-    pub fn infos(&self) -> Vec<&WeightInfo> {
-        self.0.iter().map(|entry| &entry.info).collect()
-    }
-
     pub fn paths(&self) -> impl Iterator<Item = &str> + Clone {
         self.0.iter().map(|entry| &*entry.path)
-    }
-
-    /// The elements that a load or an apply will go through.
-    pub fn float_elements(&self) -> u64 {
-        let floats = self.0.iter().filter(|entry| entry.form.is_some());
-        floats.map(|entry| entry.shape.num_elements() as u64).sum()
     }
 
     pub fn check_is_fresh_on(&self, device: &B::Device) -> Result<(), Error> {

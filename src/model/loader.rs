@@ -4,19 +4,16 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 
 use burn::module::Module;
-use burn_backend::{Backend, TensorPrimitive};
+use burn_backend::Backend;
 use burn_offload_core::error::NewError;
 use burn_offload_core::grouping::Patterns;
-use burn_offload_core::model::{
-    Filled, Joining, Progress, ProgressCallback, Targets, name_of, refused,
-};
+use burn_offload_core::model::{Filled, Load, Progress, ProgressCallback, Settings, refused};
 
-use super::inventory::{Holds, Inventory};
+use super::front_end::counter;
+use super::saving;
 use super::source::Sealed;
 use super::ties::Ties;
-use super::transfer::{keep_the_rest, move_to_host};
-use super::{missing, packing, saving};
-use crate::backend::{Capture, OnProgress, Weight};
+use crate::backend::Capture;
 use crate::runtime::Runtime;
 use crate::{
     Checkpoint, DryRun, Error, LoadProgress, ModelOptions, OffloadBackend, Refused, StorageFormat,
@@ -27,7 +24,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Loader<B: Backend> {
     pub(super) runtime: Runtime<B>,
-    pub(super) options: ModelOptions,
+    options: ModelOptions,
     on_progress: ProgressCallback,
 }
 
@@ -74,8 +71,8 @@ impl<B: Backend> Loader<B> {
     /// are initialised one at a time, so the model need never be whole on the device. A model
     /// that is refused has its weights unrounded.
     pub fn apply<M: Module<OffloadBackend<B>>>(&self, model: M) -> Result<M, Refused<M>> {
-        match self.check_budget(&model).map(|inventory| self.progress(&inventory)) {
-            Ok(progress) => self.offload(model, &progress, self.rounds(), Vec::new()),
+        match self.steps() {
+            Ok(steps) => steps.apply(model),
             Err(error) => Err(refused(error, model)),
         }
     }
@@ -83,7 +80,7 @@ impl<B: Backend> Loader<B> {
     /// Tells the model's sizes and where its weights would go, without loading or initialising
     /// any. A weight that is not loaded yet is taken to have the device's default float type.
     pub fn dry_run<M: Module<OffloadBackend<B>>>(&self, model: &M) -> Result<DryRun, Error> {
-        self.joining::<M>(&self.inspect(model)?)?.dry_run()
+        self.steps()?.dry_run(model)
     }
 
     /// Like [`dry_run`](Self::dry_run), with each weight in the form that `checkpoint` has it in,
@@ -92,22 +89,15 @@ impl<B: Backend> Loader<B> {
     where
         M: Module<OffloadBackend<B>>,
     {
-        let (model, ..) = self.fill(model, |model| checkpoint.fill(self, model))?;
-        self.dry_run(&model)
+        self.steps()?.dry_run_filled(model, self.filling(|model| checkpoint.fill(self, model)))
     }
 
-    /// Finds every mistake that can be found before any weight moves.
-    fn inspect<M>(&self, model: &M) -> Result<Inventory<B>, Error>
-    where
-        M: Module<OffloadBackend<B>>,
-    {
-        let mut inventory = Inventory::of(model, self.runtime.padding());
-        inventory.check_is_fresh_on(&self.runtime.device)?;
-        Patterns::new(&self.options.allow_missing, inventory.paths())?;
-        let targets = self.targets(&inventory)?;
-        inventory.0.iter_mut().for_each(|entry| targets.predict_form(&mut entry.info));
-        self.joining::<M>(&inventory)?.check_grouping()?;
-        Ok(inventory)
+    pub(super) fn settings(&self) -> Result<Settings<'_>, Error> {
+        Settings::of(&self.options, StorageFormat::packing)
+    }
+
+    fn steps<M: Module<OffloadBackend<B>>>(&self) -> Result<Load<'_, M, Runtime<B>>, Error> {
+        Ok(Load::new(&self.runtime, self.settings()?, &self.on_progress))
     }
 
     fn capture<M: Module<OffloadBackend<B>>>(
@@ -115,141 +105,21 @@ impl<B: Backend> Loader<B> {
         model: M,
         load: impl FnOnce(M) -> Result<(M, Filled), Error>,
     ) -> Result<M, Error> {
-        let (model, progress, unused) = self.fill(model, load)?;
-        Ok(saving::guard(&self.runtime, self.offload(model, &progress, false, unused)?))
+        Ok(saving::guard(&self.runtime, self.steps()?.load(model, self.filling(load))?))
     }
 
-    /// Also returns the names of the tensors that were left over. It is a function of its own as
-    /// a debug build keeps each copy of the model, which can be large, on the stack.
-    fn fill<M: Module<OffloadBackend<B>>>(
+    /// Runs `load` so that the tensors which it makes go to the host, and ties weights again after it.
+    fn filling<M: Module<OffloadBackend<B>>>(
         &self,
-        model: M,
         load: impl FnOnce(M) -> Result<(M, Filled), Error>,
-    ) -> Result<(M, Progress, Vec<String>), Error> {
-        // The budget is checked afterwards, as only the checkpoint knows the weights' types.
-        let inventory = self.inspect(&model)?;
-        let allowed = Patterns::new(&self.options.allow_missing, inventory.paths())?;
-        let progress = self.progress(&inventory);
-        drop(inventory);
-        let ties = Ties::of(&model);
-
-        let (model, filled) = Capture::run(
-            self.runtime.core.weight_store(progress.total()),
-            counter(&progress),
-            || load(model),
-        )??;
-        let (model, doubts) = ties.restore(model, &allowed)?;
-        let inventory = Inventory::of(&model, self.runtime.padding());
-        inventory.check_is_fresh_on(&self.runtime.device)?;
-        missing::check(&inventory, &filled, &doubts, &allowed)?;
-        drop(inventory);
-        filled.refuse_dropped()?;
-        Ok((model, progress, filled.unused))
-    }
-
-    /// With `keeps_originals`, a refusal gives back the weights as they were before packing.
-    fn offload<M: Module<OffloadBackend<B>>>(
-        &self,
-        model: M,
-        progress: &Progress,
-        keeps_originals: bool,
-        unused: Vec<String>,
-    ) -> Result<M, Refused<M>> {
-        let model = move_to_host(&self.runtime, model, &mut counter(progress))?;
-        // Done before the kept weights return, which would each hold a large piece in place.
-        self.runtime.core.free_pool();
-        let original = keeps_originals.then(|| model.clone());
-        let offloaded = self.pack(model, progress).and_then(|model| self.register(model, unused));
-        let model = offloaded.map_err(|failure| match original {
-            Some(original) => refused(failure.into(), original),
-            None => failure,
-        })?;
-        progress.finish();
-        Ok(model)
-    }
-
-    fn pack<M: Module<OffloadBackend<B>>>(
-        &self,
-        model: M,
-        progress: &Progress,
-    ) -> Result<M, Refused<M>> {
-        if self.options.storage == StorageFormat::Native {
-            return Ok(model);
+    ) -> impl FnOnce(M, Progress, &Patterns) -> Result<(M, Progress, Filled), Error> {
+        |model, progress, allowed_missing| {
+            let (ties, store) =
+                (Ties::of(&model), self.runtime.core.weight_store(progress.total()));
+            let (model, filled) = Capture::run(store, counter(&progress), || load(model))??;
+            let (model, doubts) = ties.restore(model, allowed_missing)?;
+            Ok((model, progress, Filled { doubts, ..filled }))
         }
-        // Packing takes a while, so a budget that is sure to be too small is refused first.
-        let is_sure = self.rounds();
-        let checked = if is_sure { self.check_budget(&model).map(drop) } else { Ok(()) };
-        let choose = |()| self.targets(&Inventory::of(&model, self.runtime.padding()));
-        match checked.and_then(choose) {
-            Ok(targets) => packing::pack(
-                &targets,
-                &self.runtime,
-                model,
-                progress.total(),
-                &mut counter(progress),
-            ),
-            Err(error) => Err(refused(error, model)),
-        }
-    }
-
-    fn register<M: Module<OffloadBackend<B>>>(
-        &self,
-        model: M,
-        unused: Vec<String>,
-    ) -> Result<M, Refused<M>> {
-        let inventory = Inventory::of(&model, self.runtime.padding());
-        let has_matrices = inventory.0.iter().any(|it| it.form.is_some() && it.shape.len() > 1);
-        let registered = self.joining::<M>(&inventory).and_then(|joining| {
-            let weight = |index| host_weight(&inventory, index);
-            let (handle, registrations) =
-                joining.register(|index| weight(index).host().clone(), unused)?;
-            registrations.into_iter().for_each(|(index, it)| weight(index).register(it));
-            Ok(handle)
-        });
-        drop(inventory);
-        match registered {
-            Ok(model_handle) => keep_the_rest(&self.runtime, model, &model_handle, has_matrices),
-            Err(error) => Err(refused(error, model)),
-        }
-    }
-
-    fn check_budget<M: Module<OffloadBackend<B>>>(&self, model: &M) -> Result<Inventory<B>, Error> {
-        let inventory = self.inspect(model)?;
-        self.joining::<M>(&inventory)?.check_budget()?;
-        Ok(inventory)
-    }
-
-    fn targets(&self, inventory: &Inventory<B>) -> Result<Targets, Error> {
-        Targets::choose(&inventory.infos(), self.options.settings()?)
-    }
-
-    fn joining<'a, M>(
-        &'a self,
-        inventory: &'a Inventory<B>,
-    ) -> Result<Joining<'a, TensorPrimitive<B>>, Error> {
-        let (settings, float) = (self.options.settings()?, self.runtime.float_dtype());
-        let (runtime, weights) = (&self.runtime.core, inventory.infos());
-        Ok(Joining { runtime, name: name_of::<M>(settings), weights, settings, float })
-    }
-
-    fn rounds(&self) -> bool {
-        self.options.settings().is_ok_and(|it| it.packing.rounds())
-    }
-
-    fn progress(&self, inventory: &Inventory<B>) -> Progress {
-        Progress::new(self.on_progress.clone(), inventory.float_elements())
-    }
-}
-
-fn counter(progress: &Progress) -> OnProgress {
-    let progress = progress.clone();
-    Box::new(move |elements| progress.add(elements))
-}
-
-fn host_weight<B: Backend>(inventory: &Inventory<B>, index: usize) -> &Weight<B> {
-    match &inventory.0[index].holds {
-        Holds::HostWeight(weight) => weight,
-        _ => unreachable!("every offloadable weight has been moved to the host"),
     }
 }
 

@@ -3,10 +3,10 @@
 mod adapter;
 mod export;
 mod format;
+mod front_end;
 mod in_place;
 mod inventory;
 mod loader;
-mod missing;
 mod packing;
 mod saving;
 mod source;

@@ -28,7 +28,7 @@ impl<S: ModuleStore> Sealed for &mut S {
         loader: &Loader<B>,
         model: M,
     ) -> Result<(M, Filled), Error> {
-        store::fill(self, model, &loader.options.allow_unused)
+        store::fill(self, model, loader.settings()?.allow_unused)
     }
 }
 
@@ -40,7 +40,7 @@ impl Sealed for &Checkpoint {
         loader: &Loader<B>,
         model: M,
     ) -> Result<(M, Filled), Error> {
-        in_place::attach(&loader.runtime, self, model, &loader.options.allow_unused)
+        in_place::attach(&loader.runtime, self, model, loader.settings()?.allow_unused)
     }
 }
 

@@ -16,7 +16,7 @@ use crate::{Checkpoint, Error, Grouping, MemorySize, ModelOptions, Offload, Stor
 
 const CASES: u32 = 64;
 const CASES_FOR_A_FORMAT: u32 = 12;
-const LEAST_HOST_BUDGET: u64 = 16_000;
+const MIN_HOST_BUDGET: u64 = 16_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Storage {
@@ -68,7 +68,7 @@ fn cases() -> impl Strategy<Value = Case> {
     ];
     let tier = (
         prop_oneof![Just(Source::Store), Just(Source::Checkpoint)],
-        prop_oneof![Just(1 << 24), LEAST_HOST_BUDGET..140_000],
+        prop_oneof![Just(1 << 24), MIN_HOST_BUDGET..140_000],
     );
     let step = prop_oneof![3 => Just(Vec::from_iter(0..PICKS)), 1 => vec(0..PICKS, 0..10)];
     (
@@ -145,7 +145,7 @@ impl Case {
         // Packed weights must be as short of room as plain ones.
         let shrinkage = if matches!(storage, NATIVE) { 1 } else { 3 };
         let bytes = smallest_budget.as_bytes().unwrap() + self.spare / shrinkage;
-        self.host_budget = (self.host_budget / shrinkage).max(LEAST_HOST_BUDGET);
+        self.host_budget = (self.host_budget / shrinkage).max(MIN_HOST_BUDGET);
         let config = budget(bytes)
             .with_prefetch(self.prefetches)
             .with_host_budget(MemorySize::bytes(self.host_budget))

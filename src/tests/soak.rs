@@ -14,8 +14,8 @@ use crate::{Grouping, MemorySize, ModelOptions, Offload, OffloadBackend, Storage
 
 const THREADS: usize = 2;
 /// Enough for the kept weights and the largest group of both threads' models.
-const LEAST_BUDGET: u64 = 72_000;
-const MOST_BUDGET: u64 = 300_000;
+const MIN_BUDGET: u64 = 72_000;
+const MAX_BUDGET: u64 = 300_000;
 
 #[test]
 fn a_short_one_gives_the_resident_numbers() {
@@ -32,7 +32,7 @@ pub(super) fn soak<B: Backend, T>(
     steps: usize,
     measure: impl Fn(&Offload<B>) -> T,
 ) -> Vec<T> {
-    let offload = (rig.open)(budget(LEAST_BUDGET));
+    let offload = (rig.open)(budget(MIN_BUDGET));
     let (_, weights) = zoo::<B>(&Default::default());
     let measures = thread::scope(|scope| {
         let start = |seed| {
@@ -57,7 +57,7 @@ pub(super) fn soak<B: Backend, T>(
     });
     let report = offload.report();
     assert!(
-        report.peak_weight_bytes <= MOST_BUDGET && report.over_budget_allocations == 0,
+        report.peak_weight_bytes <= MAX_BUDGET && report.over_budget_allocations == 0,
         "{report}"
     );
     assert_eq!((report.weight_bytes, report.host_bytes), (0, 0), "{report}");
@@ -92,7 +92,7 @@ impl<B: Backend> User<B> {
             0 => self.model = None,
             1 => self.offload.release(),
             2..5 => {
-                let bytes = self.dice.random_range(LEAST_BUDGET..MOST_BUDGET);
+                let bytes = self.dice.random_range(MIN_BUDGET..MAX_BUDGET);
                 self.offload.set_weight_budget(MemorySize::bytes(bytes)).unwrap();
             }
             _ => {}

@@ -21,7 +21,7 @@ mod loading;
 mod mappings;
 mod numbered;
 mod pipeline_models;
-mod products;
+mod matmuls;
 mod prompts;
 mod quantized;
 mod released;

@@ -3,10 +3,10 @@
 use burn::prelude::*;
 use burn::tensor::Tolerance;
 use burn_offload::{Checkpoint, ModelOptions};
+use burn_offload_hub::{Fetch, Files, read_json};
 use burn_offload_models::t5::T5Config;
 use burn_offload_models::vae::VaeConfig;
 use burn_offload_support::testing::stored;
-use burn_offload_support::{Files, read_json};
 
 use crate::{CPU, Offloaded, offload};
 
@@ -39,9 +39,9 @@ fn the_full_decoder_has_the_size_of_fluxs() {
 #[test]
 #[ignore = "downloads google/flan-t5-small, which is 308 MB"]
 fn t5_gives_the_numbers_of_transformers_with_real_weights() {
-    let files = Files::open("google/flan-t5-small").unwrap();
+    let files = Files::open("google/flan-t5-small", &Default::default()).unwrap();
     let config: T5Config = read_json(&files.path("config.json").unwrap()).unwrap();
-    let checkpoint = Checkpoint::open(files.checkpoint("model").unwrap()).unwrap();
+    let checkpoint = Checkpoint::open(files.checkpoint("model", Fetch::Whole).unwrap()).unwrap();
     let options = ModelOptions::new().allow_unused("^(decoder|lm_head)");
     let loader = offload(16 << 20).with_options(options);
     let model = loader.load(config.init::<Offloaded>(&CPU), checkpoint.with_pytorch_layout());

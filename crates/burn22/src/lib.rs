@@ -45,4 +45,5 @@ pub use format::StorageFormat;
 pub use model::{Loader, WeightSource};
 pub use offload::Offload;
 
-burn_offload_core::model_options!(StorageFormat);
+/// How one model is offloaded. Pass them to [`Offload::with_options`].
+pub type ModelOptions = burn_offload_core::model::ModelOptions<StorageFormat>;

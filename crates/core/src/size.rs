@@ -9,7 +9,7 @@ use crate::Error;
 
 const BINARY_UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
 /// Below this, a number without a unit is more likely a forgotten `GiB` or `MiB` than bytes.
-const SMALLEST_BARE_NUMBER: u64 = 1 << 20;
+const MIN_BARE_NUMBER: u64 = 1 << 20;
 const MILLION: u64 = 1_000_000;
 
 /// An amount of memory: a number of bytes, or a share of the device's or the host's memory.
@@ -87,7 +87,7 @@ fn parse(text: &str) -> Result<Amount, &'static str> {
             _ => Err("a share cannot exceed 100%"),
         },
         _ if unit.is_empty() => match times(1)? {
-            bytes @ SMALLEST_BARE_NUMBER.. => Ok(Amount::Bytes(bytes)),
+            bytes @ MIN_BARE_NUMBER.. => Ok(Amount::Bytes(bytes)),
             _ => Err("it has no unit; add one, as in `4GiB`, `512MiB`, `4096B` or `50%`"),
         },
         _ if ["b", "byte", "bytes"].contains(&&*lowercase) => times(1).map(Amount::Bytes),
@@ -193,4 +193,9 @@ impl fmt::Display for Rounded {
         };
         f.pad(&format!("{value:.decimals$} {}", BINARY_UNITS[power as usize]))
     }
+}
+
+/// A round size that is no less than `bytes`.
+pub fn size_of_at_least(bytes: u64) -> MemorySize {
+    MemorySize::at_least(bytes)
 }

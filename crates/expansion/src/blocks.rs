@@ -100,7 +100,7 @@ fn four_fields(
     let (within, shift) = place(index, plane);
     let at = block + within;
     if comptime!(plane.span == 1) {
-        // These are single bits. The product puts a copy of bit `n` at `8 n`.
+        // These are single bits. The multiplication puts a copy of bit `n` at `8 n`.
         (((byte(stored, at) >> shift) & 15) * 0x0020_4081) & ONES
     } else {
         let mut word = stored[(at / 4) as usize];

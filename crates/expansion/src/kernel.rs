@@ -33,7 +33,7 @@ pub(super) struct Sections {
     codes: u32,
     index: u32,
     escapes: u32,
-    least_exponent: u32,
+    min_exponent: u32,
 }
 
 /// `stored_vectors` is the same memory as `stored`.
@@ -154,7 +154,7 @@ fn read_lossless(
     #[unroll]
     for lane in 0..comptime!(recipe.lanes()) {
         let (fraction, code) = (values[lane as usize], codes[lane as usize]);
-        let mut exponent = code + sections.least_exponent;
+        let mut exponent = code + sections.min_exponent;
         if code == ESCAPE {
             exponent = escaped_exponent(stored, first + lane, sections);
         }
@@ -243,8 +243,8 @@ pub(super) fn widen(code: u32, #[comptime] float: Minifloat) -> u32 {
     } else {
         let magnitude = code & comptime!(float.magnitude_mask());
         let normal = (magnitude << comptime!(float.dropped_bits())) + comptime!(float.rebias());
-        let subnormal = f32::reinterpret(normal + (1u32 << 23))
-            - comptime!(f32::from_bits(float.least_normal()));
+        let subnormal =
+            f32::reinterpret(normal + (1u32 << 23)) - comptime!(f32::from_bits(float.min_normal()));
         let is_subnormal = magnitude < comptime!(1u32 << float.mantissa_bits);
         let mut unsigned = select(is_subnormal, u32::reinterpret(subnormal), normal);
         unsigned = select(magnitude > comptime!(float.largest), F32_NAN, unsigned);
@@ -278,7 +278,7 @@ fn narrow(bits: u32, #[comptime] recipe: Recipe) -> u32 {
         let normal = (size + half_or_less - comptime!(float.rebias())) >> dropped;
         let rounder = comptime!(float.subnormal_rounder());
         let sum = f32::reinterpret(size) + comptime!(f32::from_bits(rounder));
-        let is_subnormal = size < comptime!(float.least_normal());
+        let is_subnormal = size < comptime!(float.min_normal());
         let rounded = select(is_subnormal, u32::reinterpret(sum) - rounder, normal);
         let rounded = u32::min(rounded, comptime!(float.largest + 1));
         select(size > F32_INFINITY, comptime!(float.magnitude_mask()), rounded)

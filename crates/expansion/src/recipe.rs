@@ -49,7 +49,7 @@ impl Launch {
                 word(it.codes_at()),
                 word(it.index_at()),
                 word(it.escapes_at()),
-                it.least_exponent.into(),
+                it.min_exponent.into(),
             ],
         };
         Self {

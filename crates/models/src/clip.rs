@@ -10,7 +10,7 @@ use serde::Deserialize;
 use crate::attention::{attend_with, options};
 use crate::layers::{embed, linear, wide};
 use crate::limits::{check_layers, check_sizes, check_vocabulary};
-use crate::product::project;
+use crate::matmul::project;
 
 /// Configs were once written with this end token by mistake, and FLUX.1's still is.
 const WRONG_END_TOKEN: u32 = 2;

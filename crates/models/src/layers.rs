@@ -5,7 +5,7 @@ use burn::prelude::*;
 use burn::tensor::activation::silu;
 use burn::tensor::{DType, TensorPrimitive};
 
-use crate::product::project;
+use crate::matmul::project;
 
 /// PyTorch stores `[out, in]`, so with this layout nothing is transposed at load.
 pub(crate) fn linear<B: Backend>(from: usize, to: usize, device: &B::Device) -> Linear<B> {

@@ -1,4 +1,4 @@
-//! Ordinary Burn models, generic over the backend, for the examples, tests and benchmarks.
+//! Ordinary Burn models, generic over the backend, for the pipelines, tests and benchmarks.
 
 mod attention;
 pub mod clip;
@@ -7,8 +7,8 @@ pub mod flux;
 mod layers;
 mod limits;
 mod lora;
+mod matmul;
 mod mixture;
-mod product;
 mod stack;
 pub mod t5;
 pub mod vae;

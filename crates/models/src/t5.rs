@@ -12,7 +12,7 @@ use serde::Deserialize;
 use crate::attention::attend_with;
 use crate::layers::{embed, gelu, wide};
 use crate::limits::{check_layers, check_sizes, check_vocabulary};
-use crate::product::{product, project};
+use crate::matmul::{matmul, project};
 
 /// The default is what transformers takes for a field that is left out.
 #[derive(Clone, Debug, Deserialize)]
@@ -219,7 +219,7 @@ impl<B: Backend> FeedForward<B> {
         let (gate, value) = (gelu(project(&self.wi_0, x.clone())), project(&self.wi_1, x));
         match value.dtype() {
             // The large models' values here are beyond f16.
-            DType::F16 => product(wide(gate) * wide(value), wide(self.wo.weight.val())),
+            DType::F16 => matmul(wide(gate) * wide(value), wide(self.wo.weight.val())),
             _ => wide(project(&self.wo, gate * value)),
         }
     }

@@ -5,7 +5,7 @@ use burn_backend::{
     Slice, TensorData, TensorMetadata,
 };
 
-use crate::backend::{Lazy, Repr, View, capture, lookup, product, with_floats, workarounds};
+use crate::backend::{Lazy, Repr, View, capture, lookup, matmul, with_floats, workarounds};
 use crate::device::health::{self, as_read_error};
 use crate::{Aliasing, OffloadBackend, OffloadTensor};
 
@@ -131,7 +131,7 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
     }
 
     fn float_matmul(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -> OffloadTensor<B> {
-        product::matmul(lhs, rhs)
+        matmul::matmul(lhs, rhs)
     }
 
     fn float_sum_dim(tensor: OffloadTensor<B>, dim: usize) -> OffloadTensor<B> {

@@ -6,7 +6,7 @@ use burn_backend::ops::{
 };
 use burn_backend::tensor::{BoolTensor, IntTensor};
 
-use crate::backend::{LeasedOperands, Operand, attention, conv, lookup, norm, product};
+use crate::backend::{LeasedOperands, Operand, attention, conv, lookup, matmul, norm};
 use crate::{Aliasing, OffloadBackend, OffloadTensor};
 
 impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
@@ -102,21 +102,21 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
         weight: OffloadTensor<B>,
         bias: Option<OffloadTensor<B>>,
     ) -> OffloadTensor<B> {
-        product::linear(x, weight, bias)
+        matmul::linear(x, weight, bias)
     }
 
     fn linear_x_backward(
         weight: OffloadTensor<B>,
         output_grad: OffloadTensor<B>,
     ) -> OffloadTensor<B> {
-        product::linear_x_backward(weight, output_grad)
+        matmul::linear_x_backward(weight, output_grad)
     }
 
     fn linear_weight_backward(
         x: OffloadTensor<B>,
         output_grad: OffloadTensor<B>,
     ) -> OffloadTensor<B> {
-        product::linear_weight_backward(x, output_grad)
+        matmul::linear_weight_backward(x, output_grad)
     }
 
     fn attention(

@@ -5,7 +5,7 @@ use burn_backend::{
 };
 
 use crate::backend::{
-    Lazy, LeasedOperands, Operand, QuantizedRepr, QuantizedResident, View, capture, product,
+    Lazy, LeasedOperands, Operand, QuantizedRepr, QuantizedResident, View, capture, matmul,
     with_floats,
 };
 use crate::device::health::{self, Health};
@@ -40,7 +40,7 @@ impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
     }
 
     fn q_matmul(lhs: TensorPrimitive<Self>, rhs: TensorPrimitive<Self>) -> TensorPrimitive<Self> {
-        product::q_matmul(lhs, rhs)
+        matmul::q_matmul(lhs, rhs)
     }
 
     fn dequantize(tensor: OffloadQuantizedTensor<B>, dtype: FloatDType) -> OffloadTensor<B> {

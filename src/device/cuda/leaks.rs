@@ -1,6 +1,6 @@
 //! Takes blocks back from Fusion after a panic.
 //!
-//! Fusion never drops the operands of an op that panics, as a product of unequal shapes does. One
+//! Fusion never drops the operands of an op that panics, as a matmul of unequal shapes does. One
 //! such view of a weight would hold its whole block for as long as the process lives.
 
 use std::ops::Range;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use burn_backend::Backend;
+use burn_offload_kernels::Card;
 use cubecl::cuda::{CudaDevice, CudaRuntime};
 use cudarc::driver::sys::CUdevice_attribute;
 use cudarc::driver::{CudaContext, DriverError};
@@ -14,8 +15,6 @@ use crate::device::cube::BackendKind;
 /// Major numbers of compute capabilities.
 const AMPERE: i32 = 8;
 const HOPPER: i32 = 9;
-/// What an RTX card's multiprocessor has.
-const RTX_SHARED_BYTES: usize = 100 << 10;
 
 static DEVICES: Mutex<BTreeMap<usize, DeviceState>> = Mutex::new(BTreeMap::new());
 
@@ -30,39 +29,25 @@ struct DeviceState {
 impl DeviceState {
     fn card(&mut self, device: &CudaDevice) -> Option<Card> {
         let warn = |error: &_| tracing::warn!(%error, "could not identify the card, so it runs Burn's kernels");
-        *self.card.get_or_insert_with(|| Card::query(device).inspect_err(warn).ok().flatten())
+        *self.card.get_or_insert_with(|| query(device).inspect_err(warn).ok().flatten())
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Card {
-    /// Only Hopper has it: later cards do not.
-    pub has_wgmma: bool,
-    pub multiprocessors: usize,
-    /// Of one multiprocessor.
-    pub shared_bytes: usize,
+/// Returns nothing for a card that is older than Ampere.
+pub(super) fn query(device: &CudaDevice) -> Result<Option<Card>, DriverError> {
+    use CUdevice_attribute::*;
+    let context = CudaContext::new(device.index)?;
+    let number = |attribute| context.attribute(attribute).map(|it| it as usize);
+    let (generation, _) = context.compute_capability()?;
+    let card = Card {
+        has_wgmma: generation == HOPPER,
+        multiprocessors: number(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        shared_bytes: number(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
+    };
+    Ok((generation >= AMPERE).then_some(card))
 }
 
-impl Card {
-    pub fn query(device: &CudaDevice) -> Result<Option<Self>, DriverError> {
-        use CUdevice_attribute::*;
-        let context = CudaContext::new(device.index)?;
-        let number = |attribute| context.attribute(attribute).map(|it| it as usize);
-        let (generation, _) = context.compute_capability()?;
-        let card = Self {
-            has_wgmma: generation == HOPPER,
-            multiprocessors: number(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            shared_bytes: number(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
-        };
-        Ok((generation >= AMPERE).then_some(card))
-    }
-
-    pub fn as_rtx(self) -> Self {
-        Self { has_wgmma: false, shared_bytes: self.shared_bytes.min(RTX_SHARED_BYTES), ..self }
-    }
-}
-
-pub(crate) fn choose<B: Backend>(device: &B::Device, choice: Kernels) {
+pub(crate) fn set_choice<B: Backend>(device: &B::Device, choice: Kernels) {
     if let Some(device) = BackendKind::<CudaRuntime>::device_of::<B>(device) {
         DEVICES.lock().entry(device.index).or_default().choice = choice;
     }
@@ -75,9 +60,9 @@ pub(crate) fn launches<B: Backend>(device: &B::Device) -> BTreeMap<String, u64> 
     launches.map(|(name, &count)| ((*name).to_owned(), count)).collect()
 }
 
-/// On Hopper, Burn's fastest products load through the tensor memory accelerator, and those cannot
+/// On Hopper, Burn's fastest matmuls load through the tensor memory accelerator, and those cannot
 /// be fused. Other cards have not been measured, and are left to Burn.
-pub(crate) fn are_burns_products_faster_unfused<B: Backend>(device: &B::Device) -> bool {
+pub(crate) fn are_burns_matmuls_faster_unfused<B: Backend>(device: &B::Device) -> bool {
     let device = BackendKind::<CudaRuntime>::device_of::<B>(device)
         .filter(|_| BackendKind::<CudaRuntime>::is_fused::<B>());
     let card = device.and_then(|it| DEVICES.lock().entry(it.index).or_default().card(it));

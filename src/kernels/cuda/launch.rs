@@ -3,84 +3,83 @@
 //! CubeCL compiles and caches whatever source a task gives it, and orders the launch and the
 //! lifetimes of its buffers as for any kernel of its own.
 
-use std::sync::LazyLock;
-
-use burn_backend::DType;
-use cubecl::cuda::CudaRuntime;
+use burn_cubecl::tensor::CubeTensor;
+use burn_offload_kernels::cuda::{self as kernels, Launch, Program};
+use burn_std::Metadata;
+use cubecl::cuda::{CudaDevice, CudaRuntime};
 use cubecl::prelude::*;
-use cubecl::server::{KernelArguments, MetadataBindingInfo, TensorMapBinding};
+use cubecl::server::{
+    Handle, KernelArguments, MetadataBindingInfo, TensorMapBinding, TensorMapMeta,
+};
 use cubecl::{CompilationError, Compiler, CubeTask};
 
-use super::Tensor;
+use crate::convert::{ToBurn, ToCore};
+use crate::device::cube::allocate;
 
-pub(super) const COMMON: &str = include_str!("common.cuh");
-pub(super) const AMPERE: &str = include_str!("ampere.cuh");
-pub(super) const HOPPER: &str = include_str!("hopper.cuh");
-/// Room to align the tiles, and for barriers after them.
-pub(super) const SHARED_OVERHEAD: usize = 1024 + 256;
-
-/// A kernel's source.
-pub(super) struct Program {
-    pub entry_point: &'static str,
-    files: &'static [&'static str],
-    /// Keeps CubeCL's cache on disk from serving another version's code.
-    checksum: u32,
+#[derive(Clone)]
+pub(super) struct Buffer {
+    client: ComputeClient<CudaRuntime>,
+    device: CudaDevice,
+    handle: Handle,
 }
 
-impl Program {
-    pub fn new(entry_point: &'static str, files: &'static [&'static str]) -> Self {
-        Self { entry_point, files, checksum: crc32fast::hash(files.concat().as_bytes()) }
+pub(super) fn from_burn(tensor: CubeTensor<CudaRuntime>) -> kernels::Tensor<Buffer> {
+    let CubeTensor { client, handle, meta, device, dtype, .. } = tensor;
+    let (shape, strides) = (meta.shape().to_core(), meta.strides().to_vec());
+    let buffer = Buffer { client, device, handle };
+    kernels::Tensor { buffer, dtype: dtype.to_core(), shape, strides }
+}
+
+pub(super) fn to_burn(tensor: kernels::Tensor<Buffer>) -> CubeTensor<CudaRuntime> {
+    let Buffer { client, device, handle } = tensor.buffer;
+    let metadata = Metadata::new(tensor.shape.to_burn(), tensor.strides);
+    CubeTensor::new(client, handle, metadata, device, tensor.dtype.to_burn())
+}
+
+impl kernels::Buffer for Buffer {
+    fn offset(&self) -> u64 {
+        self.handle.offset_start.unwrap_or(0)
     }
-}
 
-pub(super) struct Launch<'a> {
-    pub program: &'static LazyLock<Program>,
-    pub dtype: DType,
-    /// The values of the names that its files list, apart from `IS_BF16`.
-    pub parameters: Vec<(&'static str, usize)>,
-    pub blocks: usize,
-    pub threads: usize,
-    pub shared_bytes: usize,
-    /// The kernel takes the maps, then their memory twice over, the buffers, and `problem`.
-    pub maps: Vec<TensorMapBinding>,
-    pub buffers: &'a [&'a Tensor],
-    /// The fields of the kernel's `Problem`, which all have eight bytes.
-    pub problem: Vec<u64>,
-}
+    fn allocate(&self, bytes: usize, kernel: &'static str) -> Self {
+        let purpose = move || format!("a tensor of `{kernel}`");
+        let (client, device) = (self.client.clone(), self.device.clone());
+        Self { handle: allocate(&client, &device, bytes, purpose), client, device }
+    }
 
-impl Launch<'_> {
-    /// The first buffer gives the device.
-    pub fn run(self) {
-        let Self {
-            program,
-            dtype,
-            mut parameters,
-            blocks,
-            threads,
-            shared_bytes,
-            maps,
-            buffers,
-            problem,
-        } = self;
-        let client = &buffers[0].client;
-        parameters.push(("IS_BF16", usize::from(dtype == DType::BF16)));
+    fn launch(launch: Launch<Self>) {
+        let Launch { program, defines, shared_bytes, buffers, problem, .. } = launch;
+        let maps = Vec::from_iter(launch.maps.into_iter().map(bind_map));
         // CubeCL waits for another stream's writes only to what is listed as a buffer.
         let mapped = maps.iter().map(|map| map.binding.clone());
         let bindings = mapped.chain(buffers.iter().map(|it| it.handle.clone().binding())).collect();
-        let by_value = problem.len();
         let arguments = KernelArguments::new().with_tensor_maps(maps).with_buffers(bindings);
-        let cube_dim = CubeDim::new_1d(threads as u32);
+        let (client, cube_dim) = (&buffers[0].client, CubeDim::new_1d(launch.threads as u32));
         client.launch(
-            Box::new(Task { program, parameters, cube_dim, shared_bytes, client: client.clone() }),
-            CubeCount::Static(blocks as u32, 1, 1),
-            arguments.with_info(MetadataBindingInfo::new(problem, by_value)),
+            Box::new(Task { program, defines, cube_dim, shared_bytes, client: client.clone() }),
+            CubeCount::Static(launch.blocks as u32, 1, 1),
+            arguments.with_info(MetadataBindingInfo::new(problem.to_vec(), problem.len())),
         );
     }
 }
 
+fn bind_map(map: kernels::TensorMap<Buffer>) -> TensorMapBinding {
+    let meta = TensorMapMeta {
+        elem_stride: vec![1; map.shape.len()].into(),
+        format: TensorMapFormat::Tiled(TiledArgs { tile_size: map.box_shape.into() }),
+        metadata: Metadata::new(map.shape, map.strides),
+        interleave: TensorMapInterleave::None,
+        swizzle: TensorMapSwizzle::B128,
+        prefetch: TensorMapPrefetch::B128,
+        oob_fill: OobFill::Zero,
+        storage_ty: map.dtype.to_burn().into(),
+    };
+    TensorMapBinding::new(map.buffer.handle.binding(), meta)
+}
+
 struct Task {
     program: &'static Program,
-    parameters: Vec<(&'static str, usize)>,
+    defines: Vec<(&'static str, usize)>,
     cube_dim: CubeDim,
     shared_bytes: usize,
     client: ComputeClient<CudaRuntime>,
@@ -92,7 +91,7 @@ impl KernelMetadata for Task {
     }
 
     fn id(&self) -> KernelId {
-        let info = (self.program.checksum, self.parameters.clone(), self.shared_bytes);
+        let info = (self.program.checksum(), self.defines.clone(), self.shared_bytes);
         KernelId::new::<Self>().cube_dim(self.cube_dim).info(info)
     }
 
@@ -114,12 +113,11 @@ impl<C: Compiler> CubeTask<C> for Task {
             (ArrayCompilationArg { inplace: None }, self.shared_bytes.div_ceil(4).max(1));
         let stand_in =
             reserve::Reserve::<CudaRuntime>::new(settings, self.client.clone(), argument, words);
-        let defines =
-            self.parameters.iter().map(|(name, value)| format!("#define {name} {value}\n"));
+        let defines = self.defines.iter().map(|(name, value)| format!("#define {name} {value}\n"));
         Ok(CompiledKernel {
             entrypoint_name: self.program.entry_point.to_owned(),
             debug_name: Some(self.program.entry_point),
-            source: defines.collect::<String>() + &self.program.files.concat(),
+            source: defines.collect::<String>() + &self.program.source(),
             repr: Some(compiler.compile(stand_in.define(), options, mode, address_type)?),
             cube_dim: self.cube_dim,
             debug_info: None,
@@ -127,7 +125,8 @@ impl<C: Compiler> CubeTask<C> for Task {
     }
 }
 
-/// Never runs. CubeCL reads the size of a launch's shared memory off a kernel of its own language.
+/// This kernel never runs. CubeCL takes a launch's shared memory size only from a kernel in its own
+/// language, so each task also compiles this one, with the size that it needs.
 #[cube(launch)]
 fn reserve(output: &mut Array<u32>, #[comptime] words: usize) {
     let mut shared = SharedMemory::<u32>::new(words);

@@ -48,7 +48,7 @@ fn targets(shape: &Shape) -> Vec<Target> {
         scaled(Code::E4M3, ALL, 1),
         scaled(Code::I8, ALL, ALL),
         scaled(Code::I8, 5, 7),
-        scaled(Code::Int { bits: 4, least: -7 }, 1, 16),
+        scaled(Code::Int { bits: 4, minimum: -7 }, 1, 16),
     ];
     targets
         .extend([Code::E4M3, Code::E5M2, Code::F16, Code::BF16].map(|it| Target::Cast(it, None)));

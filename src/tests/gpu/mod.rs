@@ -1,4 +1,4 @@
-//! The CUDA transport on a real card. `docs/testing.md` has the commands.
+//! The CUDA transport on a real card. `CONTRIBUTING.md` has the commands.
 
 use std::any::TypeId;
 

@@ -3,17 +3,17 @@
 mod llama;
 
 use std::io::{self, Write};
-use std::process::ExitCode;
+use std::ops::ControlFlow;
 
 use anyhow::{Result, ensure};
 use burn::tensor::{Device, FloatDType};
-use burn_offload_22::{Checkpoint, Mapping, MemorySize, ModelOptions, Offload, OffloadConfig};
+use burn_offload_22::{
+    Checkpoint, DryRun, Mapping, MemorySize, ModelOptions, Offload, OffloadConfig,
+};
+use burn_offload_hub::{Fetch, Files, consistently};
 use burn_offload_text::config::DecoderConfig;
 use burn_offload_text::decoding::{Generator, Sampling};
-use burn_offload_text::note;
-use burn_offload_text::{
-    Files, Replier, Vocabulary, chat, check_prompt, default_budget, exit_with, progress_bar,
-};
+use burn_offload_text::{Message, Progress, ReplySettings, Vocabulary, chat, check_prompt, reply};
 use clap::{Parser, ValueEnum};
 
 use llama::{Llama, Sequence};
@@ -61,18 +61,18 @@ enum Precision {
     F16,
 }
 
-fn main() -> ExitCode {
-    exit_with(|| {
-        let args = Args::parse();
-        let mut device = choose_device(args.backend)?;
-        device.configure(match args.dtype {
-            Precision::F32 => FloatDType::F32,
-            Precision::Bf16 => FloatDType::BF16,
-            Precision::F16 => FloatDType::F16,
-        })?;
-        let files = Files::open(&args.model)?;
-        files.consistently(|| run(&args, &files, &device))
-    })
+fn main() -> Result<()> {
+    let warnings = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
+    warnings.with_writer(io::stderr).without_time().with_target(false).init();
+    let args = Args::parse();
+    let mut device = choose_device(args.backend)?;
+    device.configure(match args.dtype {
+        Precision::F32 => FloatDType::F32,
+        Precision::Bf16 => FloatDType::BF16,
+        Precision::F16 => FloatDType::F16,
+    })?;
+    let files = Files::open(&args.model, &Default::default())?;
+    consistently(|| run(&args, &files, &device))
 }
 
 fn choose_device(processor: Processor) -> Result<Device> {
@@ -81,7 +81,7 @@ fn choose_device(processor: Processor) -> Result<Device> {
     }
     open_gpu().or_else(|cause| {
         ensure!(processor == Processor::Auto, "no usable GPU: {cause}. Pass `--backend cpu`");
-        note!("No usable GPU ({cause}), so this runs on the CPU.");
+        eprintln!("No usable GPU ({cause}), so this runs on the CPU.");
         Ok(Device::flex())
     })
 }
@@ -104,39 +104,44 @@ fn run(args: &Args, files: &Files, device: &Device) -> Result<()> {
     let prompt = match args.raw {
         true => vocabulary.encode_raw(&args.prompt)?,
         false => {
-            vocabulary.encode_prompt(chat::template(files, &vocabulary.settings)?, &args.prompt)?
+            let template = chat::template(files, &vocabulary.settings)?;
+            vocabulary.encode_messages(template.as_deref(), &[Message::user(&args.prompt)])?
         }
     };
     check_prompt(&prompt.tokens, &config)?;
 
-    let checkpoint = Checkpoint::open(files.checkpoint("model")?)?;
+    let checkpoint = Checkpoint::open(files.checkpoint("model", Fetch::Whole)?)?;
     let checkpoint =
         checkpoint.with_mapping(&Mapping::new().rename("model", ""))?.with_pytorch_layout();
     // As in transformers, a head that the checkpoint holds is used even if the config ties it.
     config.tie_word_embeddings &= checkpoint.shape("lm_head.weight").is_none();
     let (offload, model) =
         (Offload::new(device, OffloadConfig::new())?, Llama::new(&config, device));
-    offload.set_weight_budget(
-        args.budget.unwrap_or(default_budget(&offload.dry_run(&model)?, None)),
-    )?;
-    let bar = progress_bar("Loading")?;
-    let loader = offload.with_options(ModelOptions::new().with_name(&args.model));
-    let loader = loader.on_progress(move |progress| {
-        bar.set_length(progress.total);
-        bar.set_position(progress.done);
-    });
-    let model = loader.load(model, checkpoint)?;
-    drop(loader);
+    offload.set_weight_budget(args.budget.unwrap_or(default_budget(&offload.dry_run(&model)?)))?;
+    let options = ModelOptions::new().with_name(&args.model);
+    let model = offload.with_options(options).load(model, checkpoint)?;
 
-    let generator = Generator::new(Sequence::new(&model, &config, device)?, Sampling::default());
-    // On Burn 0.22 a read fails by itself if the device has.
-    let (is_quiet, check_device) = (args.json, &|| Ok(()));
-    let (config, vocabulary, max_tokens) = (&config, &vocabulary, args.max_tokens);
-    let mut result = Replier { generator, config, vocabulary, max_tokens, is_quiet, check_device }
-        .reply(&prompt)?;
+    let (sampling, rules) = (Sampling::default(), vocabulary.generation.rules.clone());
+    let mut generator = Generator::new(Sequence::new(&model, &config, device)?, sampling);
+    let (max_tokens, context_length) = (args.max_tokens, config.context_length());
+    let settings = ReplySettings { max_tokens, context_length, sampling, rules, stop: &[] };
+    let reply = reply(&mut generator, &vocabulary, &prompt, settings, |progress| {
+        if let (Progress::Text(text), false) = (progress, args.json) {
+            write!(io::stdout(), "{text}").and_then(|()| io::stdout().flush())?;
+        }
+        Ok(ControlFlow::Continue(()))
+    })?;
     if !args.json {
-        return Ok(writeln!(io::stdout(), "\n{}", offload.report())?);
+        return Ok(writeln!(io::stdout(), "\n\n{}", offload.report())?);
     }
+    let mut result = serde_json::to_value(reply)?;
     result["report"] = serde_json::to_value(offload.report())?;
     Ok(writeln!(io::stdout(), "{result}")?)
+}
+
+/// A third of the model in whole MiB, unless its largest weight needs more.
+fn default_budget(sizes: &DryRun) -> MemorySize {
+    let largest = sizes.weights.iter().map(|it| it.bytes + it.bytes / 4).max().unwrap_or(0);
+    let bytes = (sizes.model_bytes / 3).max(largest).max(sizes.smallest_budget_bytes);
+    MemorySize::bytes(bytes.next_multiple_of(1 << 20))
 }

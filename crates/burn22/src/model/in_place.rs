@@ -20,7 +20,7 @@ pub(super) fn attach<M: Module>(
     model: M,
     values: &mut Values,
 ) -> Result<(M, Filled), Error> {
-    let matcher = Matcher::new(checkpoint, loader.options.settings()?.allow_unused)?;
+    let matcher = Matcher::new(checkpoint, loader.settings()?.allow_unused)?;
     let mut attacher = Attacher { loader, matcher, values };
     Ok((walk(model, &mut attacher), attacher.matcher.finish()?))
 }
@@ -44,11 +44,11 @@ impl Attacher<'_> {
                 .fits(keyed, &found.2, &param.lazy_shape())
                 .then(|| param.clone().map(|it| it));
         }
-        let (float, host) = (self.loader.float_dtype(), self.loader.offload.runtime.host());
+        let (float, host) = (self.loader.walker.float_dtype(), self.loader.walker.0.runtime.host());
         let host = Arc::new(self.matcher.weight(
             found,
             float,
-            self.loader.offload.runtime.capabilities().padding,
+            self.loader.walker.0.runtime.capabilities().padding,
             host,
         )?);
         let (path, (id, mapper)) = (at.path(), identity(param.clone()));

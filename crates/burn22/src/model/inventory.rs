@@ -64,16 +64,6 @@ impl Inventory {
     pub fn infos(&self) -> Vec<&WeightInfo> {
         self.0.iter().map(|entry| &entry.info).collect()
     }
-
-    pub fn paths(&self) -> impl Iterator<Item = &str> + Clone {
-        self.0.iter().map(|entry| &*entry.info.path)
-    }
-
-    /// The elements that a load or an apply will go through.
-    pub fn float_elements(&self) -> u64 {
-        let floats = self.0.iter().filter(|entry| entry.info.form.is_some());
-        floats.map(|entry| entry.info.shape.num_elements() as u64).sum()
-    }
 }
 
 #[derive(Module, Debug)]
@@ -180,17 +170,17 @@ impl ModuleVisitor for Lister<'_> {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let usual = || param.lazy_device().settings().float_dtype.into();
-        self.add(param, if param.is_initialized() { param.dtype() } else { usual() });
+        let default = || param.lazy_device().settings().float_dtype.into();
+        self.add(param, if param.is_initialized() { param.dtype() } else { default() });
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
-        let usual = || param.lazy_device().settings().int_dtype.into();
-        self.add(param, if param.is_initialized() { param.dtype() } else { usual() });
+        let default = || param.lazy_device().settings().int_dtype.into();
+        self.add(param, if param.is_initialized() { param.dtype() } else { default() });
     }
 
     fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
-        let usual = || param.lazy_device().settings().bool_dtype.into();
-        self.add(param, if param.is_initialized() { param.dtype() } else { usual() });
+        let default = || param.lazy_device().settings().bool_dtype.into();
+        self.add(param, if param.is_initialized() { param.dtype() } else { default() });
     }
 }

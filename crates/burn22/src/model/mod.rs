@@ -1,5 +1,6 @@
 //! Walks a `Module`: its paths and sizes, and loading, applying and restoring it.
 
+mod front_end;
 mod in_place;
 mod install;
 mod inventory;

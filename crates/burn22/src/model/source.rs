@@ -54,7 +54,7 @@ impl<S: ModuleStore> Sealed for &mut S {
             }
             let names = [&result.applied, &result.skipped, &result.unused].into_iter().flatten();
             let allowed =
-                Patterns::new(loader.options.settings()?.allow_unused, names.map(String::as_str))?;
+                Patterns::new(loader.settings()?.allow_unused, names.map(String::as_str))?;
             let unused = Vec::from_iter(result.unused.into_iter().filter(|it| !allowed.cover(it)));
             let wanted = result.missing.iter().map(|(path, _)| &**path);
             let remedy = prefix::remedy(wanted, unused.iter().map(String::as_str));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use burn::module::{Module, Param, ParamId, ParamMapper};
 use burn::tensor::{Device, Tensor, TensorData};
 use burn_offload_core::error::NewError;
-use burn_offload_core::model::{Position, Progress, Targets, refused};
+use burn_offload_core::model::{Parameter, Position, Progress, Targets, refused};
 use burn_offload_core::storage::{HostWeight, WeightStore};
 use burn_offload_core::tensor::Axes;
 
@@ -70,8 +70,8 @@ pub struct Values {
 }
 
 impl Values {
-    pub(super) fn new(inventory: &Inventory, store: WeightStore, progress: Progress) -> Self {
-        let movable = inventory.0.iter().filter(|it| it.info.form.is_some());
+    pub(super) fn new(parameters: &[Parameter], store: WeightStore, progress: Progress) -> Self {
+        let movable = parameters.iter().filter(|it| it.info.form.is_some());
         let movable = movable.map(|it| it.info.path.clone()).collect();
         Self { by_path: HashMap::new(), movable, store, progress }
     }

@@ -46,7 +46,7 @@ impl Stack {
         [resident.clone(), offload.apply(resident).unwrap()]
     }
 
-    /// For one row, whose products round differently in the two layouts, and for several.
+    /// For one row, whose matmuls round differently in the two layouts, and for several.
     fn outputs(&self) -> [TensorData; 2] {
         [1, 5].map(|rows| {
             let input = Tensor::<2>::from_data(wave([rows, WIDTH]), &Device::default());

@@ -1,15 +1,15 @@
 //! Notices a small model that loops between the passes of a larger one, as the draft model of
 //! speculative decoding does.
 //!
-//! Planning for whichever of them is looping would move the residents twice a turn. But a byte of
-//! the *inner* model is used several times a turn, and so is always worth more than one of the
-//! *outer*. If the inner model fits beside a window for the outer, it is *held*: resident, and left
-//! out of orders and plans, which then see one model that loops. Otherwise plans are made for the
-//! inner model alone, with a window that the outer can stream through.
+//! Planning for whichever of the two is running would move the resident groups twice a round. But
+//! the small *inner* model runs several times a round, so memory always saves more there than in the
+//! large *outer* one. If the inner model fits beside a window for the outer, it is *locked*: it stays
+//! resident and is left out of orders and plans, which then see a single model that loops. Otherwise
+//! plans are made for the inner model alone, with a window that the outer can stream through.
 
 use std::collections::BTreeSet;
 
-use super::groups::Groups;
+use super::groups::{Groups, Residency};
 use super::{GroupId, ModelId};
 
 /// The alternation is over once the other models have made this many passes in a row.
@@ -36,19 +36,19 @@ struct Found {
     inner: BTreeSet<GroupId>,
     outer: BTreeSet<GroupId>,
     outer_uses_in_a_row: usize,
-    is_held: bool,
+    is_locked: bool,
 }
 
-/// An inner model that is too large to be held.
+/// An inner model that is too large to be locked.
 #[derive(Clone, Copy)]
 pub(super) struct StreamedLoop {
     pub model: ModelId,
     /// The outer model's largest group.
-    pub least_window: u64,
+    pub min_window: u64,
 }
 
 impl Alternation {
-    /// Takes a use of a group that the data does not choose. If this returns true, plan again.
+    /// Records a use of a group that is not sparse. If this returns true, plan again.
     pub fn observe(&mut self, group: GroupId, groups: &Groups) -> bool {
         if self.last.replace(group) == Some(group) {
             return false;
@@ -69,7 +69,7 @@ impl Alternation {
         {
             let inner = inner.groups;
             self.found =
-                Some(Found { model, inner, outer, outer_uses_in_a_row: 0, is_held: false });
+                Some(Found { model, inner, outer, outer_uses_in_a_row: 0, is_locked: false });
             return true;
         }
         if let Some((_, outer)) = &mut self.candidate {
@@ -83,26 +83,28 @@ impl Alternation {
         self.found.take_if(is_over).is_some()
     }
 
-    /// Marks the groups that are held within `budget`. Call it before each plan.
-    pub fn hold(&mut self, budget: u64, groups: &mut Groups) {
-        let mut held = &BTreeSet::new();
+    /// Marks the groups that are locked within `budget`. Call it before each plan.
+    pub fn lock(&mut self, budget: u64, groups: &mut Groups) {
+        let mut locked = &BTreeSet::new();
         if let Some(found) = &mut self.found {
-            let least = bytes(&found.inner, groups) + largest(&found.outer, groups);
-            found.is_held =
-                least + groups.cache_reserve(budget) <= budget && budget < groups.total_bytes();
-            held = if found.is_held { &found.inner } else { held };
+            let minimum = bytes(&found.inner, groups) + largest(&found.outer, groups);
+            found.is_locked =
+                minimum + groups.cache_reserve(budget) <= budget && budget < groups.total_bytes();
+            locked = if found.is_locked { &found.inner } else { locked };
         }
         for id in Vec::from_iter(groups.ids()) {
-            if std::mem::replace(&mut groups[id].is_held, held.contains(&id)) != held.contains(&id)
-            {
-                groups.request_purge();
-            }
+            groups[id].residency = match (groups[id].residency, locked.contains(&id)) {
+                (Residency::Locked, false) => Residency::Resident,
+                (Residency::Streamed | Residency::Resident, true) => Residency::Locked,
+                _ => continue,
+            };
+            groups.request_purge();
         }
     }
 
     pub fn streamed_loop(&self, groups: &Groups) -> Option<StreamedLoop> {
-        let found = self.found.as_ref().filter(|found| !found.is_held)?;
-        Some(StreamedLoop { model: found.model, least_window: largest(&found.outer, groups) })
+        let found = self.found.as_ref().filter(|found| !found.is_locked)?;
+        Some(StreamedLoop { model: found.model, min_window: largest(&found.outer, groups) })
     }
 
     /// Forgets the groups that have been removed, or that no longer move whole and in order.

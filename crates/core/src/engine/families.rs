@@ -2,7 +2,7 @@
 //!
 //! One expert is used too seldom to judge it soon, so the verdict is for its whole *family*: the
 //! groups that play the same part in a model. Each stream's order within a family is predicted on
-//! its own. Where that keeps failing, the family is *chosen*: its groups are cached, and left out
+//! its own. Where that keeps failing, the family is *sparse*: its groups are cached, and left out
 //! of plans and guesses. It is planned again once its order has repeated for long enough.
 
 use std::collections::{BTreeMap, HashMap};
@@ -12,10 +12,10 @@ use super::streams::Order;
 use super::{GroupId, ModelId, Stream};
 
 /// A wrong prediction weighs as much as this many right ones.
-const WEIGHT_OF_A_SURPRISE: usize = 4;
-const SURPRISES_THAT_MEAN_CHOICE: usize = 8;
+const MISPREDICTION_WEIGHT: usize = 4;
+const MISPREDICTIONS_OF_A_SPARSE_FAMILY: usize = 8;
 /// Even a long prompt, read in chunks that each use every expert, must not end the caching.
-const MOST_ROUNDS_TO_REGAIN_TRUST: usize = 32;
+const MAX_ROUNDS_TO_BECOME_DENSE: usize = 32;
 const ROUNDS_REMEMBERED: usize = 8;
 /// After this many right predictions in a row, what follows a family's groups is prefetched.
 const SURE_FOLLOWERS: usize = 16;
@@ -26,7 +26,7 @@ pub enum Family {
     List(usize),
     /// All of a model's groups that are in no such family.
     Rest,
-    /// The slices of the groups of a `List`, or else of the `Rest`. They are chosen at first.
+    /// The slices of the groups of a `List`, or else of the `Rest`. They are sparse at first.
     Slices(Option<usize>),
 }
 
@@ -50,10 +50,10 @@ pub(super) struct Families {
 struct Record {
     members: usize,
     last_added: Option<GroupId>,
-    is_chosen: bool,
-    suspicion: usize,
+    is_sparse: bool,
+    misprediction_score: usize,
     /// Predictions that failed although they rested on earlier uses.
-    surprises: usize,
+    mispredictions: usize,
     right_in_a_row: usize,
     right_followers_in_a_row: usize,
 }
@@ -79,10 +79,10 @@ impl Families {
         self.links.resize(self.links.len().max(group.0 + 1), Links::default());
         self.links[group.0] = Links::default();
         let Some(key @ (_, family)) = key_of(group, groups) else { return };
-        let is_chosen = matches!(family, Family::Slices(_));
-        let record = self.records.entry(key).or_insert(Record { is_chosen, ..Record::default() });
+        let is_sparse = matches!(family, Family::Slices(_));
+        let record = self.records.entry(key).or_insert(Record { is_sparse, ..Record::default() });
         record.members += 1;
-        groups[group].is_chosen = record.is_chosen;
+        groups[group].is_sparse = record.is_sparse;
         if let (Family::List(_), Some(before)) = (family, record.last_added.replace(group)) {
             self.links[before.0] =
                 Links { next_in_family: Some(group), is_assumed: true, follower: None };
@@ -125,7 +125,7 @@ impl Families {
         let history = self.streams.entry(stream).or_default();
         let last = history.last.replace(group);
         (last != Some(group)).then_some(())?;
-        if let Some(last) = last.filter(|&last| groups[last].is_chosen)
+        if let Some(last) = last.filter(|&last| groups[last].is_sparse)
             && let Some(expected) = self.links[last.0].follower.replace(group)
             && let Some(record) = key_of(last, groups).and_then(|key| self.records.get_mut(&key))
         {
@@ -147,16 +147,16 @@ impl Families {
         if has_changed {
             let members =
                 groups.iter_mut().filter(|it| (it.model, it.family) == (key.0, Some(key.1)));
-            members.for_each(|member| member.is_chosen = record.is_chosen);
+            members.for_each(|member| member.is_sparse = record.is_sparse);
         }
         Some(has_changed)
     }
 
-    /// The chosen group that is sure to come next, as an expert's second matrix follows its first.
+    /// The sparse group that is sure to come next, as an expert's second matrix follows its first.
     pub fn sure_follower(&self, group: GroupId, groups: &Groups) -> Option<GroupId> {
         let is_sure =
             self.records[&key_of(group, groups)?].right_followers_in_a_row >= SURE_FOLLOWERS;
-        self.links[group.0].follower.filter(|&next| is_sure && groups[next].is_chosen)
+        self.links[group.0].follower.filter(|&next| is_sure && groups[next].is_sparse)
     }
 }
 
@@ -164,20 +164,22 @@ impl Record {
     /// Takes the outcome of a prediction, and says whether the verdict has changed.
     fn judge(&mut self, was_right: bool, was_assumed: bool) -> bool {
         if was_right {
-            self.suspicion = self.suspicion.saturating_sub(1);
+            self.misprediction_score = self.misprediction_score.saturating_sub(1);
             self.right_in_a_row += 1;
         } else {
-            self.suspicion += WEIGHT_OF_A_SURPRISE;
-            self.surprises += usize::from(!was_assumed);
+            self.misprediction_score += MISPREDICTION_WEIGHT;
+            self.mispredictions += usize::from(!was_assumed);
             self.right_in_a_row = 0;
         }
-        let proof = self.members + WEIGHT_OF_A_SURPRISE * self.surprises;
-        let has_changed = match self.is_chosen {
-            true => self.right_in_a_row >= proof.min(MOST_ROUNDS_TO_REGAIN_TRUST * self.members),
-            false => self.suspicion >= WEIGHT_OF_A_SURPRISE * SURPRISES_THAT_MEAN_CHOICE,
+        let proof = self.members + MISPREDICTION_WEIGHT * self.mispredictions;
+        let has_changed = match self.is_sparse {
+            true => self.right_in_a_row >= proof.min(MAX_ROUNDS_TO_BECOME_DENSE * self.members),
+            false => {
+                self.misprediction_score >= MISPREDICTION_WEIGHT * MISPREDICTIONS_OF_A_SPARSE_FAMILY
+            }
         };
         if has_changed {
-            (self.is_chosen, self.suspicion) = (!self.is_chosen, 0);
+            (self.is_sparse, self.misprediction_score) = (!self.is_sparse, 0);
         }
         has_changed
     }

@@ -6,7 +6,8 @@ use std::ops::{Index, IndexMut};
 use super::timing::UseTimes;
 use super::{Family, GroupId, ModelId};
 
-/// The cache is left this part of the budget, and room for between one and this many groups.
+/// A plan leaves a sixteenth of the budget to the cache of sparse groups, but room for at least one
+/// such group and for at most eight.
 const CACHE_SHARE_DIVISOR: u64 = 16;
 const GROUPS_OF_A_SMALL_CACHE: u64 = 8;
 
@@ -30,66 +31,98 @@ pub struct GroupSpec {
     pub kind: Kind,
     /// Whether each use expands it, so that slices are worth taking even if it is on the device.
     pub is_packed: bool,
-    /// Without one it is never taken to be chosen.
+    /// Without one it is never taken to be sparse.
     pub family: Option<Family>,
 }
 
-pub(super) struct Group {
-    pub model: ModelId,
-    pub bytes: u64,
-    pub kind: Kind,
-    pub is_packed: bool,
-    pub family: Option<Family>,
-    /// Whether the data decides if a step uses it.
-    pub is_chosen: bool,
-    /// Whether ops take slices of it.
-    pub is_sliced: bool,
-    pub was_used_whole: bool,
+/// How ops have read a group so far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Access {
+    Unused,
+    InSlices,
+    Whole,
+    WholeAndInSlices,
+}
+
+/// Where the present plan keeps a group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Residency {
+    /// It comes into the window or the cache when it is needed.
+    Streamed,
+    /// It has device memory of its own.
+    Resident,
+    /// It is resident and left out of plans, as its model loops between the passes of a larger one.
+    Locked,
+}
+
+pub struct Group {
+    pub(super) model: ModelId,
+    pub(super) bytes: u64,
+    pub(super) kind: Kind,
+    pub(super) is_packed: bool,
+    pub(super) family: Option<Family>,
+    access: Access,
+    pub(super) residency: Residency,
+    /// Whether the data decides if a step uses it, as for an expert. This holds for its whole family.
+    pub is_sparse: bool,
     /// Whether it is too large for the budget, and so moves in slices or tiles.
-    pub is_oversized: bool,
-    /// Whether it is resident because its model loops between the passes of another.
-    pub is_held: bool,
-    /// Whether the plan gives it memory of its own.
-    pub resident: bool,
-    /// Whether the step that the plan was made for uses it.
-    pub is_in_cycle: bool,
-    /// What followed it last, on any stream; at first, the next group as declared.
-    pub successor: Option<GroupId>,
+    pub(super) is_oversized: bool,
+    /// The group that followed it last, on any stream. At first it is the next one as declared.
+    pub(super) successor: Option<GroupId>,
     /// How many times streams expect to use it soon.
-    pub wanted: u32,
-    pub compute: UseTimes,
+    pub(super) wanted: u32,
+    pub(super) compute: UseTimes,
 }
 
 impl Group {
-    /// Whether it moves whole, and in an order that the data has no say in.
-    pub fn is_regular(&self) -> bool {
-        !self.is_chosen && !self.is_oversized && !self.moves_in_slices()
+    pub fn is_resident(&self) -> bool {
+        self.residency != Residency::Streamed
     }
 
     /// Whether its uses belong in the learned order, and so in plans and prefetches.
     pub fn is_planned(&self) -> bool {
-        self.is_regular() && !self.is_held
+        self.is_regular() && self.residency != Residency::Locked
+    }
+
+    /// Whether it is sparse, or its slices may be.
+    pub fn is_cacheable(&self) -> bool {
+        self.is_sparse || self.access == Access::InSlices
+    }
+
+    /// Whether it moves whole, and in an order that does not depend on the data.
+    pub(super) fn is_regular(&self) -> bool {
+        !self.is_cacheable() && !self.is_oversized
     }
 
     /// Whether it is expected in a step that has not been seen yet.
-    pub fn is_guessed(&self) -> bool {
+    pub(super) fn is_guessed(&self) -> bool {
         self.is_planned() && self.kind != Kind::Table
     }
 
-    /// Whether it is chosen, or its slices may be.
-    pub fn is_cacheable(&self) -> bool {
-        self.is_chosen || self.moves_in_slices()
+    pub(super) fn was_used_whole(&self) -> bool {
+        matches!(self.access, Access::Whole | Access::WholeAndInSlices)
     }
 
-    fn moves_in_slices(&self) -> bool {
-        self.is_sliced && !self.was_used_whole
+    pub(super) fn was_sliced(&self) -> bool {
+        matches!(self.access, Access::InSlices | Access::WholeAndInSlices)
+    }
+
+    pub(super) fn note_whole_use(&mut self) {
+        self.access = if self.was_sliced() { Access::WholeAndInSlices } else { Access::Whole };
+    }
+
+    pub(super) fn note_sliced_use(&mut self) {
+        self.access =
+            if self.was_used_whole() { Access::WholeAndInSlices } else { Access::InSlices };
     }
 }
 
 #[derive(Default)]
-pub(super) struct Groups {
+pub struct Groups {
     slots: Vec<Option<Group>>,
     vacant: Vec<GroupId>,
+    /// The groups that are used in the step that the present plan was made for.
+    pub cycle: BTreeSet<GroupId>,
     /// Whether histories may name groups that are removed, or no longer planned.
     needs_purge: bool,
 }
@@ -115,13 +148,10 @@ impl Groups {
             kind: spec.kind,
             is_packed: spec.is_packed,
             family: spec.family,
-            is_chosen: false,
-            is_sliced: spec.kind == Kind::Stack,
-            was_used_whole: false,
+            access: if spec.kind == Kind::Stack { Access::InSlices } else { Access::Unused },
+            residency: Residency::Streamed,
+            is_sparse: false,
             is_oversized: false,
-            is_held: false,
-            resident: false,
-            is_in_cycle: false,
             successor: None,
             wanted: 0,
             compute: UseTimes::default(),
@@ -132,6 +162,7 @@ impl Groups {
     pub fn remove(&mut self, id: GroupId) {
         self.slots[id.0] = None;
         self.vacant.push(id);
+        self.cycle.remove(&id);
         self.request_purge();
     }
 
@@ -186,8 +217,8 @@ impl Groups {
         self.wholes().map(|group| group.bytes).sum()
     }
 
-    pub fn held_bytes(&self) -> u64 {
-        self.iter().filter(|group| group.is_held).map(|group| group.bytes).sum()
+    pub fn locked_bytes(&self) -> u64 {
+        self.iter().filter(|it| it.residency == Residency::Locked).map(|it| it.bytes).sum()
     }
 
     /// What a cache could come to hold.
@@ -195,10 +226,10 @@ impl Groups {
         self.wholes().filter(|it| it.is_cacheable()).map(|it| it.bytes).sum()
     }
 
-    /// What a plan must leave of `budget` for the cache to work in. A byte that every step uses
-    /// saves more than any in the cache, so this is little.
+    /// The part of `budget` that a plan must leave to the cache. It is small, because memory saves
+    /// more when it holds a group that every step uses.
     pub fn cache_reserve(&self, budget: u64) -> u64 {
-        let largest = self.largest_of(|group| group.is_chosen);
+        let largest = self.largest_of(|group| group.is_sparse);
         let wanted =
             (budget / CACHE_SHARE_DIVISOR).clamp(largest, GROUPS_OF_A_SMALL_CACHE * largest);
         let spare = budget.saturating_sub(self.largest_of(Group::is_guessed));
@@ -210,10 +241,10 @@ impl Groups {
     }
 
     /// The least memory that lets copies overlap compute: one group in use and two on their way.
-    pub fn least_streaming_budget(&self) -> u64 {
+    pub fn min_streaming_budget(&self) -> u64 {
         // A table counts only once an op has wanted all of it, as a head does.
         let table =
-            self.largest_of(|it| it.kind == Kind::Table && it.was_used_whole && !it.is_oversized);
+            self.largest_of(|it| it.kind == Kind::Table && it.was_used_whole() && !it.is_oversized);
         (3 * self.largest()).max(table).min(self.total_bytes())
     }
 
@@ -228,7 +259,7 @@ impl Groups {
 
     /// The largest group that some op is sure to need whole.
     pub fn largest(&self) -> u64 {
-        self.largest_of(|group| group.is_guessed() || group.is_chosen)
+        self.largest_of(|group| group.is_guessed() || group.is_sparse)
     }
 
     pub fn largest_of(&self, counts: impl Fn(&Group) -> bool) -> u64 {

@@ -4,9 +4,9 @@
 //! | Part | Holds |
 //! |---|---|
 //! | `groups` | Each group's size and planned residency |
-//! | `families` | Which groups the data chooses |
+//! | `families` | Which groups are *sparse*: used or not as the data decides, like experts |
 //! | `alternation` | Whether a small model loops between the passes of a larger one |
-//! | `memory` | What is on the device, the cache of chosen groups, and when memory may be reused |
+//! | `memory` | What is on the device, the cache of sparse groups, and when memory may be reused |
 //! | `streams` | The order in which each stream uses groups, and its prefetches |
 //! | `timing` | How long uses and copies take |
 //! | `traffic` | How many bytes a step copies |
@@ -18,7 +18,6 @@ mod families;
 mod groups;
 mod memory;
 mod planner;
-mod status;
 mod streams;
 #[cfg(test)]
 mod tests;
@@ -30,25 +29,18 @@ use std::time::Duration;
 pub use action::{Action, BlockId, CopyId, FenceId, GroupId, Location, ModelId, Stream};
 pub use families::Family;
 pub use groups::{GroupSpec, Kind};
-pub use memory::{CacheSummary, Ranking};
-pub use planner::{Prediction, SearchJob, SearchResult};
-pub use status::Counters;
+pub use memory::{CacheSummary, Counters, Ranking};
+pub use planner::Prediction;
 pub use timing::Span;
 
 use alternation::Alternation;
 use families::Families;
-use groups::Groups;
+use groups::{Groups, Residency};
 use memory::Memory;
 use planner::{Decision, Inputs, Replanner};
 use streams::{Observed, Streams};
 use timing::Timing;
 use traffic::Traffic;
-
-/// How many chosen groups that are sure to follow one are copied with it.
-const MOST_FOLLOWERS: usize = 3;
-/// A fence may hold its caller until the backend has launched all that is queued, which can take
-/// this many seconds. A shorter copy is better made while that goes on.
-const STALL_WORTH_A_FENCE: f64 = 500e-6;
 
 /// Device locations of the requested groups. They may be read once the copy `ready_after` has
 /// finished.
@@ -84,11 +76,9 @@ pub struct Engine {
     replanner: Replanner,
     /// Whether the budget holds every group whole.
     everything_fits: bool,
-    largest_slice: u64,
-    copied_bytes: u64,
 }
 
-/// What the planner reads. A method would borrow the planner too.
+/// The parts that the planner reads. It is a macro because a method would borrow the planner too.
 macro_rules! inputs {
     ($engine:expr) => {
         Inputs {
@@ -120,15 +110,11 @@ impl Engine {
         let is_cached = self.streaming != Streaming::OnDemand;
         let family = self.groups[whole].family.filter(|_| is_cached).map(Family::of_slices);
         let spec = GroupSpec { bytes, kind: Kind::Slice, family, ..GroupSpec::default() };
-        // The plan must leave the cache room for it.
-        if bytes > self.largest_slice {
-            self.largest_slice = bytes;
-            self.replanner.invalidate();
-        }
+        self.replanner.note_slice(bytes);
         self.add_groups(self.groups[whole].model, &[spec])[0]
     }
 
-    /// Adds the tiles of a group, in the order in which a product uses them.
+    /// Adds the tiles of a group, in the order in which a matmul uses them.
     pub fn add_tiles(&mut self, whole: GroupId, sizes: &[u64]) -> Vec<GroupId> {
         let spec = |&bytes| GroupSpec { bytes, kind: Kind::Slice, ..GroupSpec::default() };
         let tiles =
@@ -140,7 +126,8 @@ impl Engine {
 
     /// An op takes a slice of the group, which is then no longer expected to be needed whole.
     pub fn note_sliced(&mut self, group: GroupId) {
-        if !std::mem::replace(&mut self.groups[group].is_sliced, true) {
+        if !self.groups[group].was_sliced() {
+            self.groups[group].note_sliced_use();
             self.groups.request_purge();
             self.replanner.invalidate_after_lap();
         }
@@ -156,8 +143,7 @@ impl Engine {
         self.memory.remove(group);
         self.families.remove(group, &self.groups);
         self.groups.remove(group);
-        self.largest_slice = 0;
-        self.replanner.invalidate();
+        self.replanner.note_removal();
     }
 
     /// Frees at once what exceeds the new budget, except for what is leased.
@@ -182,7 +168,7 @@ impl Engine {
         self.replanner.note_op(needed, inputs!(self));
         self.replan_if_invalid();
         for &group in needed {
-            if self.groups[group].is_chosen || self.groups[group].is_held {
+            if self.groups[group].is_sparse || self.groups[group].residency == Residency::Locked {
                 continue;
             }
             // With nothing to stream there is nothing to plan, and so no need of exact times.
@@ -196,7 +182,7 @@ impl Engine {
                 Observed::Diverged => self.timing.step_began(stream, now),
                 Observed::StepEnded => {
                     self.timing.step_ended(stream, now, &mut self.groups);
-                    self.traffic.step_ended(self.copied_bytes);
+                    self.traffic.step_ended();
                     self.replanner.note_step(self.timing.typical_step());
                 }
             }
@@ -251,14 +237,12 @@ impl Engine {
         let grant = self.memory.lease(needed, may_wait, &self.groups)?;
         self.streams.leased(stream);
 
-        if self.streaming == Streaming::Overlapped {
-            needed.last().into_iter().for_each(|&group| self.prefetch_followers(group));
+        if let Some(&last) = needed.last().filter(|_| self.streaming == Streaming::Overlapped) {
+            self.memory.prefetch_followers(last, &self.families, &self.groups);
         }
-        // A backend queues ops lazily. Unless a fence sends them off, they would sit out the stall.
-        let will_stall = grant.ready_after > self.memory.last_finished_copy();
-        let can_do_without =
-            || self.is_short_miss(needed) && !self.memory.lacks_fenced_candidates(MOST_FOLLOWERS);
-        if (will_stall && !can_do_without()) || self.streams.must_fence_for_others(stream) {
+        if self.memory.should_fence_before(&grant, needed, self.timing.link_speed(), &self.groups)
+            || self.streams.must_fence_for_others(stream)
+        {
             self.memory.fence(stream);
         }
         if self.streaming != Streaming::OnDemand {
@@ -310,7 +294,7 @@ impl Engine {
                     self.timing.fenced(stream, fence);
                     self.streams.fenced(stream, now);
                 }
-                Action::Fill { group, .. } => self.copied_bytes += self.groups[group].bytes,
+                Action::Fill { group, .. } => self.traffic.copied(self.groups[group].bytes),
                 Action::Allocate { .. } | Action::Free { .. } => {}
             }
         }
@@ -327,7 +311,7 @@ impl Engine {
         self.timing.passed(fence, launched, at, &mut self.groups)
     }
 
-    /// `took` is absent where the copy says nothing about the link.
+    /// `took` is absent if the copy also waited for something else, and so does not time the link.
     pub fn copy_finished(&mut self, copy: CopyId, bytes: u64, took: Option<Duration>) {
         self.memory.copy_finished(copy);
         if let Some(took) = took {
@@ -347,17 +331,6 @@ impl Engine {
         }
     }
 
-    /// A search for a plan that is too long to run between two ops. Run it on another thread,
-    /// and pass its result to [`search_finished`](Self::search_finished).
-    pub fn take_search_job(&mut self) -> Option<SearchJob> {
-        self.replanner.take_search_job()
-    }
-
-    /// The end of the next step weighs the result against the timings of that moment.
-    pub fn search_finished(&mut self, result: SearchResult) {
-        self.replanner.search_finished(result);
-    }
-
     /// The present plan against the latest cycle, once one has been timed.
     pub fn prediction(&mut self) -> Option<Prediction> {
         self.purge();
@@ -365,13 +338,44 @@ impl Engine {
         self.replanner.prediction(inputs!(self))
     }
 
-    /// Whether an op that needs only a slice of the group can have all of it at no cost. A copy
-    /// that was made on a guess counts only if `trusts_guesses`, as using it would confirm the guess.
+    /// Whether the whole group is on the device, or will be, so that an op need not copy a slice of
+    /// it. If no op has ever used it whole, it is there only on a guess. That counts only with
+    /// `trusts_guesses`, since using it would make the guess come true and keep it being copied.
     pub fn is_at_hand(&mut self, group: GroupId, trusts_guesses: bool) -> bool {
         self.purge();
         self.replan_if_invalid();
-        let is_there = self.groups[group].resident || self.memory.contains(group);
-        self.everything_fits || (is_there && (trusts_guesses || self.groups[group].was_used_whole))
+        let is_there = self.groups[group].is_resident() || self.memory.contains(group);
+        self.everything_fits
+            || (is_there && (trusts_guesses || self.groups[group].was_used_whole()))
+    }
+
+    pub fn groups(&self) -> &Groups {
+        &self.groups
+    }
+
+    pub fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    pub fn timing(&self) -> &Timing {
+        &self.timing
+    }
+
+    pub fn traffic(&self) -> &Traffic {
+        &self.traffic
+    }
+
+    pub fn streaming(&self) -> Streaming {
+        self.streaming
+    }
+
+    pub fn everything_fits(&self) -> bool {
+        self.everything_fits
+    }
+
+    pub fn counters(&self) -> Counters {
+        let (wrong_guesses, plans) = (self.streams.wrong_guesses(), self.replanner.plans());
+        Counters { wrong_guesses, plans, ..self.memory.counters() }
     }
 
     /// Puts a plan in force for good, so that a test can time it.
@@ -389,10 +393,10 @@ impl Engine {
 
     /// Learns from a use whether the data chooses the group, and if so counts it for the cache.
     fn classify(&mut self, stream: Stream, group: GroupId) {
-        if self.everything_fits && self.groups[group].resident {
+        if self.everything_fits && self.groups[group].is_resident() {
             return;
         }
-        self.groups[group].was_used_whole = true;
+        self.groups[group].note_whole_use();
         if self.streaming == Streaming::OnDemand {
             return;
         }
@@ -403,42 +407,21 @@ impl Engine {
             self.groups.request_purge();
             self.replanner.invalidate();
         }
-        if !self.groups[group].is_chosen && self.alternation.observe(group, &self.groups) {
+        if !self.groups[group].is_sparse && self.alternation.observe(group, &self.groups) {
             self.replanner.invalidate();
         }
-        if self.groups[group].is_chosen && self.memory.note_choice(group, &self.groups) {
+        if self.groups[group].is_sparse && self.memory.note_sparse_use(group, &self.groups) {
             self.replanner.note_lap();
             if !self.streams.is_looping(stream) {
-                self.traffic.step_ended(self.copied_bytes);
+                self.traffic.step_ended();
             }
-        }
-    }
-
-    /// Planned groups never count, as their timings rest on a fence before each stall.
-    fn is_short_miss(&self, needed: &[GroupId]) -> bool {
-        let bytes: u64 = needed.iter().map(|&group| self.groups[group].bytes).sum();
-        needed.iter().all(|&group| self.groups[group].is_chosen)
-            && self.memory.queued_copies() <= 1 + MOST_FOLLOWERS as u64
-            && (bytes as f64) < STALL_WORTH_A_FENCE * self.timing.link_speed()
-    }
-
-    fn prefetch_followers(&mut self, group: GroupId) {
-        if !self.groups[group].is_chosen {
-            return;
-        }
-        let mut chain = vec![group];
-        while chain.len() <= MOST_FOLLOWERS
-            && let Some(next) = self.families.sure_follower(chain[chain.len() - 1], &self.groups)
-            && self.memory.prefetch_chosen(next, &chain, &self.groups)
-        {
-            chain.push(next);
         }
     }
 
     fn replan_if_invalid(&mut self) {
         if !self.replanner.is_valid() {
             self.purge();
-            self.alternation.hold(self.memory.budget(), &mut self.groups);
+            self.alternation.lock(self.memory.budget(), &mut self.groups);
             self.purge();
         }
         if let Some(decision) = self.replanner.replan_if_invalid(inputs!(self)) {
@@ -448,7 +431,7 @@ impl Engine {
 
     /// Memory follows a new plan as ops need it.
     fn apply(&mut self, decision: Decision) {
-        let (budget, is_on_demand) = (self.budget(), self.streaming == Streaming::OnDemand);
+        let (budget, is_on_demand) = (self.memory.budget(), self.streaming == Streaming::OnDemand);
         self.everything_fits = !is_on_demand && self.groups.total_bytes() <= budget;
         let window_bytes =
             decision.assign(&mut self.groups, budget, is_on_demand, self.everything_fits);

@@ -6,14 +6,19 @@ use std::collections::VecDeque;
 const STEPS: usize = 16;
 
 #[derive(Default)]
-pub(super) struct Traffic {
-    /// All bytes so far, at the end of each recent step.
+pub struct Traffic {
+    copied_bytes: u64,
+    /// What `copied_bytes` was at the end of each recent step.
     totals: VecDeque<u64>,
 }
 
 impl Traffic {
-    pub fn step_ended(&mut self, copied_bytes: u64) {
-        self.totals.push_back(copied_bytes);
+    pub fn copied(&mut self, bytes: u64) {
+        self.copied_bytes += bytes;
+    }
+
+    pub fn step_ended(&mut self) {
+        self.totals.push_back(self.copied_bytes);
         if self.totals.len() > STEPS + 1 {
             self.totals.pop_front();
         }

@@ -84,7 +84,7 @@ impl Choices {
         let needs = [&self.keeping, &self.streaming].map(|it| it.joining(others));
         let avoids_tiles = needs.iter().any(|it| it.kept_bytes + it.untiled.total() <= budget);
         let [(keeping_needs, scratch), (streaming_needs, _)] = needs.map(|it| {
-            let footprint = if avoids_tiles { it.untiled } else { it.least };
+            let footprint = if avoids_tiles { it.untiled } else { it.minimum };
             (it.kept_bytes + footprint.total(), footprint.scratch)
         });
         let room = budget.saturating_sub(others.kept_bytes + scratch);

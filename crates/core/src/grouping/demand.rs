@@ -5,10 +5,10 @@ use crate::tensor::DType;
 
 /// For the smallest budget, a tile has this many rows or columns, or fewer if that would be more
 /// than `SMALL_TILE` bytes.
-const LINES_OF_A_LEAST_TILE: usize = 64;
+const MIN_TILE_LINES: usize = 64;
 /// Below this size, a tile's launch and fence cost more than its copy.
 const SMALL_TILE: u64 = 1 << 20;
-const LARGEST_TILE: u64 = 256 << 20;
+const MAX_TILE: u64 = 256 << 20;
 /// Small tiles leave the planner most of the budget to keep others resident in.
 const TILES_IN_A_BUDGET: u64 = 8;
 /// One in use and two on their way.
@@ -51,7 +51,7 @@ pub enum Unit {
 }
 
 impl Unit {
-    /// A product may want either axis of the matrix in tiles. One that is no larger than a tile
+    /// A matmul may want either axis of the matrix in tiles. One that is no larger than a tile
     /// stays whole.
     pub(super) fn tile_of(form: &Form, float: DType) -> Self {
         let shape = &form.layout.shape;
@@ -61,7 +61,7 @@ impl Unit {
         };
         let longer = usize::from(shape[1] > shape[0]);
         let count = (SMALL_TILE / lines(longer, 1).total()) as usize;
-        let tile = lines(longer, count.clamp(1, LINES_OF_A_LEAST_TILE)).or(lines(1 - longer, 1));
+        let tile = lines(longer, count.clamp(1, MIN_TILE_LINES)).or(lines(1 - longer, 1));
         if tile == Footprint::of(form, float) { Self::Whole } else { Self::Tile(tile) }
     }
 
@@ -83,7 +83,7 @@ impl Demand {
     }
 
     /// What the smallest budget must hold.
-    pub fn least(self) -> Footprint {
+    pub fn minimum(self) -> Footprint {
         match self.unit {
             Unit::Whole => self.whole,
             Unit::Rows => Footprint::default(),
@@ -93,7 +93,7 @@ impl Demand {
 
     /// The same, if nothing is to run in tiles.
     pub fn untiled(self) -> Footprint {
-        if matches!(self.unit, Unit::Tile(_)) { self.whole } else { self.least() }
+        if matches!(self.unit, Unit::Tile(_)) { self.whole } else { self.minimum() }
     }
 }
 
@@ -117,7 +117,7 @@ impl Fit {
         let (room, footprint) = (room.unwrap_or(u64::MAX), Footprint::default());
         let mut fit = Self { room, tile_room: room, footprint, smallest_tiled: u64::MAX };
         for demand in demands {
-            fit.footprint = fit.footprint.or(demand.least());
+            fit.footprint = fit.footprint.or(demand.minimum());
             matrices.extend(matches!(demand.unit, Unit::Tile(_)).then_some(demand.whole));
         }
         matrices.sort_by_key(|whole| whole.total());
@@ -148,8 +148,7 @@ impl Fit {
             let tile = Footprint::of(&form.narrowed(axis, len), float);
             let window = Footprint { bytes: TILES_IN_A_WINDOW * tile.bytes, ..tile };
             len < form.layout.shape[axis]
-                && tile.total()
-                    <= (self.tile_room / TILES_IN_A_BUDGET).clamp(SMALL_TILE, LARGEST_TILE)
+                && tile.total() <= (self.tile_room / TILES_IN_A_BUDGET).clamp(SMALL_TILE, MAX_TILE)
                 && self.footprint.or(window).total() <= self.tile_room
         };
         let lengths = std::iter::successors(Some(form.granule(axis)), |len| Some(2 * len));

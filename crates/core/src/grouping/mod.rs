@@ -71,8 +71,8 @@ pub struct WeightInfo {
 impl WeightInfo {
     /// Copying a small vector would cost more in latency than in bytes.
     pub fn is_small(&self) -> bool {
-        const LARGEST: u64 = 1 << 20;
-        self.shape.iter().filter(|&&len| len > 1).count() <= 1 && self.data_bytes <= LARGEST
+        const MAX_BYTES: u64 = 1 << 20;
+        self.shape.iter().filter(|&&len| len > 1).count() <= 1 && self.data_bytes <= MAX_BYTES
     }
 }
 

@@ -6,7 +6,7 @@ use crate::Error;
 use crate::error::list;
 use crate::grouping::{Patterns, ancestry, parent};
 
-const USUAL_REMEDY: &str =
+const DEFAULT_REMEDY: &str =
     "remap its keys, or name weights that should start fresh with `ModelOptions::allow_missing`";
 /// Only an adapter's tensors have these in their names.
 const ADAPTER_MARKS: [&str; 6] = ["lora_A", "lora_B", "lora_down", "lora_up", "lokr_", "hada_"];
@@ -17,6 +17,8 @@ pub struct Filled {
     pub missing: HashSet<String>,
     /// What to do about them, where the cause is known.
     pub remedy: Option<String>,
+    /// By path, why a missing parameter was not given the value of another with its id.
+    pub doubts: HashMap<String, String>,
     /// The source's tensors that the model has no place for, and that may matter.
     pub unused: Vec<String>,
     /// Those of them that belong to a part which the model has.
@@ -35,19 +37,19 @@ impl Filled {
         matched.for_each(|path| parts.add_path(path));
         missing.iter().for_each(|path| parts.add_path(path));
         let dropped = unused.iter().filter(|name| parts.contain(name)).cloned().collect();
-        Self { missing, remedy, unused, dropped }
+        Self { missing, remedy, unused, dropped, doubts: HashMap::new() }
     }
 
-    /// Fails unless `allowed` covers all the `missing` paths. `doubts` has remedies for some.
-    pub fn refuse_missing<'a>(
+    /// Fails unless `allowed` covers all the `missing` paths.
+    pub(super) fn refuse_missing<'a>(
         &self,
         missing: impl Iterator<Item = &'a String>,
         allowed: &Patterns,
-        doubts: &HashMap<String, String>,
     ) -> Result<(), Error> {
         let paths: Vec<_> = missing.filter(|path| !allowed.cover(path)).cloned().collect();
         let Some(first) = paths.first() else { return Ok(()) };
-        let remedy = self.remedy.as_ref().or(doubts.get(first)).map_or(USUAL_REMEDY, |it| it);
+        let remedy =
+            self.remedy.as_ref().or(self.doubts.get(first)).map_or(DEFAULT_REMEDY, |it| it);
         let remedy = match self.unused.is_empty() {
             true => remedy.to_owned(),
             false => format!("{remedy}. Nothing in the model matches its {}", list(&self.unused)),

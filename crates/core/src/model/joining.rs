@@ -1,6 +1,5 @@
 //! Groups a model's weights, checks them against the budget, and registers them.
 
-use std::any::type_name;
 use std::sync::Arc;
 
 use super::{Packing, Settings};
@@ -13,14 +12,8 @@ use crate::runtime::{GroupContents, ModelContents, ModelHandle, Registration, Ru
 use crate::storage::HostWeight;
 use crate::tensor::DType;
 
-/// The name of a model of the type `M` in reports.
-pub fn name_of<M>(settings: Settings) -> String {
-    let without_generics = type_name::<M>().split('<').next().unwrap_or_default();
-    settings.name.or(without_generics.rsplit("::").next()).unwrap_or_default().to_owned()
-}
-
 /// A model that is about to join a runtime.
-pub struct Joining<'a, T: Tensor> {
+pub(super) struct Joining<'a, T: Tensor> {
     pub runtime: &'a Arc<Runtime<T>>,
     pub name: String,
     pub weights: Vec<&'a WeightInfo>,
@@ -29,8 +22,13 @@ pub struct Joining<'a, T: Tensor> {
     pub float: DType,
 }
 
-/// Each registration comes with the index of its weight.
-type Joined<T> = (Arc<ModelHandle<T>>, Vec<(usize, Registration<T>)>);
+/// A model that has joined a runtime.
+pub struct Registered<T: Tensor> {
+    /// Keeps the model in the budget and in reports.
+    pub handle: Arc<ModelHandle<T>>,
+    /// Each with the index of its weight. A weight that has none must stay on the device.
+    pub weights: Vec<(usize, Registration<T>)>,
+}
 
 impl<T: Tensor> Joining<'_, T> {
     pub fn check_grouping(&self) -> Result<(), Error> {
@@ -45,13 +43,12 @@ impl<T: Tensor> Joining<'_, T> {
         Ok(dry_run::describe(self.runtime, self.name.clone(), &self.weights, self.choices()?))
     }
 
-    /// `host` gives the bytes of the weight with an index. The caller must keep those on the device
-    /// that get no registration.
+    /// `host` gives the bytes of the weight with an index.
     pub fn register(
         &self,
         host: impl Fn(usize) -> Arc<HostWeight>,
         unused_tensors: Vec<String>,
-    ) -> Result<Joined<T>, Error> {
+    ) -> Result<Registered<T>, Error> {
         let Arrangement { kept, kept_bytes, groups } = self.arrange()?;
         self.runtime.make_room(kept_bytes)?;
         if !unused_tensors.is_empty() {
@@ -75,7 +72,8 @@ impl<T: Tensor> Joining<'_, T> {
             unused_tensors,
         })?;
         tracing::info!(model = self.name, "offloaded");
-        Ok((handle, groups.into_iter().flat_map(|it| it.members).zip(registrations).collect()))
+        let members = groups.into_iter().flat_map(|it| it.members);
+        Ok(Registered { handle, weights: members.zip(registrations).collect() })
     }
 
     fn warn_if_nothing_is_packed(&self) {

@@ -157,7 +157,8 @@ impl<'a> Matcher<'a> {
         let dropped = audit.unused.iter().filter(|(key, _)| parts.contain(key));
         let dropped = dropped.map(|(_, tensor)| tensor.name.to_string()).collect();
         let missing = missing.into_iter().map(|it| it.path).collect();
-        Ok(Filled { missing, remedy, unused: unused().map(str::to_owned).collect(), dropped })
+        let unused = unused().map(str::to_owned).collect();
+        Ok(Filled { missing, remedy, unused, dropped, ..Filled::default() })
     }
 
     fn find(

@@ -3,6 +3,7 @@
 
 mod filled;
 mod joining;
+mod load;
 mod matching;
 mod options;
 mod packing;
@@ -13,9 +14,10 @@ mod progress;
 mod refused;
 
 pub use filled::Filled;
-pub use joining::{Joining, name_of};
+pub use joining::Registered;
+pub use load::{FrontEnd, Load, Parameter, Place};
 pub use matching::{Matcher, pytorch_norm_key};
-pub use options::Settings;
+pub use options::{ModelOptions, Settings};
 pub use packing::{Packing, Targets};
 pub use position::Position;
 pub use progress::{LoadProgress, Progress, ProgressCallback};

@@ -41,7 +41,7 @@ impl Packing {
         block: Option<&[u8]>,
     ) -> Result<Self, Error> {
         let refuse = |cause| Err(Error::unsupported_scheme(cause));
-        let (bits, least) = match value {
+        let (bits, minimum) = match value {
             Some(QuantValue::Q8F) => (8, -128),
             Some(QuantValue::Q8S) => (8, -127),
             Some(QuantValue::Q4F) => (4, -8),
@@ -54,7 +54,7 @@ impl Packing {
             Some(&[length @ 1..=u8::MAX]) => Some(length.into()),
             Some(_) => return refuse("its blocks must have one dimension, such as `[64]`"),
         };
-        Ok(Self::ScaledInBlocks(Code::Int { bits, least }, block))
+        Ok(Self::ScaledInBlocks(Code::Int { bits, minimum }, block))
     }
 
     pub fn rounds(self) -> bool {

@@ -43,7 +43,7 @@ pub(super) fn describe_limit(
         false => "",
     };
     if tiers.reads_every_step {
-        let enough = MemorySize::at_least(tiers.streamed + Host::LARGEST_WORKSPACE);
+        let enough = MemorySize::at_least(tiers.streamed + Host::MAX_WORKSPACE);
         return format!(
             "Reading from disk limits the run. A host budget of {enough} would end that.{advice}"
         );
@@ -81,10 +81,10 @@ pub(super) fn describe_cache(
             100.0 * cache.spared_by_doubling
         )
     };
-    if tiers.lacking_for_chosen == 0 || report.budget_bytes >= everything {
+    if tiers.lacking_for_sparse == 0 || report.budget_bytes >= everything {
         return device;
     }
-    let enough = report.host_budget_bytes + tiers.lacking_for_chosen + Host::LARGEST_WORKSPACE;
+    let enough = report.host_budget_bytes + tiers.lacking_for_sparse + Host::MAX_WORKSPACE;
     format!(
         "{device} A host budget of {} would keep misses off the disk.",
         MemorySize::at_least(enough)

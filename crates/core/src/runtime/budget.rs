@@ -11,11 +11,11 @@ use crate::{Error, MemorySize, OffloadConfig};
 
 /// The default headroom is this part of the memory that is free at the start, and no less than:
 const HEADROOM_DIVISOR: u64 = 8;
-const LEAST_HEADROOM: u64 = 256 << 20;
+const MIN_HEADROOM: u64 = 256 << 20;
 /// Unknown work leaves the weights this part of the spare memory.
 const CAUTION_DIVISOR: u64 = 8;
 /// Without a named budget, no smaller matrix runs in tiles, however full the card is.
-const LEAST_ROOM: u64 = 256 << 20;
+const MIN_ROOM: u64 = 256 << 20;
 /// The driver is asked at most this often, and for at most this part of the time.
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 const POLL_COST_DIVISOR: u32 = 200;
@@ -40,7 +40,7 @@ impl Budget {
     pub fn new(config: &OffloadConfig, memory: Option<DeviceMemory>) -> Result<Self, Error> {
         let headroom = match config.headroom {
             Some(size) => resolve(size, memory)?,
-            None => memory.map_or(0, |it| (it.free / HEADROOM_DIVISOR).max(LEAST_HEADROOM)),
+            None => memory.map_or(0, |it| (it.free / HEADROOM_DIVISOR).max(MIN_HEADROOM)),
         };
         Self::start(config.weight_budget, headroom, memory)
     }
@@ -75,10 +75,10 @@ impl Budget {
     }
 
     /// The share of the groups. `least` is the least that streams well.
-    pub fn for_groups(&self, set_aside: u64, least: u64) -> u64 {
+    pub fn for_groups(&self, set_aside: u64, minimum: u64) -> u64 {
         let bytes = match self.fixed {
             Some(fixed) => fixed.saturating_sub(set_aside),
-            None => self.granted.saturating_sub(set_aside).max(least),
+            None => self.granted.saturating_sub(set_aside).max(minimum),
         };
         bytes.min(self.ceiling)
     }
@@ -93,9 +93,7 @@ impl Budget {
     pub fn room(&self, kept_bytes: u64, attainable: impl FnOnce() -> Option<u64>) -> Option<u64> {
         match self.fixed {
             Some(fixed) => Some(fixed.saturating_sub(kept_bytes)),
-            None => {
-                Some(self.spare.or_else(attainable)?.saturating_sub(kept_bytes).max(LEAST_ROOM))
-            }
+            None => Some(self.spare.or_else(attainable)?.saturating_sub(kept_bytes).max(MIN_ROOM)),
         }
     }
 
@@ -130,7 +128,7 @@ impl Budget {
 
     /// Takes in the driver's figure, and says whether the grant has changed.
     fn observe(&mut self, spare_now: u64) -> bool {
-        let spare = self.spare.map_or(spare_now, |least| least.min(spare_now));
+        let spare = self.spare.map_or(spare_now, |minimum| minimum.min(spare_now));
         self.spare = Some(spare);
         let allowed = if self.uses_until_known == 0 { spare } else { spare / CAUTION_DIVISOR };
         // Granting a little less than is allowed lets a growing cache go a while between plans.

@@ -117,10 +117,16 @@ impl<T: Tensor> Runtime<T> {
             engine.set_oversized(group, fit.is_oversized(demand));
         }
         let set_aside = kept_bytes + scratch_bytes;
-        let budget_bytes = attainable.unwrap_or(set_aside + engine.least_streaming_budget());
+        let budget_bytes = attainable.unwrap_or(set_aside + engine.groups().min_streaming_budget());
         engine.set_budget(budget_bytes.saturating_sub(set_aside));
-        let resident = groups.into_iter().map(|group| engine.is_resident(group)).collect();
-        Preview { budget_bytes, window_bytes: engine.window_bytes(), scratch_bytes, resident }
+        let resident =
+            groups.into_iter().map(|group| engine.groups()[group].is_resident()).collect();
+        Preview {
+            budget_bytes,
+            window_bytes: engine.memory().window_bytes(),
+            scratch_bytes,
+            resident,
+        }
     }
 
     /// Adds a model, and makes room for the weights that the caller will keep on the device.

@@ -39,21 +39,21 @@ impl Snapshot {
         let (models, tiers, kept_bytes) =
             (registry.model_reports(engine), registry.tiers(engine), registry.kept_bytes());
         let sum = |field: fn(&ModelReport) -> u64| models.iter().map(field).sum();
-        let cache = engine.cache_summary();
+        let cache = engine.memory().cache_summary(engine.groups());
         let report = Report {
             transport: executor.capabilities().transport,
             model_bytes: sum(|model| model.model_bytes),
             stored_bytes: sum(|model| model.stored_bytes),
             saturated_values: sum(|model| model.saturated_values),
             unused_tensor_count: sum(|model| model.unused_tensors.len() as u64),
-            budget_bytes: kept_bytes + scratch.reserved() + engine.budget(),
+            budget_bytes: kept_bytes + scratch.reserved() + engine.memory().budget(),
             weight_bytes: kept_bytes + scratch.in_use() + executor.block_bytes(),
             peak_weight_bytes: totals.peak_weight_bytes,
             kept_bytes,
             resident_bytes: sum(|model| model.resident_bytes),
             scratch_bytes: scratch.reserved(),
-            window_bytes: engine.window_bytes(),
-            cache_bytes: cache.map_or(0, |cache| cache.held_bytes),
+            window_bytes: engine.memory().window_bytes(),
+            cache_bytes: cache.map_or(0, |cache| cache.cached_bytes),
             host_bytes: sum(|model| model.host_bytes),
             host_budget_bytes: host.budget,
             peak_host_bytes: host.quota.peak() + staging.bytes(),
@@ -64,7 +64,7 @@ impl Snapshot {
             read_bytes: host.reads.bytes(),
             direct_read_bytes: host.reads.direct_bytes(),
             streamed_bytes: totals.streamed_bytes,
-            step_streamed_bytes: engine.bytes_per_step(),
+            step_streamed_bytes: engine.traffic().bytes_per_step(),
             cache_hit_rate: cache.map(|cache| cache.hit_rate),
             transfers: totals.transfers,
             row_lookups: totals.lookups,
@@ -76,11 +76,11 @@ impl Snapshot {
             temporary_copies: totals.temporary_copies,
             plans: counters.plans,
             stall_seconds: totals.stall.as_secs_f64(),
-            link_bytes_per_second: engine.measured_link_speed(),
+            link_bytes_per_second: engine.timing().measured_link_speed(),
             device_used_bytes: memory.map(|memory| memory.total - memory.free),
             device_total_bytes: memory.map(|memory| memory.total),
             predicted_step_seconds: None,
-            measured_step_seconds: engine.measured_step().map(|step| step.as_secs_f64()),
+            measured_step_seconds: engine.timing().typical_step().map(|step| step.as_secs_f64()),
             kernels: Default::default(),
             limit: String::new(),
             models,

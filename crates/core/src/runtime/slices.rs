@@ -8,9 +8,9 @@ use super::Registration;
 use crate::device::Tensor;
 
 /// A slice that is less than this part of its weight is looked up, which bounds their number.
-const MOST_SLICES: usize = 1024;
+const MAX_SLICES: usize = 1024;
 /// So are fewer bytes than this of a matrix, such as a few rows of a table of positions.
-const SMALLEST_SLICE_OF_A_MATRIX: usize = 4096;
+const MIN_SLICE_OF_A_MATRIX: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
@@ -39,8 +39,8 @@ impl<T: Tensor> Registration<T> {
         let (form, layout) = (self.form(), &self.form().layout);
         let row_bytes = layout.data_bytes() / layout.shape[0];
         let is_cacheable = slice_length.is_some_and(|len| {
-            len * MOST_SLICES >= layout.shape[0]
-                && (layout.shape.len() > 2 || len * row_bytes >= SMALLEST_SLICE_OF_A_MATRIX)
+            len * MAX_SLICES >= layout.shape[0]
+                && (layout.shape.len() > 2 || len * row_bytes >= MIN_SLICE_OF_A_MATRIX)
         });
         let wanted = Wanted {
             bytes: (rows * row_bytes) as u64,

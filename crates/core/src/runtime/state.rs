@@ -56,7 +56,7 @@ impl<T: Tensor> State<T> {
     }
 
     pub fn has_leases(&self) -> bool {
-        self.engine.has_leases()
+        self.engine.memory().has_leases()
     }
 
     pub fn block_bytes(&self) -> u64 {
@@ -142,7 +142,7 @@ impl<T: Tensor> State<T> {
         self.registry.requirements(budget.fixed()).check()?;
         self.budget = budget;
         self.requirements_changed();
-        Ok(self.block_bytes() > self.engine.budget())
+        Ok(self.block_bytes() > self.engine.memory().budget())
     }
 
     pub fn evict_all(&mut self) {
@@ -165,10 +165,10 @@ impl<T: Tensor> State<T> {
             (self.executor.capabilities(), self.registry.host_group(group));
         let lookup_cost = capabilities.lookup_latency_bytes + capabilities.lookup_slowdown * bytes;
         let route = if is_cacheable && is_divisible {
-            Route::Slices { budget: self.engine.budget() }
+            Route::Slices { budget: self.engine.memory().budget() }
         } else if is_packed
             || on_host.is_oversized()
-            || self.registry.group_bytes(group) > lookup_cost.min(self.engine.budget())
+            || self.registry.group_bytes(group) > lookup_cost.min(self.engine.memory().budget())
         {
             Route::Lookup
         } else {
@@ -198,7 +198,6 @@ impl<T: Tensor> State<T> {
         let start = self.executor.now();
         self.engine.review(stream, start);
         self.stats.upkeep("review", start..self.executor.now());
-        self.engine.take_search_job().into_iter().for_each(|job| self.executor.search(job));
     }
 
     pub fn should_wait_for_other_stream(&mut self, stream: Stream, groups: &[GroupId]) -> bool {
@@ -261,7 +260,7 @@ impl<T: Tensor> State<T> {
                 return Err(fault);
             }
             let attainable = memory.map_or(0, |it| it.free) + self.block_bytes();
-            let bytes = self.budget.lower_below(self.engine.budget().min(attainable));
+            let bytes = self.budget.lower_below(self.engine.memory().budget().min(attainable));
             tracing::warn!(%fault, bytes, "the device is full: lowering the budget");
             self.apply_budget();
             self.poll();
@@ -269,7 +268,7 @@ impl<T: Tensor> State<T> {
     }
 
     pub fn is_resident(&self, group: GroupId) -> bool {
-        self.engine.is_resident(group)
+        self.engine.groups()[group].is_resident()
     }
 
     pub fn source(&self, block: BlockId, offset: u64, axes: &Axes) -> Source<T> {
@@ -358,10 +357,11 @@ impl<T: Tensor> State<T> {
 
     /// Raises an automatic budget for a slice or a whole stack, which set-up could not count on.
     fn make_room_to_stream(&mut self, groups: &[GroupId]) {
-        let is_large = |&group| self.registry.group_bytes(group) > self.engine.budget() / 4;
+        let is_large =
+            |&group| self.registry.group_bytes(group) > self.engine.memory().budget() / 4;
         if self.budget.fixed().is_none()
             && groups.iter().any(is_large)
-            && self.budget_for_groups() > self.engine.budget()
+            && self.budget_for_groups() > self.engine.memory().budget()
         {
             self.apply_budget();
         }
@@ -374,7 +374,7 @@ impl<T: Tensor> State<T> {
     /// What the budget leaves after the kept weights and the scratch memory.
     fn budget_for_groups(&self) -> u64 {
         let set_aside = self.registry.kept_bytes() + self.scratch.reserved();
-        self.budget.for_groups(set_aside, self.engine.least_streaming_budget())
+        self.budget.for_groups(set_aside, self.engine.groups().min_streaming_budget())
     }
 
     /// Moves an automatic budget, ahead of an op on `groups`.

@@ -8,9 +8,9 @@ use super::trace::{Lane, Trace};
 use crate::engine::Stream;
 
 /// A wait shorter than this is the cost of looking, not a stall.
-const SHORTEST_STALL: Duration = Duration::from_micros(5);
+const MIN_STALL: Duration = Duration::from_micros(5);
 /// Shorter upkeep holds no op up, and is left out of the timeline.
-const SHORTEST_UPKEEP: Duration = Duration::from_micros(200);
+const MIN_UPKEEP: Duration = Duration::from_micros(200);
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Totals {
@@ -74,7 +74,7 @@ impl Stats {
         name: impl FnOnce() -> Arc<str>,
         time: Range<Duration>,
     ) {
-        if time.end - time.start >= SHORTEST_STALL {
+        if time.end - time.start >= MIN_STALL {
             self.totals.stall += time.end - time.start;
             self.add(Lane::Stalls(stream), name, time);
         }
@@ -82,7 +82,7 @@ impl Stats {
 
     /// Planning, allocating or freeing.
     pub fn upkeep(&mut self, name: &str, time: Range<Duration>) {
-        if time.end - time.start >= SHORTEST_UPKEEP {
+        if time.end - time.start >= MIN_UPKEEP {
             self.add(Lane::Upkeep, || name.into(), time);
         }
     }

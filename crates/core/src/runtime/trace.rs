@@ -14,7 +14,7 @@ use crate::error::NewError;
 use crate::storage::replace_file;
 
 /// The oldest spans make way beyond this, which bounds a long run's memory.
-const MOST_SPANS: usize = 200_000;
+const MAX_SPANS: usize = 200_000;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Lane {
@@ -61,7 +61,7 @@ pub struct Trace {
 
 impl Trace {
     pub(super) fn add(&mut self, lane: Lane, name: Arc<str>, time: Range<Duration>) {
-        if self.spans.len() == MOST_SPANS {
+        if self.spans.len() == MAX_SPANS {
             self.spans.pop_front();
         }
         self.spans.push_back((lane, name, time));

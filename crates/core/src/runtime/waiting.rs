@@ -8,7 +8,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::op_pool::{OpKind, Placement, RayonGuard};
 
 /// A rayon worker that an op may need stops waiting once no lease has ended for this long.
-const LONGEST_WAIT: Duration = Duration::from_millis(250);
+const MAX_WAIT: Duration = Duration::from_millis(250);
 /// How often a thread that waits for another stream looks whether that has gone idle.
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -39,7 +39,7 @@ impl Waiting {
     pub fn permit(&self) -> Permit<'_> {
         self.rayon.note_caller();
         while LEASES_HELD.get() == 0 {
-            match self.wait_lock.try_lock_for(LONGEST_WAIT) {
+            match self.wait_lock.try_lock_for(MAX_WAIT) {
                 None if self.rayon.may_be_needed() => break,
                 None => {}
                 permit => return permit,
@@ -50,8 +50,7 @@ impl Waiting {
 
     /// Waits until a lease ends, or a while. The permit is given up if waiting on could deadlock.
     pub fn wait_for_a_lease<S>(&self, state: &mut MutexGuard<S>, permit: &mut Permit) {
-        if self.lease_ended.wait_for(state, LONGEST_WAIT).timed_out() && self.rayon.may_be_needed()
-        {
+        if self.lease_ended.wait_for(state, MAX_WAIT).timed_out() && self.rayon.may_be_needed() {
             *permit = None;
         }
     }

@@ -9,7 +9,7 @@ use super::system::{HostMemory, default_spill_folder};
 use crate::{Error, MemorySize, OffloadConfig};
 
 /// Files are read in pieces of this size, unless the budget is too small for that many of them.
-const LARGEST_PIECE: u64 = 4 << 20;
+const MAX_PIECE: u64 = 4 << 20;
 const PIECES_IN_A_BUDGET: u64 = 128;
 
 /// One `Offload`'s share of the host.
@@ -22,22 +22,22 @@ pub struct Host {
 }
 
 impl Host {
-    pub const SMALLEST_BUDGET: u64 = 8 << 20;
+    pub const MIN_BUDGET: u64 = 8 << 20;
     pub const STAGING_SLOTS: usize = 32;
-    pub const MOST_READERS: usize = 12;
-    const PIECES_AT_WORK: u64 = (Self::STAGING_SLOTS + Self::MOST_READERS) as u64;
-    pub const LARGEST_WORKSPACE: u64 = Self::PIECES_AT_WORK * LARGEST_PIECE;
+    pub const MAX_READERS: usize = 12;
+    const PIECES_AT_WORK: u64 = (Self::STAGING_SLOTS + Self::MAX_READERS) as u64;
+    pub const MAX_WORKSPACE: u64 = Self::PIECES_AT_WORK * MAX_PIECE;
 
     pub fn new(config: &OffloadConfig) -> Result<Arc<Self>, Error> {
         let HostMemory { limit, total, available } = HostMemory::now();
         let budget = match config.host_budget {
             Some(size) => size.resolve(Some(total)).expect("the total is known"),
-            None => (available / 4 * 3).min(total / 2).max(Self::SMALLEST_BUDGET),
+            None => (available / 4 * 3).min(total / 2).max(Self::MIN_BUDGET),
         };
         if let Some(size) = config.host_budget.filter(|_| budget > limit) {
             return Err(Error::LargerThanHost { size, host_bytes: limit });
         }
-        let piece = 1 << (budget / PIECES_IN_A_BUDGET).clamp(64, LARGEST_PIECE).ilog2();
+        let piece = 1 << (budget / PIECES_IN_A_BUDGET).clamp(64, MAX_PIECE).ilog2();
         Ok(Arc::new(Self {
             budget,
             quota: Quota::new(budget.saturating_sub(Self::PIECES_AT_WORK * piece)),
@@ -48,10 +48,10 @@ impl Host {
 
     /// Only tests go below the smallest budget.
     pub fn check_budget(&self) -> Result<(), Error> {
-        if self.budget >= Self::SMALLEST_BUDGET {
+        if self.budget >= Self::MIN_BUDGET {
             return Ok(());
         }
-        let smallest_budget = MemorySize::bytes(Self::SMALLEST_BUDGET);
+        let smallest_budget = MemorySize::bytes(Self::MIN_BUDGET);
         Err(Error::HostBudgetTooSmall { budget_bytes: self.budget, smallest_budget })
     }
 

@@ -37,4 +37,5 @@ pub use pages::{Pages, Pinning};
 pub use replace::replace_file;
 pub use save_guard::SaveGuard;
 pub use store::WeightStore;
+pub use system::available_memory;
 pub use weight::{HostWeight, InMemory};

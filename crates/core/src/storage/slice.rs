@@ -209,7 +209,7 @@ mod tests {
                 1 => Some(Target::Lossless),
                 2 => Some(Target::Cast(Code::E4M3, None)),
                 3 => Some(Target::Cast(Code::E4M3, grid)),
-                _ => Some(Target::Cast(Code::Int { bits: 4, least: -8 }, grid)),
+                _ => Some(Target::Cast(Code::Int { bits: 4, minimum: -8 }, grid)),
             };
             let packed = target.and_then(|it| store.pack("w", &plain, it).unwrap());
             let whole = Arc::new(packed.unwrap_or(plain));

@@ -75,6 +75,11 @@ impl HostMemory {
     }
 }
 
+/// The bytes of RAM that this process could still take, within the limits of its cgroups.
+pub fn available_memory() -> u64 {
+    HostMemory::now().available
+}
+
 /// The user's cache folder, unless that is in RAM, as the temporary folder often is.
 pub(super) fn default_spill_folder() -> PathBuf {
     let cache = dirs::cache_dir().filter(|cache| !is_in_ram(cache));

@@ -21,7 +21,7 @@ const COMPARED_AT_ONCE: usize = 1 << 20;
 const READ_AT_ONCE: usize = 2 << 20;
 const THREADS_FOR_A_WEIGHT: usize = 6;
 /// A multiple of a huge page, so that no two threads fault the same one in.
-const LEAST_SHARE: usize = 4 << 20;
+const MIN_SHARE: usize = 4 << 20;
 
 /// Gives a weight's bytes exactly as the device will hold them, so that a plain copy moves it.
 pub struct HostWeight {
@@ -139,7 +139,7 @@ impl HostWeight {
     pub fn read_all_into(&self, into: &mut [u8]) -> io::Result<()> {
         let needs_no_buffer = matches!(&self.backing, Backing::File(extents)
             if self.form.parts.iter().zip(extents).all(|(part, it)| it.needs_no_buffer(&part.layout)));
-        let share = into.len().div_ceil(THREADS_FOR_A_WEIGHT).next_multiple_of(LEAST_SHARE);
+        let share = into.len().div_ceil(THREADS_FOR_A_WEIGHT).next_multiple_of(MIN_SHARE);
         if !needs_no_buffer || into.len() <= share {
             return self.read_into(0, into);
         }

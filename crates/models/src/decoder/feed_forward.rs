@@ -7,7 +7,7 @@ use burn::tensor::IndexingUpdateOp;
 use burn::tensor::activation::silu;
 
 use super::{DecoderConfig, ExpertLayout, linear};
-use crate::product::{product, project};
+use crate::matmul::{matmul, project};
 
 #[derive(Module, Debug)]
 pub(super) struct Mlp<B: Backend> {
@@ -124,7 +124,7 @@ impl<B: Backend> Moe<B> {
             return self.experts[expert].forward(x);
         };
         let project = |stack: &Param<Tensor<B, 3>>, x| {
-            product(x, stack.val().narrow(0, expert, 1).squeeze_dim::<2>(0).transpose())
+            matmul(x, stack.val().narrow(0, expert, 1).squeeze_dim::<2>(0).transpose())
         };
         let gated = match gate {
             Some(gate) => silu(project(gate, x.clone())) * project(up, x),

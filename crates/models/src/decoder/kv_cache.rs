@@ -15,7 +15,7 @@ use crate::attention::options;
 /// anew for each shape, so shapes must seldom change.
 const FIRST_CAPACITY: usize = 128;
 /// A pass this long already takes a fast card about as long as the link takes over the weights.
-const LONGEST_CHUNK: usize = 4096;
+const MAX_CHUNK: usize = 4096;
 /// Tensors of the model's width, and of the feed-forward's, that are alive at once.
 const LIVE_TENSORS: [usize; 2] = [8, 3];
 
@@ -75,7 +75,7 @@ impl<B: Backend> KvCache<B> {
         let elements: usize = widths.iter().zip(LIVE_TENSORS).map(|(width, n)| width * n).sum();
         let mask_bytes = self.group() * self.capacity_for(length);
         let tokens = config.activation_bytes / (elements * element_bytes + mask_bytes);
-        1 << tokens.clamp(1, LONGEST_CHUNK).ilog2()
+        1 << tokens.clamp(1, MAX_CHUNK).ilog2()
     }
 
     /// Forgets all but `last` and its ancestors, which move to the slots of their positions.

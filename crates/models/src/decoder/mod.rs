@@ -17,7 +17,7 @@ pub use kv_cache::KvCache;
 pub use sequence::Sequence;
 
 use crate::layers::embed;
-use crate::product::{product, project};
+use crate::matmul::{matmul, project};
 use feed_forward::{Mlp, Moe};
 
 #[derive(Module, Debug)]
@@ -137,7 +137,7 @@ impl<B: Backend> Decoder<B> {
         let x = self.norm.forward(x);
         let logits = match &self.lm_head {
             Some(head) => project(head, x),
-            None => product(x, self.embed_tokens.weight.val().transpose()),
+            None => matmul(x, self.embed_tokens.weight.val().transpose()),
         };
         scaled(logits, self.logits_factor)
     }

@@ -7,22 +7,22 @@ use burn_offload_text::decoding::{LanguageModel, Node};
 
 use super::{Decoder, DecoderConfig, KvCache};
 
-pub struct Sequence<'a, B: Backend> {
-    model: &'a Decoder<B>,
+pub struct Sequence<B: Backend> {
+    model: Decoder<B>,
     cache: KvCache<B>,
     vocab_size: usize,
     /// Of the last pass. They stay on the device, as only a few rows are ever read.
     logits: Option<Tensor<B, 2>>,
 }
 
-impl<'a, B: Backend> Sequence<'a, B> {
-    pub fn new(model: &'a Decoder<B>, config: &DecoderConfig, device: &B::Device) -> Self {
+impl<B: Backend> Sequence<B> {
+    pub fn new(model: Decoder<B>, config: &DecoderConfig, device: &B::Device) -> Self {
         let cache = KvCache::new(config, device);
         Self { model, cache, vocab_size: config.vocab_size, logits: None }
     }
 }
 
-impl<B: Backend> LanguageModel for Sequence<'_, B> {
+impl<B: Backend> LanguageModel for Sequence<B> {
     fn vocab_size(&self) -> usize {
         self.vocab_size
     }

@@ -6,7 +6,7 @@ use burn::prelude::*;
 use super::{EPSILON, FluxConfig};
 use crate::attention::{Rotary, attend};
 use crate::layers::linear;
-use crate::product::project;
+use crate::matmul::project;
 
 /// Where each token of the text and the image stands.
 #[derive(Clone, Debug)]

@@ -7,7 +7,7 @@ use burn::tensor::{DType, f16};
 use super::attention::{JointAttention, SingleAttention};
 use super::{EPSILON, FluxConfig, Positions};
 use crate::layers::{FeedForward, gelu, linear, modulate};
-use crate::product::project;
+use crate::matmul::project;
 
 const MLP_RATIO: usize = 4;
 

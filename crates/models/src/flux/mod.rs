@@ -4,6 +4,7 @@
 mod attention;
 mod blocks;
 mod config;
+mod names;
 mod sampler;
 
 use burn::nn::Linear;
@@ -12,10 +13,11 @@ use burn::tensor::activation::silu;
 
 pub use attention::Positions;
 pub use config::FluxConfig;
+pub use names::flux_mapping;
 pub use sampler::{Schedule, TimeShift, unpack_latents};
 
 use crate::layers::{Embedder, linear, modulate, sinusoids};
-use crate::product::project;
+use crate::matmul::project;
 use blocks::{DoubleBlock, Modulation, SingleBlock};
 
 const EPSILON: f64 = 1e-6;

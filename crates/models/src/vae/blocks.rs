@@ -9,7 +9,7 @@ use burn::tensor::ops::{InterpolateMode, InterpolateOptions};
 
 use super::tiles::Tiles;
 use crate::layers::{linear, wide};
-use crate::product::{product, project};
+use crate::matmul::{matmul, project};
 
 pub(super) fn conv<B: Backend>(channels: [usize; 2], side: usize, device: &B::Device) -> Conv2d<B> {
     Conv2dConfig::new(channels, [side; 2]).with_padding(PaddingConfig2d::Same).init(device)
@@ -166,8 +166,8 @@ impl<B: Backend> Attention<B> {
             [&self.to_q, &self.to_k, &self.to_v].map(|it| project(it, normed.clone()));
         // No flash kernel has a head this large, so the scores are written out, a tile at a time.
         let mix = |queries: Tensor<B, 2>| {
-            let scores = product(queries / (channels as f64).sqrt(), keys.clone().transpose());
-            product(softmax(wide(scores), 1).cast(dtype), values.clone())
+            let scores = matmul(queries / (channels as f64).sqrt(), keys.clone().transpose());
+            matmul(softmax(wide(scores), 1).cast(dtype), values.clone())
         };
         let mixed = queries.split((tile_values / pixels).max(1), 0).into_iter().map(mix);
         let change = project(&self.to_out[0], Tensor::cat(mixed.collect(), 0));

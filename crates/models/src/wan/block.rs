@@ -7,7 +7,7 @@ use burn::prelude::*;
 use super::WanConfig;
 use crate::attention::{Rotary, attend};
 use crate::layers::{FeedForward, linear, modulate, wide};
-use crate::product::project;
+use crate::matmul::project;
 
 /// Rows that are added to the timestep's to give shifts, scales and gates, as `[1, rows, width]`.
 pub(super) fn modulation_table<B: Backend>(

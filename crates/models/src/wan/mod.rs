@@ -14,7 +14,7 @@ pub use config::WanConfig;
 
 use crate::attention::Rotary;
 use crate::layers::{Embedder, gelu, linear, modulate, sinusoids};
-use crate::product::{product, project};
+use crate::matmul::{matmul, project};
 use block::{Block, modulation, modulation_table};
 
 #[derive(Module, Debug)]
@@ -108,7 +108,7 @@ impl<B: Backend> Wan<B> {
         x.permute([6, 0, 3, 1, 4, 2, 5]).reshape([channels, size[0], size[1], size[2]])
     }
 
-    /// The convolution's patches do not overlap, so it is a product with each.
+    /// The convolution's patches do not overlap, so it is a matmul with each.
     fn embed_patches(
         &self,
         latents: Tensor<B, 4>,
@@ -118,7 +118,7 @@ impl<B: Backend> Wan<B> {
         let channels = latents.dims()[0];
         let cut = latents.reshape([channels, frames, *depth, rows, *height, columns, *width]);
         let patches = cut.permute([1, 3, 5, 0, 2, 4, 6]).flatten::<5>(0, 2).flatten(1, 4);
-        let embedded = product(patches, weight.val().flatten::<2>(1, 4).transpose());
+        let embedded = matmul(patches, weight.val().flatten::<2>(1, 4).transpose());
         bias.iter().fold(embedded, |x, bias| x + bias.val().unsqueeze())
     }
 }

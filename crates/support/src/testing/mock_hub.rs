@@ -6,6 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
+use serde_json::json;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
@@ -43,6 +44,8 @@ impl Reply {
 type Fault = Box<dyn FnMut(&Request, Reply) -> Reply + Send>;
 
 pub struct State {
+    /// The only branch, as it is spelled in a URL.
+    pub branch: String,
     pub commit: String,
     pub files: BTreeMap<String, Vec<u8>>,
     pub requests: Vec<Request>,
@@ -60,7 +63,13 @@ impl MockHub {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let (commit, fault) = ("1".repeat(40), Box::new(|_: &_, reply| reply));
-        let state = Arc::new(Mutex::new(State { commit, files, requests: Vec::new(), fault }));
+        let state = Arc::new(Mutex::new(State {
+            branch: "main".to_owned(),
+            commit,
+            files,
+            requests: Vec::new(),
+            fault,
+        }));
         let shared = state.clone();
         // A client that hangs up early is no failure of the mock's.
         thread::spawn(move || listener.incoming().for_each(|it| drop(serve(it.unwrap(), &shared))));
@@ -119,8 +128,20 @@ fn accept_socks(stream: &mut TcpStream) -> io::Result<()> {
 impl State {
     fn reply(&self, request: &Request) -> Reply {
         let missing = |code| Reply::new(404, b"").with("x-error-code", code);
+        if let Some((_, revision)) = request.path.split_once("/revision/") {
+            let siblings =
+                Vec::from_iter(self.files.keys().map(|name| json!({ "rfilename": name })));
+            let listing = json!({ "sha": self.commit, "siblings": siblings }).to_string();
+            let is_known = [&*self.branch, &self.commit].contains(&revision);
+            return if is_known {
+                Reply::new(200, listing.as_bytes())
+            } else {
+                missing("RevisionNotFound")
+            };
+        }
         let place = request.path.split_once("/resolve/").and_then(|it| it.1.split_once('/'));
-        let Some((_, name)) = place.filter(|it| ["main", &self.commit].contains(&it.0)) else {
+        let Some((_, name)) = place.filter(|it| [&*self.branch, &self.commit].contains(&it.0))
+        else {
             return missing("RevisionNotFound");
         };
         let Some(bytes) = self.files.get(name) else {
@@ -133,13 +154,17 @@ impl State {
                 Sha1::digest([format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat())
             ),
         };
-        let range = request.headers.get("range");
-        let reply = match range.map(|it| it["bytes=".len()..it.len() - 1].parse::<usize>().unwrap())
+        let reply = match request
+            .headers
+            .get("range")
+            .and_then(|it| it["bytes=".len()..].split_once('-'))
         {
-            Some(start) => Reply::new(206, &bytes[start..]).with(
-                "content-range",
-                format!("bytes {start}-{}/{}", bytes.len() - 1, bytes.len()),
-            ),
+            Some((first, last)) => {
+                let (first, last) =
+                    (first.parse().unwrap(), last.parse().unwrap_or(bytes.len() - 1));
+                Reply::new(206, &bytes[first..=last])
+                    .with("content-range", format!("bytes {first}-{last}/{}", bytes.len()))
+            }
             None => Reply::new(200, bytes),
         };
         reply.with("etag", etag).with("x-repo-commit", &self.commit)

@@ -1,12 +1,9 @@
 //! A decoder's sizes and settings, under the names that `config.json` has for them.
 
-mod families;
-mod generation;
 mod rope;
 
 use serde::Deserialize;
 
-pub use generation::{GenerationConfig, warn_of_unapplied};
 pub use rope::{RopeConfig, Rotary};
 
 /// Each is far above any real model's, and keeps a damaged config from taking time or memory.

@@ -6,11 +6,6 @@ use serde::Deserialize;
 
 use super::DecoderConfig;
 
-/// The fields of `RopeConfig`.
-pub(super) const KEYS: &str = "rope_type rope_theta factor original_max_position_embeddings \
-    partial_rotary_factor low_freq_factor high_freq_factor attention_factor mscale mscale_all_dim \
-    beta_fast beta_slow truncate";
-
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default)]
 pub struct RopeConfig {
@@ -155,7 +150,7 @@ fn yarn_ramp(rope: &RopeConfig, original: f64, size: usize) -> [f64; 2] {
         |turns: f64| size as f64 / 2.0 * (original / (turns * TAU)).log(rope.rope_theta.into());
     let betas = [(rope.beta_fast, 32.0), (rope.beta_slow, 1.0)];
     let [first, last] =
-        betas.map(|(beta, usual)| pair_making(if beta == 0.0 { usual } else { beta }));
+        betas.map(|(beta, default)| pair_making(if beta == 0.0 { default } else { beta }));
     let [first, last] = if rope.truncate { [first.floor(), last.ceil()] } else { [first, last] };
     let [first, last] = [first.max(0.0), last.min(size as f64 - 1.0)];
     [first, if last == first { last + 1e-3 } else { last }]

@@ -9,7 +9,7 @@ use super::reader::Reader;
 use super::sizing::Sizing;
 use super::{Node, Sampling};
 
-const MOST_CHILDREN: usize = 32;
+const MAX_CHILDREN: usize = 32;
 /// The share of a guess's chance that its best children are expected to have.
 const INHERITED: f64 = 0.8;
 
@@ -38,8 +38,8 @@ impl<'a> Draft<'a> {
         Self { model, shared_tokens, sizing: Sizing::new(guesses), expected: None }
     }
 
-    /// Guesses up to `most_depth` tokens ahead, for the slots after `text`. Parents come first.
-    pub fn guess(&mut self, text: &[u32], most_depth: usize, sampling: &Sampling) -> Vec<Node> {
+    /// Guesses up to `max_depth` tokens ahead, for the slots after `text`. Parents come first.
+    pub fn guess(&mut self, text: &[u32], max_depth: usize, sampling: &Sampling) -> Vec<Node> {
         self.expected = None;
         if !self.sizing.is_worth_drafting() {
             return Vec::new();
@@ -57,7 +57,7 @@ impl<'a> Draft<'a> {
             let gain = |&index: &usize| INHERITED * guesses[index].chance - bar;
             let is_leaf = |&index: &usize| {
                 guesses[index].slot.is_none()
-                    && guesses[index].depth < most_depth
+                    && guesses[index].depth < max_depth
                     && gain(&index) > 0.0
             };
             let mut leaves = Vec::from_iter(ranked[..=size].iter().copied().filter(is_leaf));
@@ -108,7 +108,7 @@ impl<'a> Draft<'a> {
             guesses[parent].slot = Some(slot);
             let Guess { depth, chance, .. } = guesses[parent];
             let children =
-                sampling.guesses(&row[..self.shared_tokens], text.len() + depth, MOST_CHILDREN);
+                sampling.guesses(&row[..self.shared_tokens], text.len() + depth, MAX_CHILDREN);
             guesses.extend(children.into_iter().map(|(token, own)| Guess {
                 token,
                 parent,

@@ -42,7 +42,7 @@ impl Node {
 }
 
 /// A model with its cache.
-pub trait LanguageModel {
+pub trait LanguageModel: Send {
     fn vocab_size(&self) -> usize;
 
     /// How many tokens a pass may take on the way to a sequence of `length`.
@@ -84,12 +84,18 @@ impl<'a> Generator<'a> {
         Self { draft: Some(draft), ..self }
     }
 
-    /// Applies `rules` from now on, to a reply that may take these positions of the text.
-    pub fn follow(&mut self, rules: &Rules, reply: Range<usize>) {
-        (self.rules, self.reply) = (rules.clone(), reply);
+    /// Sets how tokens are chosen from now on, for a reply that may take these positions of the text.
+    pub fn begin_reply(&mut self, sampling: Sampling, rules: Rules, reply: Range<usize>) {
+        (self.sampling, self.rules, self.reply) = (sampling, rules, reply);
     }
 
-    /// Over the large model, so far.
+    /// Reads one chunk of a long text, and returns how many of its tokens are then cached. Returns
+    /// nothing once a single chunk is left, which [`advance`](Self::advance) reads.
+    pub fn read_chunk(&mut self, text: &[u32]) -> Option<usize> {
+        self.model.read_chunk(text)
+    }
+
+    /// The passes over the large model so far.
     pub fn passes(&self) -> usize {
         self.model.passes()
     }

@@ -40,18 +40,27 @@ impl<'a> Reader<'a> {
         (last, length)
     }
 
-    /// Leaves only a start of `text` in the cache, and reads the rest up to its last chunk. The
-    /// caller must read that chunk, which is returned.
+    /// Reads the next chunk of `text` unless it is the last, and returns how many tokens are then cached.
+    pub fn read_chunk(&mut self, text: &[u32]) -> Option<usize> {
+        let (length, size) = (self.rewind(text), self.model.chunk_tokens(text.len()));
+        (length + size < text.len()).then(|| {
+            self.read(&Node::chain(length, &text[length..length + size]), 0);
+            length + size
+        })
+    }
+
+    /// Reads `text` up to its last chunk, and returns that for the caller to read.
     pub fn catch_up(&mut self, text: &[u32]) -> Vec<Node> {
+        while self.read_chunk(text).is_some() {}
+        Node::chain(self.nodes.len(), &text[self.nodes.len()..])
+    }
+
+    /// Leaves only the start of `text` in the cache, and returns its length.
+    fn rewind(&mut self, text: &[u32]) -> usize {
         let (last, length) = self.cached(text);
         self.model.keep(last);
         self.nodes = Node::chain(0, &text[..length]);
-
-        let unread = Node::chain(length, &text[length..]);
-        let mut chunks = unread.chunks(self.model.chunk_tokens(text.len()));
-        let last_chunk = chunks.next_back().expect("the last token is never cached");
-        chunks.for_each(|chunk| self.read(chunk, 0));
-        last_chunk.to_vec()
+        length
     }
 
     pub fn read(&mut self, nodes: &[Node], scored: usize) {

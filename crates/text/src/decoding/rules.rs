@@ -1,15 +1,18 @@
-//! What a model's files ask to have done to its logits before a token is chosen, greedily or not.
+//! Penalties and bans, which change the logits before a token is chosen, greedily or not.
 
 use std::collections::HashSet;
 use std::ops::Range;
 
-/// They apply in the order of transformers, under whose names they are.
+/// They have transformers' names, and apply in its order.
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
     /// A sequence's last token gets the bias where the text ends in its other tokens.
     pub sequence_bias: Vec<(Vec<u32>, f32)>,
     pub repetition_penalty: Option<f32>,
-    /// How many of the last tokens that penalty looks at, if not all.
+    /// Subtracted once for each token that the reply has, and once for each time that it has it.
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    /// How many of the last tokens the penalties look at, if not all.
     pub penalty_window: Option<usize>,
     pub no_repeat_ngram_size: usize,
     pub bad_words_ids: Vec<Vec<u32>>,
@@ -34,14 +37,19 @@ impl Rules {
         for (sequence, bias) in &self.sequence_bias {
             change(logits, last_of(sequence), |logit| logit + bias);
         }
+        let start = self.penalty_window.map_or(0, |window| text.len().saturating_sub(window));
         if let Some(penalty) = self.repetition_penalty {
-            let start = self.penalty_window.map_or(0, |window| text.len().saturating_sub(window));
             let seen = HashSet::<u32>::from_iter(text[start..].iter().copied());
             change(
                 logits,
                 seen,
                 |logit| if logit < 0.0 { logit * penalty } else { logit / penalty },
             );
+        }
+        if self.presence_penalty != 0.0 || self.frequency_penalty != 0.0 {
+            let own = text.iter().copied().skip(start.max(reply.start));
+            change(logits, own.clone(), |logit| logit - self.frequency_penalty);
+            change(logits, HashSet::<u32>::from_iter(own), |logit| logit - self.presence_penalty);
         }
 
         let mut banned = self.suppress_tokens.clone();
@@ -76,5 +84,27 @@ fn change(logits: &mut [f32], tokens: impl IntoIterator<Item = u32>, new: impl F
         if let Some(logit) = logits.get_mut(token as usize) {
             *logit = new(*logit);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn presence_and_frequency_count_the_reply_within_the_window() {
+        let penalized = |penalty_window| {
+            let rules = Rules {
+                presence_penalty: 1.0,
+                frequency_penalty: 0.25,
+                penalty_window,
+                ..Rules::default()
+            };
+            let mut logits = [0.0; 4];
+            rules.apply(&mut logits, &[0, 1, 2, 2], &(1..9));
+            logits
+        };
+        assert_eq!(penalized(None), [0.0, -1.25, -1.5, 0.0]);
+        assert_eq!(penalized(Some(1)), [0.0, 0.0, -1.25, 0.0]);
     }
 }

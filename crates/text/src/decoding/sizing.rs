@@ -7,13 +7,13 @@ use super::timings::Timings;
 
 /// The guesses of a pass until one has been timed, and the most after that.
 const FIRST_SIZE: usize = 15;
-const LARGEST_SIZE: usize = 255;
+const MAX_SIZE: usize = 255;
 /// Without timings, a step extends this part of the tree's size, if it gains so many tokens.
 const STEP_DIVISOR: usize = 8;
-const LEAST_GAIN: f64 = 0.05;
+const MIN_GAIN: f64 = 0.05;
 /// The draft rests if it gives less than this share of the speed without it. Runs of poor guesses
 /// are common, and a resting draft loses its place on the device.
-const LEAST_SPEED: f64 = 0.75;
+const MIN_SPEED: f64 = 0.75;
 /// A resting draft is tried again after this many turns.
 const RESTING_TURNS: usize = 32;
 /// A draft is first judged after this many turns.
@@ -53,7 +53,7 @@ impl Sizing {
         }
         // A pass over one token can have kernels of its own, so it is timed and not estimated.
         let plain = self.passes.estimates().next().filter(|_| self.passes.has(1));
-        plain.is_some_and(|(_, seconds)| self.tokens * seconds >= LEAST_SPEED * self.seconds)
+        plain.is_some_and(|(_, seconds)| self.tokens * seconds >= MIN_SPEED * self.seconds)
     }
 
     /// A turn without the draft took this long.
@@ -66,7 +66,7 @@ impl Sizing {
     pub fn tree_size(&self, chances: &[f64]) -> usize {
         // The text's last token is in the pass too.
         let sizes = self.passes.estimates().map(|(tokens, seconds)| (tokens - 1, seconds));
-        let best = || self.best(chances, sizes.filter(|&(size, _)| size <= LARGEST_SIZE));
+        let best = || self.best(chances, sizes.filter(|&(size, _)| size <= MAX_SIZE));
         self.fixed.or_else(best).unwrap_or(FIRST_SIZE).min(chances.len())
     }
 
@@ -76,7 +76,7 @@ impl Sizing {
             return self.best(gains, self.steps.estimates().chain([(0, 0.0)])).unwrap_or(0);
         }
         let size = self.fixed.unwrap_or(FIRST_SIZE).div_ceil(STEP_DIVISOR).min(gains.len());
-        if gains[..size].iter().sum::<f64>() < LEAST_GAIN { 0 } else { size }
+        if gains[..size].iter().sum::<f64>() < MIN_GAIN { 0 } else { size }
     }
 
     pub fn note_step(&mut self, leaves: usize, seconds: f64) {

@@ -1,6 +1,5 @@
 use burn_backend::ops::AttentionModuleOptions;
 
-use super::super::attention::Attention;
 use super::*;
 
 /// For one query: its score for each key, and a key's value in one column.
@@ -88,7 +87,7 @@ fn check(seed: u64) {
     let [mask, bias] = [&mask, &bias].map(|it| it.as_ref().map(|it| &it.tensor));
     for card in [this_card(), Card { has_wgmma: false, ..this_card() }, this_card().as_rtx()] {
         let operands = [&query.tensor, &key.tensor, &value.tensor];
-        let kernel = Attention::covering(card, operands, mask, bias, &options).unwrap();
+        let kernel = kernel_for(card, describe::attention(operands, mask, bias, &options));
         assert_close(
             &run(&kernel, &inputs),
             &expected,
@@ -104,46 +103,4 @@ fn check(seed: u64) {
 fn attention_is_right_on_every_path() {
     use rayon::prelude::*;
     (0..cases(180)).into_par_iter().for_each(check);
-}
-
-#[test]
-fn what_it_does_not_cover_is_left_to_burn() {
-    let covers = |shapes: [[usize; 4]; 4], softcap| {
-        let [query, key, value, bias] = shapes.map(|it| halves(&it));
-        let options = AttentionModuleOptions { softcap, ..Default::default() };
-        Attention::covering(
-            HOPPER,
-            [&query, &key, &value],
-            None::<&Described>,
-            Some(&bias),
-            &options,
-        )
-        .is_some()
-    };
-    let (query, keys, bias) = ([2, 4, 5, 64], [2, 1, 7, 64], [1, 4, 5, 7]);
-    assert!(covers([query, keys, keys, bias], None));
-    assert!(!covers([query, keys, keys, bias], Some(30.0)));
-    assert!(!covers([query, keys, [2, 1, 7, 128], bias], None));
-    assert!(!covers([query, keys, [2, 1, 8, 64], bias], None));
-    assert!(!covers([query, [2, 2, 7, 64], keys, bias], None));
-    assert!(!covers([query, keys, keys, [1, 4, 7, 5]], None));
-    assert!(!covers([[2, 4, 5, 80], [2, 4, 7, 80], [2, 4, 7, 80], bias], None));
-    assert!(!covers([query, [2, 4, 0, 64], [2, 4, 0, 64], [1; 4]], None));
-}
-
-#[test]
-fn on_an_rtx_card_two_blocks_fit_a_multiprocessor() {
-    for head in [64, 128] {
-        let operand = halves(&[1, 1, 1, head]);
-        let kernel = Attention::covering(
-            HOPPER.as_rtx(),
-            [&operand; 3],
-            None::<&Described>,
-            None,
-            &Default::default(),
-        );
-        let (tile_keys, stages) = kernel.as_ref().unwrap().tiling();
-        // The driver takes a KiB for each block.
-        assert!(2 * (kernel.unwrap().shared_bytes(tile_keys, stages) + 1024) <= 100 << 10);
-    }
 }

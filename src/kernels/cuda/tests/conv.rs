@@ -1,6 +1,5 @@
 use burn_backend::ops::ConvOptions;
 
-use super::super::conv::Conv;
 use super::*;
 
 #[test]
@@ -30,10 +29,12 @@ fn convolutions_are_right() {
             .filter(|_| seed % 2 == 0);
         let options = ConvOptions::new(stride, padding, dilation, 1);
         let bias_tensor = bias.as_ref().map(|it| &it.tensor);
-        let kernel =
-            Conv::covering([&input.tensor, &weight.tensor], bias_tensor, &options).unwrap();
+        let kernel = kernel_for(
+            this_card(),
+            describe::conv2d([&input.tensor, &weight.tensor], bias_tensor, &options),
+        );
 
-        let [_, _, rows, columns] = kernel.output_shape().dims();
+        let [_, _, rows, columns] = kernel.output_shape().to_burn().dims();
         let element = |index: usize| {
             let (plane, pixel) =
                 (index / (rows * columns), [index / columns % rows, index % columns]);
@@ -58,18 +59,4 @@ fn convolutions_are_right() {
         let found = run(&kernel, &Vec::from_iter([&input, &weight].into_iter().chain(&bias)));
         assert_close(&found, &expected, dtype, linear::SLACK, &format!("seed {seed}"));
     }
-}
-
-#[test]
-fn what_it_does_not_cover_is_left_to_burn() {
-    let output = |input: &[usize], weight: &[usize], groups| {
-        let options = ConvOptions::new([2, 1], [1, 0], [1, 2], groups);
-        let conv = Conv::covering([&halves(input), &halves(weight)], None, &options);
-        conv.map(|it| it.output_shape().dims())
-    };
-    assert_eq!(output(&[2, 16, 8, 7], &[5, 16, 3, 3], 1), Some([2, 5, 4, 3]));
-    assert_eq!(output(&[2, 3, 8, 7], &[5, 3, 3, 3], 1), None);
-    assert_eq!(output(&[2, 32, 8, 7], &[4, 16, 3, 3], 2), None);
-    assert_eq!(output(&[2, 16, 8, 4], &[5, 16, 3, 3], 1), None);
-    assert_eq!(output(&[0, 16, 8, 7], &[5, 16, 3, 3], 1), None);
 }

@@ -2,11 +2,6 @@
 
 use burn_backend::ops::ConvOptions;
 
-use super::super::attention::Attention;
-use super::super::conv::Conv;
-use super::super::layer_norm::LayerNorm;
-use super::super::linear::Linear;
-use super::super::operand::empty;
 use super::*;
 
 const ROWS: usize = (1 << 17) + 5;
@@ -20,9 +15,8 @@ fn dense(random: &mut Random, shape: &[usize], size: f64) -> Operand {
 }
 
 /// The output, which must be dense, and its last `count` values.
-fn launch(kernel: &impl Kernel, inputs: &[&Tensor], count: usize) -> (Tensor, Vec<f64>) {
-    let output = empty(inputs[0], kernel.output_shape(), kernel.output_strides(), "a test");
-    kernel.launch(inputs.iter().copied().cloned().collect(), &output);
+fn launch(kernel: &Kernel, inputs: &[&Tensor], count: usize) -> (Tensor, Vec<f64>) {
+    let output = to_burn(kernel.run(inputs.iter().copied().cloned().map(from_burn).collect()));
     let end =
         output.handle.clone().offset_start(2 * (output.shape().num_elements() - count) as u64);
     let bytes = output.client.read_one(end).unwrap();
@@ -46,7 +40,7 @@ fn offsets_beyond_32_bits_are_right() {
     let (input, up) = (dense(random, &[ROWS, 8], 1.0), dense(random, &[8, WIDTH], 1.0));
     let operands = [&input.tensor, &up.tensor];
     let (huge, row) =
-        launch(&Linear::covering(this_card(), operands, None).unwrap(), &operands, WIDTH);
+        launch(&kernel_for(this_card(), describe::linear(operands, None)), &operands, WIDTH);
     assert_close(
         &row,
         &product(&input.values[8 * (ROWS - 1)..], &up),
@@ -57,7 +51,8 @@ fn offsets_beyond_32_bits_are_right() {
 
     let down = dense(random, &[WIDTH, 8], 1.0);
     let operands = [&huge, &down.tensor];
-    let (_, found) = launch(&Linear::covering(this_card(), operands, None).unwrap(), &operands, 8);
+    let (_, found) =
+        launch(&kernel_for(this_card(), describe::linear(operands, None)), &operands, 8);
     assert_close(&found, &product(&row, &down), dtype, linear::SLACK, "out of it");
 
     // Each row of `huge` is 128 pixels of 128 channels, and the output is as large.
@@ -66,14 +61,19 @@ fn offsets_beyond_32_bits_are_right() {
     *filters.tensor.meta = Metadata::new([HEAD, HEAD, 1, 1], [1, HEAD, 1, 1]);
     let (operands, options) =
         ([&image, &filters.tensor], ConvOptions::new([1; 2], [0; 2], [1; 2], 1));
-    let found = launch(&Conv::covering(operands, None, &options).unwrap(), &operands, HEAD).1;
+    let found = launch(
+        &kernel_for(this_card(), describe::conv2d(operands, None, &options)),
+        &operands,
+        HEAD,
+    )
+    .1;
     let expected = product(&row[WIDTH - HEAD..], &filters);
     assert_close(&found, &expected, dtype, linear::SLACK, "a convolution");
 
     let gain = dense(random, &[WIDTH], 1.0);
     let operands = [&huge, &gain.tensor];
     let (_, found) = launch(
-        &LayerNorm::covering(operands, None, layer_norm::EPSILON).unwrap(),
+        &kernel_for(this_card(), describe::layer_norm(operands, None, layer_norm::EPSILON)),
         &operands,
         WIDTH,
     );
@@ -95,9 +95,10 @@ fn offsets_beyond_32_bits_are_right() {
     let expected = attention::mix(&scores, HEAD, |key, column| values.values[key * HEAD + column]);
     for card in [this_card(), this_card().as_rtx()] {
         let operands = [&queries, &keys.tensor, &values.tensor];
-        let kernel =
-            Attention::covering(card, operands, None::<&Described>, None, &Default::default())
-                .unwrap();
+        let kernel = kernel_for(
+            card,
+            describe::attention(operands, None::<&Tensor>, None, &Default::default()),
+        );
         assert_close(
             &launch(&kernel, &operands, HEAD).1,
             &expected,

@@ -1,4 +1,3 @@
-use super::super::layer_norm::LayerNorm;
 use super::*;
 
 pub(super) const EPSILON: f64 = 1e-5;
@@ -34,9 +33,10 @@ fn layer_norms_are_right() {
             .values
             .chunks(width)
             .flat_map(|row| normalised(row, &gain.values, bias.map(|it| &it.values[..])));
-        let kernel =
-            LayerNorm::covering([&input.tensor, &gain.tensor], bias.map(|it| &it.tensor), EPSILON)
-                .unwrap();
+        let kernel = kernel_for(
+            this_card(),
+            describe::layer_norm([&input.tensor, &gain.tensor], bias.map(|it| &it.tensor), EPSILON),
+        );
         let found = run(&kernel, &Vec::from_iter([&input, &gain].into_iter().chain(bias)));
         assert_close(&found, &Vec::from_iter(expected), dtype, SLACK, &format!("seed {seed}"));
     }

@@ -1,5 +1,3 @@
-use super::super::adapted_linear::AdaptedLinear;
-use super::super::linear::{Linear, TILES};
 use super::*;
 
 /// Sums in f32 lose about this share of their terms' sizes at most.
@@ -14,9 +12,14 @@ fn matrix(random: &mut Random, shape: [usize; 2], dtype: DType) -> Operand {
     Operand::laid_out(&shape, &[1, shape[0].next_multiple_of(8)], GUARD, dtype, || random.value())
 }
 
+/// With few multiprocessors, each has to take many tiles in turn.
+fn any_width(random: &mut Random) -> Card {
+    Card { multiprocessors: random.pick(&[1, 3, this_card().multiprocessors]), ..this_card() }
+}
+
 #[test]
 #[ignore = "needs a Hopper card"]
-fn products_are_right_in_every_tile() {
+fn matmuls_are_right_in_every_tile() {
     for seed in 0..cases(120) {
         let random = &mut Random(seed);
         let dtype = random.pick(&[DType::BF16, DType::F16]);
@@ -36,15 +39,12 @@ fn products_are_right_in_every_tile() {
         };
         let expected: Vec<_> = (0..batch * rows * columns).map(element).collect();
         let operands = [&input.tensor, &weight.tensor];
-        let mut kernel =
-            Linear::covering(this_card(), operands, bias.as_ref().map(|it| &it.tensor)).unwrap();
-        // One multiprocessor has to take every tile in turn.
-        kernel.multiprocessors = random.pick(&[1, 3, kernel.multiprocessors]);
+        let kernel = kernel_for(
+            any_width(random),
+            describe::linear(operands, bias.as_ref().map(|it| &it.tensor)),
+        );
         let inputs: Vec<_> = [&input, &weight].into_iter().chain(&bias).collect();
-        let outputs = TILES.map(|tile| {
-            kernel.tile = tile;
-            run(&kernel, &inputs)
-        });
+        let outputs = Vec::from_iter(kernel.in_each_tile_size().iter().map(|it| run(it, &inputs)));
         assert_close(&outputs[0], &expected, dtype, SLACK, &format!("seed {seed}"));
         assert!(outputs.iter().all(|it| *it == outputs[0]), "the tiles differ for seed {seed}");
     }
@@ -52,9 +52,9 @@ fn products_are_right_in_every_tile() {
 
 #[test]
 #[ignore = "needs a Hopper card"]
-fn adapted_products_are_right_in_every_tile() {
+fn adapted_matmuls_are_right_in_every_tile() {
     /// Below this, f16 rounds by a fixed amount.
-    const LEAST_NORMAL: f64 = 6.2e-5;
+    const MIN_NORMAL: f64 = 6.2e-5;
     for seed in 0..cases(60) {
         let random = &mut Random(seed);
         let (dtype, scale) = (random.pick(&[DType::BF16, DType::F16]), random.value());
@@ -78,7 +78,7 @@ fn adapted_products_are_right_in_every_tile() {
             let row = Vec::from_iter(row.iter().map(|&it| (it, it.abs())));
             let narrow = Vec::from_iter((0..rank).map(|column| {
                 let (sum, size) = times(&row, &down, column);
-                let rounding = unit_roundoff(dtype) * ((scale * sum).abs() + LEAST_NORMAL);
+                let rounding = unit_roundoff(dtype) * ((scale * sum).abs() + MIN_NORMAL);
                 (scale * sum, size + rounding / SLACK)
             }));
             expected.extend((0..columns).map(|column| {
@@ -89,36 +89,13 @@ fn adapted_products_are_right_in_every_tile() {
         }
         let operands = [&input, &weight, &down, &up];
         let (tensors, bias) = (operands.map(|it| &it.tensor), bias.as_ref());
-        let mut kernel =
-            AdaptedLinear::covering(this_card(), tensors, bias.map(|it| &it.tensor), scale)
-                .unwrap();
-        kernel.base.multiprocessors = random.pick(&[1, 3, kernel.base.multiprocessors]);
+        let kernel = kernel_for(
+            any_width(random),
+            describe::adapted_linear(tensors, bias.map(|it| &it.tensor), scale),
+        );
         let inputs: Vec<_> = operands.into_iter().chain(bias).collect();
-        let outputs = TILES.map(|tile| {
-            (kernel.down.tile, kernel.base.tile) = (tile, tile);
-            run(&kernel, &inputs)
-        });
+        let outputs = Vec::from_iter(kernel.in_each_tile_size().iter().map(|it| run(it, &inputs)));
         assert_close(&outputs[0], &expected, dtype, SLACK, &format!("seed {seed}"));
         assert!(outputs.iter().all(|it| *it == outputs[0]), "the tiles differ for seed {seed}");
-    }
-}
-
-#[test]
-fn what_it_does_not_cover_is_left_to_burn() {
-    let covers = |card, input: &[usize], weight: &[usize], bias: Option<&[usize]>| {
-        Linear::covering(card, [&halves(input), &halves(weight)], bias.map(halves).as_ref())
-            .is_some()
-    };
-    assert!(covers(HOPPER, &[2, 5, 7], &[1, 7, 3], Some(&[3])));
-    assert!(!covers(HOPPER.as_rtx(), &[5, 7], &[7, 3], None));
-    assert!(!covers(HOPPER, &[2, 5, 7], &[2, 7, 3], None));
-    assert!(!covers(HOPPER, &[5, 8], &[7, 3], None));
-    assert!(!covers(HOPPER, &[5, 7], &[7, 3], Some(&[1])));
-    assert!(!covers(HOPPER, &[0, 7], &[7, 3], None));
-    assert!(!covers(HOPPER, &[5, 0], &[0, 3], None));
-    assert!(!covers(HOPPER, &[5, 7], &[7, 1], None));
-    for dtype in [DType::F32, DType::F16] {
-        let operands = [&halves(&[5, 7]), &Described([7, 3].into(), dtype)];
-        assert!(Linear::covering(HOPPER, operands, None).is_none());
     }
 }

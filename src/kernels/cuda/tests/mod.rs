@@ -7,13 +7,19 @@ mod layer_norm;
 mod linear;
 mod ops;
 
-use burn_backend::{BoolStore, DType, Shape, TensorData, TensorMetadata};
+use burn_backend::{BoolStore, DType, TensorData, TensorMetadata};
+use burn_offload_kernels::{Card, Kernel, Op, choose};
 use burn_std::Metadata;
 use cubecl::Runtime;
 use cubecl::cuda::{CudaDevice, CudaRuntime};
 use half::{bf16, f16};
 
-use super::{Card, Kernel, Tensor};
+use super::card::query;
+use super::launch::{from_burn, to_burn};
+use crate::convert::ToBurn;
+use crate::kernels::describe;
+
+type Tensor = burn_cubecl::tensor::CubeTensor<CudaRuntime>;
 
 const DEVICE: CudaDevice = CudaDevice { index: 0 };
 /// Elements before and after each tensor.
@@ -22,7 +28,11 @@ const GUARD: usize = 4096;
 const POISON: u8 = 0xff;
 
 fn this_card() -> Card {
-    Card::query(&DEVICE).unwrap().expect("the card is older than Ampere")
+    query(&DEVICE).unwrap().expect("the card is older than Ampere")
+}
+
+fn kernel_for(card: Card, op: Op) -> Kernel {
+    choose(card, &op).expect("no kernel covers it")
 }
 
 /// A sanitizer slows kernels so much that fewer will do.
@@ -148,7 +158,7 @@ fn upload(bytes: &[u8], shape: &[usize], strides: &[usize], start: usize, dtype:
 }
 
 /// The kernel's output in row-major order. It must have written nothing else.
-fn run(kernel: &impl Kernel, inputs: &[&Operand]) -> Vec<f64> {
+fn run(kernel: &Kernel, inputs: &[&Operand]) -> Vec<f64> {
     let (shape, strides, dtype) =
         (kernel.output_shape(), kernel.output_strides(), inputs[0].tensor.dtype());
     let places = places(&shape, &strides);
@@ -161,7 +171,10 @@ fn run(kernel: &impl Kernel, inputs: &[&Operand]) -> Vec<f64> {
     );
     let mut output = whole.clone();
     output.handle = output.handle.offset_start(2 * GUARD as u64);
-    kernel.launch(inputs.iter().map(|it| it.tensor.clone()).collect(), &output);
+    kernel.run_into(
+        inputs.iter().map(|it| from_burn(it.tensor.clone())).collect(),
+        &from_burn(output),
+    );
 
     let mut bytes = whole.client.read_one(whole.handle.clone()).unwrap().to_vec();
     let take = |place: usize| {
@@ -201,25 +214,6 @@ fn assert_close(found: &[f64], expected: &[(f64, f64)], dtype: DType, slack: f64
     }
 }
 
-/// Only says what shape and type an operand has.
-#[derive(Clone, Debug)]
-struct Described(Shape, DType);
-
-impl TensorMetadata for Described {
-    fn dtype(&self) -> DType {
-        self.1
-    }
-
-    fn shape(&self) -> Shape {
-        self.0.clone()
-    }
-}
-
-fn halves(shape: &[usize]) -> Described {
-    Described(shape.to_vec().into(), DType::BF16)
-}
-
-const HOPPER: Card = Card { has_wgmma: true, multiprocessors: 132, shared_bytes: 228 << 10 };
 const MASKS: [DType; 2] = [DType::Bool(BoolStore::U8), DType::Bool(BoolStore::U32)];
 
 fn values_of(data: TensorData) -> Vec<f64> {

@@ -1,7 +1,6 @@
 //! The kernels behind Burn's ops: which run under each setting, and what a failure looks like.
 
 use std::collections::BTreeSet;
-use std::sync::LazyLock;
 
 use burn::nn::{LayerNorm, LayerNormConfig, Linear, LinearConfig, LinearLayout};
 use burn::prelude::{Backend, Module, Tensor as BurnTensor};
@@ -9,9 +8,9 @@ use burn::tensor::module::attention;
 use burn::tensor::ops::AttentionModuleOptions;
 use burn_cubecl::CubeBackend;
 use burn_flex::Flex;
+use burn_offload_kernels::cuda::{Buffer, Launch, Program};
 use burn_offload_support::testing::File;
 
-use super::super::launch::{Launch, Program};
 use super::*;
 use crate::{Adapter, Kernels, MemorySize, Offload, OffloadBackend, OffloadConfig};
 
@@ -201,22 +200,18 @@ fn an_output_that_cannot_be_allocated_is_an_error() {
 #[test]
 #[ignore = "needs a CUDA card"]
 fn a_kernel_that_does_not_compile_is_an_error() {
-    static BROKEN: LazyLock<Program> = LazyLock::new(|| Program::new("broken", &["no such C"]));
+    static BROKEN: Program = Program::new("broken", &["no such C"]);
     let output = upload(&[0; 16], &[8], &[1], 0, DType::BF16);
-    let (parameters, maps, problem) = Default::default();
-    let (dtype, buffers) = (output.dtype, &[&output]);
-    Launch {
+    Buffer::launch(Launch {
         program: &BROKEN,
-        dtype,
-        parameters,
+        defines: Vec::new(),
         blocks: 1,
         threads: 32,
         shared_bytes: 0,
-        maps,
-        buffers,
-        problem,
-    }
-    .run();
+        maps: Vec::new(),
+        buffers: &[&from_burn(output.clone()).buffer],
+        problem: &[],
+    });
     let error = output.client.read_one(output.handle.clone()).unwrap_err().to_string();
     assert!(error.contains("no such C"), "{error}");
 }

@@ -11,18 +11,36 @@ pub use cache::CacheSummary;
 pub use ranking::Ranking;
 pub(super) use window::Window;
 
+use super::families::Families;
 use super::groups::Groups;
-use super::{Action, CopyId, Counters, Grant, GroupId, Stream};
+use super::{Action, CopyId, Grant, GroupId, Stream};
 use cache::Cache;
 use tracker::Tracker;
 
-/// A miss takes over the block of one of the cache's coldest groups: the coldest, and one more for
-/// each so many that are cached, up to a limit. The choice spares most misses a fence, and spares
-/// groups of several sizes a call to the driver.
+/// A miss picks its victim among the `1 + cached / 32` coldest groups, at most 12. Having a choice
+/// lets it take one whose reads are fenced already, and whose block has the right size.
 const CACHED_FOR_A_CANDIDATE: usize = 32;
-const MOST_CANDIDATES: usize = 12;
-/// A block is taken over if no more than this part of it would be wasted.
+const MAX_CANDIDATES: usize = 12;
+/// A miss reuses its victim's block if at most an eighth of it would be wasted.
 const WASTE_DIVISOR: u64 = 8;
+/// With a sparse group, at most this many that are sure to follow it are copied too.
+const MAX_FOLLOWERS: usize = 3;
+/// A fence may block its caller until the backend has launched all that is queued, which can take
+/// this many seconds. A shorter copy is better made during those launches.
+const STALL_WORTH_A_FENCE: f64 = 500e-6;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counters {
+    /// Uses that found their group prefetched.
+    pub hits: u64,
+    /// Uses that had to ask for their group.
+    pub misses: u64,
+    pub wrong_guesses: u64,
+    pub wasted_copies: u64,
+    /// Allocations beyond the budget.
+    pub overflows: u64,
+    pub plans: u64,
+}
 
 /// What may be evicted to make room. Nothing that is leased or `needed` by the op ever is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,7 +54,7 @@ pub(super) enum Evictable {
 }
 
 #[derive(Default)]
-pub(super) struct Memory {
+pub struct Memory {
     budget: u64,
     /// Whether only the groups of the present op may be on the device.
     is_on_demand: bool,
@@ -46,7 +64,7 @@ pub(super) struct Memory {
     /// Groups with an allocation of their own that the plan does not give them. They stay until
     /// their memory is needed.
     unplanned: BTreeSet<GroupId>,
-    /// Chosen groups, each with an allocation of its own, in whatever memory the plan leaves free.
+    /// Sparse groups, each with an allocation of its own, in whatever memory the plan leaves free.
     cache: Cache,
     is_trimmed: bool,
     last_finished_copy: CopyId,
@@ -74,7 +92,7 @@ impl Memory {
         self.window_bytes
     }
 
-    pub fn window(&self) -> Option<&Window> {
+    pub(super) fn window(&self) -> Option<&Window> {
         self.tracker.window()
     }
 
@@ -98,12 +116,20 @@ impl Memory {
         Counters { wasted_copies: self.tracker.wasted_copies(), ..self.counters }
     }
 
-    pub fn cache(&self) -> &Cache {
-        &self.cache
+    /// The cache's clock, which advances about once a step.
+    pub fn lap(&self) -> u64 {
+        self.cache.lap()
     }
 
-    /// Counts a use of a chosen group, and says whether that begins a new lap of the cache.
-    pub fn note_choice(&mut self, group: GroupId, groups: &Groups) -> bool {
+    /// Returns nothing unless a good part of the weights is sparse.
+    pub fn cache_summary(&self, groups: &Groups) -> Option<CacheSummary> {
+        let is_in_use = groups.iter().any(|group| group.is_sparse && !group.is_resident())
+            && groups.cacheable_bytes() >= groups.total_bytes() / 8;
+        self.cache.summary().filter(|_| is_in_use)
+    }
+
+    /// Counts a use of a sparse group, and says whether that begins a new lap of the cache.
+    pub fn note_sparse_use(&mut self, group: GroupId, groups: &Groups) -> bool {
         let is_hit = self.tracker.placement(group).is_some_and(|placed| placed.ever_leased);
         self.cache.note_use(group, groups[group].bytes, is_hit)
     }
@@ -130,7 +156,7 @@ impl Memory {
         for group in self.tracker.block_owners().collect::<Vec<_>>() {
             self.note_block_owner(group, groups);
         }
-        let residents: u64 = groups.iter().filter(|it| it.resident).map(|it| it.bytes).sum();
+        let residents: u64 = groups.iter().filter(|it| it.is_resident()).map(|it| it.bytes).sum();
         self.cache.set_capacity(self.budget.saturating_sub(residents + window_bytes));
         self.is_trimmed = false;
     }
@@ -167,7 +193,7 @@ impl Memory {
     }
 
     /// Starts copying the group in, if there is room for it.
-    pub fn place(
+    pub(super) fn place(
         &mut self,
         group: GroupId,
         evictable: Evictable,
@@ -175,13 +201,13 @@ impl Memory {
         groups: &Groups,
     ) -> bool {
         let bytes = groups[group].bytes;
-        if groups[group].is_chosen
+        if groups[group].is_sparse
             && !self.unplanned.iter().any(|&it| self.may_evict(it, evictable, needed, groups))
             && self.take_over_block(group, needed, groups)
         {
             return true;
         }
-        if groups[group].resident || groups[group].is_chosen || bytes > self.window_bytes {
+        if groups[group].is_resident() || groups[group].is_sparse || bytes > self.window_bytes {
             let fits = self.make_room(bytes, evictable, needed, groups);
             if fits {
                 self.fill_own_block(group, groups);
@@ -199,19 +225,52 @@ impl Memory {
         slot.map(|slot| self.tracker.fill_window(group, bytes, slot)).is_some()
     }
 
-    /// Starts copying a chosen group in, if that evicts none but the coldest, and none of `needed`.
-    pub fn prefetch_chosen(&mut self, group: GroupId, needed: &[GroupId], groups: &Groups) -> bool {
-        self.contains(group)
-            || match self.has_room(groups[group].bytes) {
-                true => self.place(group, Evictable::FencedOnly, needed, groups),
-                false => self.take_over_block(group, needed, groups),
+    /// Starts copying the sparse groups that are sure to follow `group`, if that evicts only cold ones.
+    pub(super) fn prefetch_followers(
+        &mut self,
+        group: GroupId,
+        families: &Families,
+        groups: &Groups,
+    ) {
+        if !groups[group].is_sparse {
+            return;
+        }
+        let mut chain = vec![group];
+        while chain.len() <= MAX_FOLLOWERS
+            && let Some(next) = families.sure_follower(chain[chain.len() - 1], groups)
+        {
+            let is_coming = self.contains(next)
+                || match self.has_room(groups[next].bytes) {
+                    true => self.place(next, Evictable::FencedOnly, &chain, groups),
+                    false => self.take_over_block(next, &chain, groups),
+                };
+            if !is_coming {
+                return;
             }
+            chain.push(next);
+        }
     }
 
-    /// Whether the next `misses` would have to wait for a new fence, which one made now would spare.
-    pub fn lacks_fenced_candidates(&self, misses: usize) -> bool {
+    /// Whether to fence the stream before an op waits for this grant. A backend queues ops lazily, and
+    /// without a fence they would not start until the wait is over.
+    pub fn should_fence_before(
+        &self,
+        grant: &Grant,
+        needed: &[GroupId],
+        link_speed: f64,
+        groups: &Groups,
+    ) -> bool {
+        if grant.ready_after <= self.last_finished_copy {
+            return false;
+        }
+        // A planned group always gets the fence, because its timing starts there.
+        let bytes: u64 = needed.iter().map(|&group| groups[group].bytes).sum();
+        let is_short_miss = needed.iter().all(|&group| groups[group].is_sparse)
+            && self.queued_copies() <= 1 + MAX_FOLLOWERS as u64
+            && (bytes as f64) < STALL_WORTH_A_FENCE * link_speed;
+        // The next misses need victims whose reads are fenced, which a fence now would provide.
         let fenced = self.candidates().filter(|&it| !self.tracker.needs_fence(it)).count();
-        fenced < misses && 2 * fenced < self.candidates().len()
+        !is_short_miss || (fenced < MAX_FOLLOWERS && 2 * fenced < self.candidates().len())
     }
 
     /// Frees what the plan has no place for, as far as leases allow.
@@ -261,14 +320,14 @@ impl Memory {
     /// The cached groups whose blocks a miss may take over.
     fn candidates(&self) -> impl ExactSizeIterator<Item = GroupId> + '_ {
         let coldest = self.cache.contents.coldest();
-        let count = (1 + coldest.len() / CACHED_FOR_A_CANDIDATE).min(MOST_CANDIDATES);
+        let count = (1 + coldest.len() / CACHED_FOR_A_CANDIDATE).min(MAX_CANDIDATES);
         coldest.take(count)
     }
 
-    /// Gives a chosen group that finds the budget full the block of a cold one.
+    /// Gives a sparse group that finds the budget full the block of a cold one.
     fn take_over_block(&mut self, group: GroupId, needed: &[GroupId], groups: &Groups) -> bool {
         let bytes = groups[group].bytes;
-        if groups[group].resident || self.has_room(bytes) {
+        if groups[group].is_resident() || self.has_room(bytes) {
             return false;
         }
         let suits = |&other: &GroupId| {
@@ -290,7 +349,7 @@ impl Memory {
         self.unplanned.remove(&group);
         self.cache.contents.remove(group);
         let bytes = self.tracker.placement(group).expect("it is on the device").bytes;
-        match (groups[group].resident, groups[group].is_chosen) {
+        match (groups[group].is_resident(), groups[group].is_sparse) {
             (true, _) => {}
             (false, true) => self.cache.contents.insert(group, bytes),
             (false, false) => {
@@ -362,7 +421,7 @@ impl Memory {
         candidates.extend(self.cache.contents.coldest().filter(may_go).take_while(is_lacking));
         if evictable == Evictable::Anything {
             let owners = self.tracker.block_owners().rev();
-            candidates.extend(owners.filter(|&group| groups[group].resident));
+            candidates.extend(owners.filter(|&group| groups[group].is_resident()));
         }
         for group in candidates {
             if !fits(self) && self.may_evict(group, evictable, needed, groups) {

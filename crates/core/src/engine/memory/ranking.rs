@@ -11,7 +11,7 @@ use crate::engine::GroupId;
 struct Rank {
     /// The bits of the count's logarithm, which is positive, or zero if there has been no use.
     count: u64,
-    /// Of equals, the one that was just used will be needed last.
+    /// Breaks ties. In a loop, the group that was just used is the one that will be needed last.
     last_use: Reverse<u64>,
 }
 
@@ -19,30 +19,30 @@ struct Rank {
 pub struct Ranking {
     /// In laps.
     half_life: f64,
-    /// By id, for groups that are not held too.
+    /// By id, for every group that has been used, cached or not.
     ranks: Vec<Rank>,
-    /// With their sizes.
-    held: BTreeMap<(Rank, GroupId), u64>,
-    held_bytes: u64,
+    /// The size of each cached group, coldest first.
+    cached: BTreeMap<(Rank, GroupId), u64>,
+    cached_bytes: u64,
     uses: u64,
 }
 
 impl Ranking {
     pub fn new(half_life: f64) -> Self {
-        Self { half_life, ranks: Vec::new(), held: BTreeMap::new(), held_bytes: 0, uses: 0 }
+        Self { half_life, ranks: Vec::new(), cached: BTreeMap::new(), cached_bytes: 0, uses: 0 }
     }
 
-    pub fn held_bytes(&self) -> u64 {
-        self.held_bytes
+    pub fn cached_bytes(&self) -> u64 {
+        self.cached_bytes
     }
 
-    /// The groups that are held, least used first.
+    /// The groups that are cached, least used first.
     pub fn coldest(&self) -> impl ExactSizeIterator<Item = GroupId> + '_ {
-        self.held.keys().map(|&(_, group)| group)
+        self.cached.keys().map(|&(_, group)| group)
     }
 
-    pub fn holds(&self, group: GroupId) -> bool {
-        self.held.contains_key(&(self.rank(group), group))
+    pub fn contains(&self, group: GroupId) -> bool {
+        self.cached.contains_key(&(self.rank(group), group))
     }
 
     /// How many times as much the first is used as the second.
@@ -62,13 +62,13 @@ impl Ranking {
     }
 
     pub fn insert(&mut self, group: GroupId, bytes: u64) {
-        let earlier = self.held.insert((self.rank(group), group), bytes);
-        self.held_bytes = self.held_bytes + bytes - earlier.unwrap_or(0);
+        let earlier = self.cached.insert((self.rank(group), group), bytes);
+        self.cached_bytes = self.cached_bytes + bytes - earlier.unwrap_or(0);
     }
 
-    /// Returns its size, if it was held.
+    /// Returns its size, if it was cached.
     pub fn remove(&mut self, group: GroupId) -> Option<u64> {
-        self.held.remove(&(self.rank(group), group)).inspect(|bytes| self.held_bytes -= bytes)
+        self.cached.remove(&(self.rank(group), group)).inspect(|bytes| self.cached_bytes -= bytes)
     }
 
     /// For a group whose id may be reused.
@@ -77,21 +77,15 @@ impl Ranking {
         self.set_rank(group, Rank::default());
     }
 
-    /// The same contents, with the counts and the half-life of `other`.
-    pub(super) fn ranked_as(&self, other: &Self) -> Self {
-        let held = self.held.iter().map(|(&(_, id), &bytes)| ((other.rank(id), id), bytes));
-        Self { held: held.collect(), held_bytes: self.held_bytes, ..other.clone() }
-    }
-
     fn rank(&self, group: GroupId) -> Rank {
         self.ranks.get(group.0).copied().unwrap_or_default()
     }
 
     fn set_rank(&mut self, group: GroupId, rank: Rank) {
-        let bytes = self.held.remove(&(self.rank(group), group));
+        let bytes = self.cached.remove(&(self.rank(group), group));
         self.ranks.resize(self.ranks.len().max(group.0 + 1), Rank::default());
         self.ranks[group.0] = rank;
-        self.held.extend(bytes.map(|bytes| ((rank, group), bytes)));
+        self.cached.extend(bytes.map(|bytes| ((rank, group), bytes)));
     }
 }
 

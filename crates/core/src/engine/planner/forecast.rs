@@ -4,7 +4,7 @@
 use super::{Plan, Workload};
 use crate::engine::GroupId;
 use crate::engine::memory::Window;
-use crate::engine::streams::FARTHEST;
+use crate::engine::streams::MAX_LOOKAHEAD;
 
 /// What the engine's own hand-overs cost, in seconds.
 #[derive(Clone, Copy)]
@@ -15,7 +15,7 @@ pub(super) struct Conditions {
     pub link: f64,
 }
 
-pub(super) const USUAL: Conditions = Conditions { hand_over: 30e-6, link: 1.0 };
+pub(super) const NOMINAL: Conditions = Conditions { hand_over: 30e-6, link: 1.0 };
 /// A busy host and link. Among near equals, the plan that suffers least here is the safest.
 pub(super) const ADVERSE: Conditions = Conditions { hand_over: 500e-6, link: 0.8 };
 
@@ -23,17 +23,17 @@ pub(super) const ADVERSE: Conditions = Conditions { hand_over: 500e-6, link: 0.8
 const STRAY_COST: f64 = 2e-3;
 /// The ring's alignment to the cycle shifts from step to step, so several are averaged, and more
 /// if they are short. Half as many warm the window up.
-const LEAST_TIMED_STEPS: usize = 3;
-const LEAST_TIMED_USES: usize = 48;
+const MIN_TIMED_STEPS: usize = 3;
+const MIN_TIMED_USES: usize = 48;
 
 /// The steady step time in seconds.
 pub(super) fn forecast(workload: &Workload, plan: &Plan) -> f64 {
-    forecast_under(workload, plan, USUAL)
+    forecast_under(workload, plan, NOMINAL)
 }
 
 /// Like [`forecast`], from a window that is in use. Its ids are the workload's indices.
 pub(super) fn forecast_from(workload: &Workload, plan: &Plan, window: Window) -> f64 {
-    play(workload, plan, USUAL, window)
+    play(workload, plan, NOMINAL, window)
 }
 
 pub(super) fn forecast_under(workload: &Workload, plan: &Plan, conditions: Conditions) -> f64 {
@@ -48,7 +48,7 @@ fn play(workload: &Workload, plan: &Plan, conditions: Conditions, window: Window
     window.groups().for_each(|GroupId(other)| groups[other].ready = Some(0.0));
     let mut play = Play { workload, conditions, groups, window, link_free: 0.0, link_busy: 0.0 };
     let period = workload.uses.len();
-    let timed_steps = (LEAST_TIMED_USES / period.max(1)).max(LEAST_TIMED_STEPS);
+    let timed_steps = (MIN_TIMED_USES / period.max(1)).max(MIN_TIMED_STEPS);
     let first_timed = timed_steps / 2 * period;
     let group_at = |position: usize| workload.uses[position % period].group;
     let window_bytes = |group: usize| if plan.resident[group] { 0 } else { workload.sizes[group] };
@@ -72,7 +72,7 @@ fn play(workload: &Workload, plan: &Plan, conditions: Conditions, window: Window
             let ready = ready.unwrap_or_else(|| play.copy(group, compute_free + STRAY_COST));
             compute_free = compute_free.max(ready);
         }
-        while arranged <= position + period.min(FARTHEST) {
+        while arranged <= position + period.min(MAX_LOOKAHEAD) {
             let next = group_at(arranged);
             let is_there = plan.resident[next] || play.groups[next].ready.is_some();
             if !is_there && (held + window_bytes(next) > plan.window || play.fill(next).is_none()) {

@@ -1,6 +1,5 @@
 //! The residency planner: splits a budget between groups that stay and the window for the rest.
 
-mod background;
 mod forecast;
 mod prediction;
 mod replanner;
@@ -9,7 +8,6 @@ mod search;
 mod spread;
 mod workload;
 
-pub use background::{SearchJob, SearchResult};
 pub use prediction::Prediction;
 pub(super) use replanner::Replanner;
 pub(super) use residency::Decision;
@@ -37,7 +35,7 @@ struct Workload {
     /// Whether copies can run beside compute.
     pub overlaps: bool,
     /// A window, if there is one, must be at least this large.
-    pub least_window: u64,
+    pub min_window: u64,
     /// Whether another model streams between the steps.
     pub needs_window: bool,
 }

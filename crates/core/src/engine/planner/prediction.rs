@@ -11,12 +11,12 @@ pub struct Prediction {
     workload: Workload,
     plan: Plan,
     /// The part of the budget that the plan had no say in.
-    held_bytes: u64,
+    locked_bytes: u64,
 }
 
 impl Prediction {
-    pub(super) fn new(workload: Workload, plan: Plan, held_bytes: u64) -> Self {
-        Self { workload, plan, held_bytes }
+    pub(super) fn new(workload: Workload, plan: Plan, locked_bytes: u64) -> Self {
+        Self { workload, plan, locked_bytes }
     }
 
     pub fn step(&self) -> Duration {
@@ -29,7 +29,7 @@ impl Prediction {
 
     /// About the least budget above `budget` whose step is within `slack` times the compute.
     pub fn budget_for(&self, slack: f64, budget: u64) -> u64 {
-        let budget = budget.saturating_sub(self.held_bytes);
+        let budget = budget.saturating_sub(self.locked_bytes);
         let (mut too_small, mut enough) = (budget, self.workload.sizes.iter().sum::<u64>());
         while enough.saturating_sub(too_small) > enough / 32 {
             let middle = too_small.midpoint(enough);
@@ -40,6 +40,6 @@ impl Prediction {
                 too_small = middle;
             }
         }
-        enough.max(budget) + self.held_bytes
+        enough.max(budget) + self.locked_bytes
     }
 }

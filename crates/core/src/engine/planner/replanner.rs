@@ -3,10 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use super::background::Background;
 use super::forecast::{forecast, forecast_from};
 use super::search::{choose, cost};
-use super::{Cycle, Decision, Inputs, Plan, Prediction, SearchJob, SearchResult, Workload};
+use super::{Cycle, Decision, Inputs, Plan, Prediction, Workload};
 use crate::engine::groups::Groups;
 use crate::engine::{GroupId, ModelId, Streaming};
 
@@ -16,13 +15,8 @@ const WORTHWHILE: f64 = 0.98;
 /// compute, has moved by this share.
 const COST_DRIFT: f64 = 0.02;
 const COMPUTE_DRIFT: f64 = 0.3;
-/// From this many uses on a search takes five milliseconds or more, so one that can wait is left
-/// to another thread.
-const USES_OF_A_LONG_SEARCH: usize = 32;
-/// A step of this many seconds for each use is long enough to hide a search.
-const SECONDS_THAT_HIDE_A_SEARCH: f64 = 3e-3;
 /// Reviews come at most this many steps apart, once a run has settled.
-const LONGEST_PAUSE: u32 = 64;
+const MAX_PAUSE: u32 = 64;
 /// A step whose time has moved by this share is other work, and is reviewed at once.
 const STEP_DRIFT: f64 = 0.15;
 
@@ -31,17 +25,17 @@ pub(in crate::engine) struct Replanner {
     is_valid: bool,
     is_stale: bool,
     is_review_due: bool,
-    /// What plans may spend: the budget, less what is held and what they must leave to the cache.
+    /// What plans may spend: the budget, less the locked groups and what they must leave to the cache.
     budget: u64,
     /// The observed cycle that was last planned for.
     cycle: Cycle,
     last_search: SearchBasis,
     /// The most bytes that one op has needed from several groups.
     widest_op: u64,
+    largest_slice: u64,
     reviews: u32,
     steps_to_next_review: u32,
     step_at_last_review: Option<Duration>,
-    background: Background,
     link_has_slack: bool,
     plans: u64,
 }
@@ -75,9 +69,21 @@ impl Replanner {
         self.is_valid = false;
     }
 
-    /// For a change that many groups may go through within one step, and that does no harm meanwhile.
+    /// Plans again at the end of the step. This is for a change that many groups may go through
+    /// within one step, and that does no harm meanwhile.
     pub fn invalidate_after_lap(&mut self) {
         self.is_stale = true;
+    }
+
+    /// The plan must leave the cache room for the largest slice.
+    pub fn note_slice(&mut self, bytes: u64) {
+        self.is_valid &= bytes <= self.largest_slice;
+        self.largest_slice = self.largest_slice.max(bytes);
+    }
+
+    /// A group has been removed, perhaps the largest slice.
+    pub fn note_removal(&mut self) {
+        (self.is_valid, self.largest_slice) = (false, 0);
     }
 
     /// A step has ended, or a lap of the cache.
@@ -93,7 +99,7 @@ impl Replanner {
     /// Makes sure that the window will hold an op that needs several groups.
     pub fn note_op(&mut self, needed: &[GroupId], Inputs { groups, memory, .. }: Inputs) {
         let streamed =
-            needed.iter().map(|&id| &groups[id]).filter(|it| !it.resident && !it.is_chosen);
+            needed.iter().map(|&id| &groups[id]).filter(|it| !it.is_resident() && !it.is_sparse);
         let width: u64 = streamed.map(|group| group.bytes).sum();
         let is_too_wide = width > memory.window_bytes().max(self.widest_op);
         if needed.len() > 1 && is_too_wide && width <= self.budget {
@@ -126,7 +132,7 @@ impl Replanner {
             return;
         }
         // The first few steps are all reviewed, as their timings are still coming in.
-        self.steps_to_next_review = 2u32.saturating_pow(self.reviews / 3).min(LONGEST_PAUSE) - 1;
+        self.steps_to_next_review = 2u32.saturating_pow(self.reviews / 3).min(MAX_PAUSE) - 1;
         self.reviews += 1;
         self.is_review_due = true;
     }
@@ -138,7 +144,7 @@ impl Replanner {
         }
         (self.reviews, self.steps_to_next_review, self.link_has_slack) = (0, 0, false);
         let (mut uses, groups) = (self.cycle.uses.clone(), inputs.groups);
-        let set_aside = groups.held_bytes() + groups.cache_reserve(inputs.memory.budget());
+        let set_aside = groups.locked_bytes() + groups.cache_reserve(inputs.memory.budget());
         self.budget = inputs.memory.budget() - set_aside;
         if uses.is_empty() {
             self.cycle.models.clear();
@@ -168,12 +174,13 @@ impl Replanner {
         // A streamed group that is larger than the window would evict residents on every step.
         let lacks_room = |&id: &GroupId| {
             let too_large = memory.window_bytes() + 1..=self.budget;
-            !groups[id].resident && too_large.contains(&groups[id].bytes)
+            !groups[id].is_resident() && too_large.contains(&groups[id].bytes)
         };
-        // Even if its copies are hidden, it would take more of the link than the cache saves.
+        // A group that every step uses should not stream while the cache of sparse groups has memory.
+        // Even if its copies are hidden, they take more of the link than that memory saves there.
         let streams_beside_a_cache = self.budget < memory.budget()
             && workload.sizes.iter().sum::<u64>() <= self.budget
-            && members.iter().any(|&id| !groups[id].resident);
+            && members.iter().any(|&id| !groups[id].is_resident());
         let must_change = members.iter().any(lacks_room)
             || streams_beside_a_cache
             || looped_before != groups.models_of(&members);
@@ -185,17 +192,9 @@ impl Replanner {
         let has_drifted = !is_complete
             || has_moved(present_cost, last_cost, COST_DRIFT)
             || has_moved(workload.compute(), compute, COMPUTE_DRIFT);
-        let is_hidden = present_cost >= SECONDS_THAT_HIDE_A_SEARCH * workload.uses.len() as f64;
-        let is_urgent = must_change || (!is_complete && is_hidden);
-        let mut candidate =
-            self.background.take_result(&members, self.plans).filter(|_| !is_urgent);
-        if is_urgent || (has_drifted && candidate.is_none()) {
-            match is_urgent || workload.uses.len() < USES_OF_A_LONG_SEARCH {
-                true => candidate = Some(choose(&workload, self.budget, &present)),
-                false => {
-                    self.background.request(&workload, self.budget, &present, &members, self.plans)
-                }
-            }
+        let mut candidate = None;
+        if must_change || has_drifted {
+            candidate = Some(choose(&workload, self.budget, &present));
             let is_complete = workload.uses.iter().all(|used| used.compute > 0.0);
             self.last_search =
                 SearchBasis { cost: present_cost, compute: workload.compute(), is_complete };
@@ -210,15 +209,6 @@ impl Replanner {
         Some(self.decide(members, plan))
     }
 
-    pub fn take_search_job(&mut self) -> Option<SearchJob> {
-        self.background.take_job()
-    }
-
-    pub fn search_finished(&mut self, result: SearchResult) {
-        self.background.finish(result);
-        self.steps_to_next_review = 0;
-    }
-
     /// Absent until a cycle has been timed.
     pub fn prediction(&self, inputs: Inputs) -> Option<Prediction> {
         let (mut workload, members) = inputs.workload(&self.cycle.uses, self.widest_op);
@@ -226,8 +216,8 @@ impl Replanner {
             // Its copies were timed as a part of their ops.
             workload.link_speed = f64::INFINITY;
         }
-        let (plan, held_bytes) = (inputs.plan_over(&members), inputs.groups.held_bytes());
-        (workload.compute() > 0.0).then(|| Prediction::new(workload, plan, held_bytes))
+        let (plan, locked_bytes) = (inputs.plan_over(&members), inputs.groups.locked_bytes());
+        (workload.compute() > 0.0).then(|| Prediction::new(workload, plan, locked_bytes))
     }
 
     /// A plan that is never reviewed.
@@ -256,8 +246,9 @@ impl Replanner {
     }
 }
 
-/// A ring can settle into several rhythms, so this goes by the one that the window is in. If that
-/// is poor, the same plan wins the review and starts afresh.
+/// One plan can reach different steady states, depending on where in the ring buffer a step starts.
+/// This scores the state that it is in now. If that is poor, the same plan wins the review and starts
+/// again with an empty window.
 fn present_cost(inputs: Inputs, workload: &Workload, members: &[GroupId]) -> f64 {
     let plan = inputs.plan_over(members);
     let indices: HashMap<_, _> = members.iter().zip((0..).map(GroupId)).collect();

@@ -1,7 +1,7 @@
 //! Turns a plan for one cycle into a residency for every group.
 
 use super::Plan;
-use crate::engine::groups::{Group, Groups};
+use crate::engine::groups::{Group, Groups, Residency};
 use crate::engine::{GroupId, Kind};
 
 /// A plan that is to be put in force.
@@ -29,23 +29,26 @@ impl Decision {
     ) -> u64 {
         let Self { members, plan, widest_op } = self;
         for group in groups.iter_mut() {
-            // Slices are then taken on the device, except of a group that would be expanded whole.
+            // If everything fits, ops take their slices from the whole group on the device. A packed
+            // group is the exception, as it would have to be expanded whole for that.
             let is_wanted_whole =
-                group.kind != Kind::Slice && !(group.is_packed && group.is_sliced);
-            group.resident = group.is_held || (everything_fits && is_wanted_whole);
-            group.is_in_cycle = false;
+                group.kind != Kind::Slice && !(group.is_packed && group.was_sliced());
+            group.residency = match group.residency {
+                Residency::Locked => Residency::Locked,
+                _ if everything_fits && is_wanted_whole => Residency::Resident,
+                _ => Residency::Streamed,
+            };
         }
-        members.iter().for_each(|&id| groups[id].is_in_cycle = true);
+        groups.cycle = members.iter().copied().collect();
         if everything_fits {
             return 0;
         }
         if is_on_demand {
             return groups.largest().max(widest_op).min(budget);
         }
-        members
-            .iter()
-            .zip(&plan.resident)
-            .for_each(|(&id, &resident)| groups[id].resident = resident);
+        for (&id, _) in members.iter().zip(&plan.resident).filter(|(_, resident)| **resident) {
+            groups[id].residency = Residency::Resident;
+        }
         if plan.resident.contains(&false) {
             plan.window
         } else {
@@ -54,21 +57,22 @@ impl Decision {
     }
 }
 
-/// The whole cycle is resident. What is left gives other models a window, whose size is returned.
-/// The cache comes next, and then the branches of the looping models that this cycle did not take.
+/// Spends what is left once the whole cycle is resident, and returns the window's size. First comes
+/// a window for other models, then the cache, and then the looping models' groups that this cycle
+/// did not use.
 fn spend_spare_budget(members: &[GroupId], groups: &mut Groups, budget: u64) -> u64 {
-    let taken = groups.held_bytes() + members.iter().map(|&id| groups[id].bytes).sum::<u64>();
+    let taken = groups.locked_bytes() + members.iter().map(|&id| groups[id].bytes).sum::<u64>();
     let mut spare = budget - taken;
-    let is_waiting = |group: &Group| group.is_guessed() && !group.resident;
+    let is_waiting = |group: &Group| group.is_guessed() && !group.is_resident();
     let window_bytes = match groups.cache_reserve(budget) {
-        0 => groups.least_streaming_budget().min(spare),
+        0 => groups.min_streaming_budget().min(spare),
         reserve => (3 * groups.largest_of(is_waiting)).min(spare.saturating_sub(reserve)),
     };
     spare = (spare - window_bytes).saturating_sub(groups.cacheable_bytes());
     let looping = groups.models_of(members);
     for group in groups.iter_mut().filter(|group| group.is_planned()) {
-        if looping.contains(&group.model) && !group.resident && group.bytes <= spare {
-            group.resident = true;
+        if looping.contains(&group.model) && !group.is_resident() && group.bytes <= spare {
+            group.residency = Residency::Resident;
             spare -= group.bytes;
         }
     }

@@ -1,30 +1,30 @@
-//! Tries a range of windows, then improves the best plans by small changes. With few groups it
-//! can afford to try every plan.
+//! Searches for a plan: tries a range of window sizes, then improves the best plans by small changes.
 
 use std::collections::BTreeSet;
 
-use super::forecast::{ADVERSE, USUAL, forecast_under};
+use super::forecast::{ADVERSE, NOMINAL, forecast_under};
 use super::spread::{resident_bytes, spread};
 use super::{FENCES_PER_WINDOW, Plan, Workload};
 
 /// Kernels switch to slower 64-bit indexing on views of a larger allocation.
-const LARGEST_WINDOW: u64 = (2 << 30) - (1 << 20);
-/// Ops wait while a plan is made. So small changes may be tried on this many uses in all for
-/// each second of a step, which takes a few percent of it, and on no more than the limit.
+const MAX_WINDOW: u64 = (2 << 30) - (1 << 20);
+/// Ops wait while a plan is made, so refinement is limited. For each second of a step it may
+/// simulate this many uses, which takes a few percent of that second, and no more than the limit.
 const REFINEMENT_PER_SECOND: f64 = 60_000.0;
 const REFINEMENT_LIMIT: f64 = 20_000.0;
-const FEW_GROUPS: usize = 8;
-/// What a fence takes from the host, in seconds, and the bytes beside whose copy that is nothing.
+/// The host's time for one fence, in seconds.
 const FENCE_COST: f64 = 50e-6;
+/// Copying this many bytes takes so long that the time of a fence no longer matters.
 const BYTES_THAT_HIDE_A_FENCE: u64 = 16 << 20;
 /// The host can launch ops only as far ahead as the window reaches. With a lead of about this
 /// many seconds, its slow stretches no longer leave the device idle.
 const AMPLE_LEAD: f64 = 10e-3;
 const STEPS_TO_REPAY_A_MOVE: f64 = 50.0;
-/// Uses that wait for their weights measure slower than they would run with a lead, so the link
-/// is often shorter of time than the timings say.
+/// How much a plan's step under a slow link counts. Ops that waited for their weights were timed as
+/// slower than they are, so the link often has less time to hide its copies than the timings say.
 const ADVERSE_WEIGHT: f64 = 0.3;
-/// As a share of the link's time. A plan for this much is nearly as good for far more or less.
+/// The compute that is assumed for an untimed use, as a share of its copy's time. A plan made for
+/// this share is nearly as good for a much larger or smaller one.
 const GUESSED_COMPUTE: f64 = 0.5;
 /// The weights of the tie-breakers in a plan's cost.
 const SHORT_LEAD_WEIGHT: f64 = 0.03;
@@ -34,25 +34,21 @@ const STREAMED_WEIGHT: f64 = 0.002;
 /// among near equals it stays close to `present`.
 pub(super) fn choose(workload: &Workload, budget: u64, present: &Plan) -> Plan {
     let groups = workload.sizes.len();
-    let for_others = if workload.needs_window && groups > 0 { workload.least_window } else { 0 };
+    let for_others = if workload.needs_window && groups > 0 { workload.min_window } else { 0 };
     if workload.sizes.iter().sum::<u64>() + for_others <= budget {
         return Plan { resident: vec![true; groups], window: 0 };
     }
     if workload.sizes.iter().any(|&bytes| bytes > budget) {
         // That group empties the device on every step, so nothing could stay.
-        return Plan { resident: vec![false; groups], window: budget.min(LARGEST_WINDOW) };
+        return Plan { resident: vec![false; groups], window: budget.min(MAX_WINDOW) };
     }
     let workload = &with_guesses(workload, budget);
     let search = Search { workload, budget, present };
-    if groups <= FEW_GROUPS {
-        let resident = |mask: usize| (0..groups).map(|group| mask >> group & 1 == 1).collect();
-        return cheapest((0..1 << groups).filter_map(|mask| search.rate(resident(mask))));
-    }
-
     let mut starts = BTreeSet::from([vec![false; groups]]);
     for window in search.windows() {
         let whole = window as f64;
-        // With a short reach, residents begin before the lead has run out, and so keep some.
+        // `reach` bounds how far the link may get ahead. A short one makes groups resident before
+        // the prefetched lead has run out.
         for (largest_streamed, reach) in
             [(window, whole), (window / 2, whole), (window, whole / 4.0), (window, f64::INFINITY)]
         {
@@ -80,13 +76,15 @@ fn with_guesses(workload: &Workload, budget: u64) -> Workload {
     guessed
 }
 
-/// A plan's step time in seconds, with more added for what else counts against it.
+/// A plan's step time in seconds, plus penalties for a short lead, for suffering under a slow link,
+/// and for each streamed byte.
 pub(super) fn cost(workload: &Workload, plan: &Plan) -> f64 {
     let between_fences = (plan.window / FENCES_PER_WINDOW).clamp(1, BYTES_THAT_HIDE_A_FENCE) as f64;
     let fences = workload.streamed(plan).map(|bytes| (bytes as f64 / between_fences).min(1.0));
     let fences = if workload.overlaps { fences.sum() } else { 0.0 };
     // Compute may be limited by the host, which fences then slow down.
-    let step = forecast_under(workload, plan, USUAL).max(workload.compute() + FENCE_COST * fences);
+    let step =
+        forecast_under(workload, plan, NOMINAL).max(workload.compute() + FENCE_COST * fences);
     let streamed = workload.streamed(plan).sum::<u64>() as f64;
     let lead = step * plan.window as f64 / streamed;
     let shortness =
@@ -118,12 +116,12 @@ impl Search<'_> {
         let sizes: BTreeSet<_> = self.workload.sizes.iter().copied().collect();
         let multiples = sizes.iter().rev().take(3).flat_map(|size| (1..=4).map(move |n| n * size));
         let smallest = sizes.first().copied().unwrap_or(1);
-        let series = std::iter::successors(Some(self.budget.min(LARGEST_WINDOW)), |window| {
+        let series = std::iter::successors(Some(self.budget.min(MAX_WINDOW)), |window| {
             Some(window / 3 * 2).filter(|&next| next >= smallest)
         });
         multiples
             .chain(series.take(16))
-            .map(|window| window.max(self.workload.least_window))
+            .map(|window| window.max(self.workload.min_window))
             .filter(|&window| window <= self.budget)
             .collect()
     }
@@ -134,11 +132,11 @@ impl Search<'_> {
         let left = self.budget.checked_sub(resident_bytes(sizes, resident.iter().copied()))?;
         let streamed = (0..sizes.len()).filter(|&group| !resident[group]).map(|group| sizes[group]);
         let largest = streamed.max().unwrap_or(0);
-        let needed = largest.max(self.workload.least_window.min(self.budget));
+        let needed = largest.max(self.workload.min_window.min(self.budget));
         if left < needed {
             return None;
         }
-        let plan = Plan { window: left.min(LARGEST_WINDOW.max(3 * needed)), resident };
+        let plan = Plan { window: left.min(MAX_WINDOW.max(3 * needed)), resident };
         let is_dropped =
             std::iter::zip(&self.present.resident, &plan.resident).map(|(&was, &is)| was && !is);
         let moving = resident_bytes(sizes, is_dropped) as f64 / self.workload.link_speed;

@@ -43,14 +43,14 @@ impl Inputs<'_> {
                 .unwrap_or_default()
                 .as_secs_f64(),
         };
-        let for_outer = self.alternation.streamed_loop(self.groups).map(|it| it.least_window);
+        let for_outer = self.alternation.streamed_loop(self.groups).map(|it| it.min_window);
         let workload = Workload {
             uses: uses.iter().zip(before).map(describe).collect(),
             sizes: members.iter().map(|&id| self.groups[id].bytes).collect(),
             link_speed: self.timing.link_speed(),
             latency: self.timing.latency().as_secs_f64(),
             overlaps: self.streaming != Streaming::Serial,
-            least_window: widest_op.max(for_outer.unwrap_or(0)).min(self.memory.budget()),
+            min_window: widest_op.max(for_outer.unwrap_or(0)).min(self.memory.budget()),
             needs_window: for_outer.is_some(),
         };
         (workload, members)
@@ -58,7 +58,7 @@ impl Inputs<'_> {
 
     /// The plan in force, as far as it concerns `members`.
     pub(super) fn plan_over(self, members: &[GroupId]) -> Plan {
-        let resident = members.iter().map(|&id| self.groups[id].resident).collect();
+        let resident = members.iter().map(|&id| self.groups[id].is_resident()).collect();
         Plan { resident, window: self.memory.window_bytes() }
     }
 }

@@ -7,7 +7,7 @@ use crate::engine::GroupId;
 use crate::engine::groups::Groups;
 
 /// Bounds the work that a wrong guess throws away.
-pub(in crate::engine) const FARTHEST: usize = 1024;
+pub(in crate::engine) const MAX_LOOKAHEAD: usize = 1024;
 /// The history holds this many uses of every group: enough for a loop within a pipeline.
 const HISTORY_PER_GROUP: usize = 64;
 
@@ -19,7 +19,7 @@ pub(super) struct Lookahead {
     /// The coming uses that have been prefetched, each with the window bytes that it holds.
     /// These and `current` count towards their groups' `wanted`.
     prefetched: VecDeque<(GroupId, u64)>,
-    window_bytes_held: u64,
+    prefetched_window_bytes: u64,
 }
 
 pub(super) struct Advance {
@@ -37,8 +37,8 @@ impl Lookahead {
         &self.order
     }
 
-    pub fn window_bytes_held(&self) -> u64 {
-        self.window_bytes_held
+    pub fn prefetched_window_bytes(&self) -> u64 {
+        self.prefetched_window_bytes
     }
 
     /// Forgets the groups that have been removed, or are no longer planned.
@@ -77,7 +77,7 @@ impl Lookahead {
 
     /// The first coming use that has not been prefetched, up to one cycle ahead.
     pub fn next_to_prefetch(&self, groups: &Groups) -> Option<GroupId> {
-        let horizon = self.order.period().unwrap_or(groups.count()).min(FARTHEST);
+        let horizon = self.order.period().unwrap_or(groups.count()).min(MAX_LOOKAHEAD);
         if self.prefetched.len() >= horizon {
             return None;
         }
@@ -88,7 +88,7 @@ impl Lookahead {
 
     pub fn note_prefetched(&mut self, group: GroupId, window_bytes: u64, groups: &mut Groups) {
         groups[group].wanted += 1;
-        self.window_bytes_held += window_bytes;
+        self.prefetched_window_bytes += window_bytes;
         self.prefetched.push_back((group, window_bytes));
     }
 
@@ -102,7 +102,7 @@ impl Lookahead {
 
     pub fn drop_prefetches(&mut self, count: usize, groups: &mut Groups) {
         for (group, window_bytes) in self.prefetched.drain(..count.min(self.prefetched.len())) {
-            self.window_bytes_held -= window_bytes;
+            self.prefetched_window_bytes -= window_bytes;
             if let Some(group) = groups.get_mut(group) {
                 group.wanted -= 1;
             }

@@ -10,7 +10,7 @@ mod order;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-pub(super) use lookahead::FARTHEST;
+pub(super) use lookahead::MAX_LOOKAHEAD;
 pub(super) use order::{Observed, Order};
 
 use super::groups::Groups;
@@ -24,7 +24,7 @@ const IDLE_AFTER: Duration = Duration::from_millis(20);
 /// Streams that were active this recently share the plan.
 const CONCURRENT: Duration = Duration::from_secs(2);
 /// Threads come and go, and only the latest are remembered.
-const MOST_STREAMS: usize = 16;
+const MAX_STREAMS: usize = 16;
 /// While the link is busy, a prefetch asks for a fence when that frees or fills this many bytes,
 /// or when the last fence is this old.
 const BYTES_WORTH_A_FENCE: u64 = 4 << 20;
@@ -33,7 +33,7 @@ const FENCE_INTERVAL: Duration = Duration::from_millis(1);
 /// slows the host's launches, and the rest is lead enough.
 const PARTS_OF_A_DEEP_WINDOW: u64 = 8;
 /// The window does not bound copies into resident blocks, and a miss would queue behind them.
-const MOST_QUEUED_COPIES: u64 = 8;
+const MAX_QUEUED_COPIES: u64 = 8;
 
 #[derive(Default)]
 pub(super) struct Streams {
@@ -147,7 +147,7 @@ impl Streams {
     ) -> bool {
         let is_coming =
             |group| self.others_running(stream, memory).any(|it| it.order().expects(group));
-        let is_missing = |group| !groups[group].resident && !memory.contains(group);
+        let is_missing = |group| !groups[group].is_resident() && !memory.contains(group);
         let awaited = needed.iter().copied().find(|&group| is_missing(group) && is_coming(group));
         self.state(stream).awaits = awaited;
         if awaited.is_some() {
@@ -167,12 +167,12 @@ impl Streams {
     ) {
         while let Some(group) = self.by_id[&stream].lookahead.next_to_prefetch(groups) {
             let (state, bytes) = (&self.by_id[&stream], groups[group].bytes);
-            let window_bytes = if groups[group].resident { 0 } else { bytes };
+            let window_bytes = if groups[group].is_resident() { 0 } else { bytes };
             if !memory.contains(group) {
                 let is_due = match window_bytes {
-                    0 => memory.queued_copies() < MOST_QUEUED_COPIES,
+                    0 => memory.queued_copies() < MAX_QUEUED_COPIES,
                     _ => {
-                        state.lookahead.window_bytes_held() + bytes
+                        state.lookahead.prefetched_window_bytes() + bytes
                             <= self.window_share(stream, group, memory)
                     }
                 };
@@ -236,7 +236,7 @@ impl Streams {
     }
 
     fn forget_oldest(&mut self, groups: &mut Groups) -> Option<Stream> {
-        (self.by_id.len() >= MOST_STREAMS).then_some(())?;
+        (self.by_id.len() >= MAX_STREAMS).then_some(())?;
         let unleased = self.by_id.iter().filter(|(_, it)| it.leases == 0);
         let (&stream, _) = unleased.min_by_key(|(_, it)| it.last_active)?;
         self.by_id.remove(&stream)?.lookahead.deactivate(groups);
@@ -296,7 +296,7 @@ mod tests {
         assert_eq!(wanted(&groups), [1, 1, 1, 0]);
 
         let wake = |id| streams.wake(Stream(id), 2 * IDLE_AFTER, &mut groups);
-        assert_eq!(Vec::from_iter((1..=MOST_STREAMS as u64).filter_map(wake)), [Stream(0)]);
+        assert_eq!(Vec::from_iter((1..=MAX_STREAMS as u64).filter_map(wake)), [Stream(0)]);
         assert_eq!(wanted(&groups), [0; 4]);
     }
 }

@@ -12,7 +12,7 @@ const CANDIDATES: usize = 32;
 /// How far back they are compared.
 const CONTEXT: usize = 64;
 /// How often one turn of a loop may use a group and still be recognised.
-const MOST_USES_IN_A_TURN: usize = 8;
+const MAX_USES_IN_A_TURN: usize = 8;
 
 #[derive(Clone, Copy)]
 struct Use {
@@ -148,7 +148,7 @@ pub(super) fn main_loop(cycle: &[GroupId]) -> &[GroupId] {
     let turn_from = |start: usize| {
         let periods =
             (1..cycle.len() - start).filter(|period| cycle[start + period] == cycle[start]);
-        Some(&cycle[start..][..periods.take(MOST_USES_IN_A_TURN).find(repeats)?])
+        Some(&cycle[start..][..periods.take(MAX_USES_IN_A_TURN).find(repeats)?])
     };
     starts.into_iter().find_map(turn_from).unwrap_or(cycle)
 }

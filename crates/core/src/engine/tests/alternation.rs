@@ -35,7 +35,7 @@ impl Pair {
     }
 
     fn draft_is_resident(&self) -> bool {
-        self.draft.iter().all(|&group| self.host.engine.is_resident(group))
+        self.draft.iter().all(|&group| self.host.engine.groups()[group].is_resident())
     }
 }
 

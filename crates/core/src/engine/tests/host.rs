@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::device::{Device, Kernel, MIB};
 use crate::engine::{
-    Action, Engine, Family, Grant, GroupId, GroupSpec, ModelId, SearchJob, Stream, Streaming,
+    Action, Engine, Family, Grant, GroupId, GroupSpec, ModelId, Stream, Streaming,
 };
 
 const POLL: Duration = Duration::from_micros(500);
@@ -64,9 +64,6 @@ pub struct Host {
     pub over_budget: u64,
     pub fences: u64,
     pub now: Duration,
-    /// Whether long searches wait in `searches` until the test answers them.
-    pub keeps_searches: bool,
-    pub searches: Vec<SearchJob>,
     models: u64,
 }
 
@@ -166,11 +163,6 @@ impl Host {
                     self.engine.announce(stream, &groups, self.now);
                     self.carry_out();
                     self.engine.review(stream, self.now);
-                    match self.engine.take_search_job() {
-                        Some(search_job) if self.keeps_searches => self.searches.push(search_job),
-                        Some(search_job) => self.engine.search_finished(search_job.run()),
-                        None => {}
-                    }
                 }
                 if !matches!(phase, Phase::Waiting)
                     && self.engine.should_wait_for_other_stream(stream, &groups, self.now)
@@ -202,7 +194,8 @@ impl Host {
             let before = self.device.allocated;
             self.fences += u64::from(matches!(action, Action::Fence { .. }));
             self.now = self.device.carry_out(action, self.now);
-            self.over_budget += u64::from(self.device.allocated > before.max(self.engine.budget()));
+            self.over_budget +=
+                u64::from(self.device.allocated > before.max(self.engine.memory().budget()));
         }
     }
 }

@@ -1,9 +1,9 @@
 //! Runs the engine against a simulated device with a clock of its own.
 
 mod alternation;
-mod choice;
 mod device;
 mod host;
 mod planning;
 mod safety;
+mod sparse;
 mod streaming;

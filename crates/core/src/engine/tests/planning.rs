@@ -66,8 +66,8 @@ proptest! {
     fn the_plan_is_within_five_percent_of_an_exhaustive_search(case in small_cases()) {
         let every_plan = (0..1 << case.sizes.len()).filter_map(|mask| case.step_time(Some(mask)));
         let best = every_plan.fold(f64::INFINITY, f64::min);
-        let chosen = case.step_time(None).unwrap_or(f64::INFINITY);
-        prop_assert!(chosen <= 1.05 * best, "{} against {}", chosen, best);
+        let sparse = case.step_time(None).unwrap_or(f64::INFINITY);
+        prop_assert!(sparse <= 1.05 * best, "{} against {}", sparse, best);
     }
 }
 
@@ -125,7 +125,6 @@ fn slow_first_steps_do_not_hide_the_stretch_that_starves() {
     // The first half keeps up only with most of the budget, but seems to need none of it while
     // pinning slows its launches.
     let mut host = Host::new(4800);
-    host.keeps_searches = true;
     let groups = host.add_model(&[[64].repeat(190), [54].repeat(190)].concat());
     let step_with = |first_half| {
         let micros = |index| if index < 190 { first_half } else { 8000 };
@@ -134,14 +133,12 @@ fn slow_first_steps_do_not_hide_the_stretch_that_starves() {
     };
     host.run(repeated(&step_with(6000), 2));
     let seconds = host.run(repeated(&step_with(4000), 3))[2].as_secs_f64();
-    // No search has been answered, so this is still the plan that those two steps led to.
     assert!(seconds < 1.06 * 190.0 * 12e-3, "{seconds}");
 }
 
-/// A host whose model has moved its compute from one half of the step to the other.
-fn after_a_shift_of_work() -> (Host, Vec<Command>) {
+#[test]
+fn a_shift_of_work_within_the_step_gets_a_new_plan() {
     let mut host = Host::new(320);
-    host.keeps_searches = true;
     let groups = host.add_model(&[8; 120]);
     let step_with_work_in = |half| {
         let ops =
@@ -149,38 +146,9 @@ fn after_a_shift_of_work() -> (Host, Vec<Command>) {
         ops.chain([Command::Sync]).collect::<Vec<_>>()
     };
     host.run(repeated(&step_with_work_in(0), 3));
-    host.searches.drain(..).for_each(|search_job| host.engine.search_finished(search_job.run()));
-    let shifted = step_with_work_in(1);
-    while host.searches.is_empty() {
-        host.run(repeated(&shifted, 8));
-    }
-    (host, shifted)
-}
-
-#[test]
-fn a_long_search_holds_no_op_up_and_its_answer_is_used() {
-    let (mut host, step) = after_a_shift_of_work();
-    let (plans, before) = (host.engine.counters().plans, host.settled_step(&step));
-    assert_eq!((host.engine.counters().plans, host.searches.len()), (plans, 1));
-    for _ in 0..2 {
-        host.searches
-            .drain(..)
-            .for_each(|search_job| host.engine.search_finished(search_job.run()));
-        host.run(repeated(&step, 2));
-    }
-    assert!(host.settled_step(&step) < 0.9 * before);
+    let under_the_old_plan = host.run(repeated(&step_with_work_in(1), 2))[1].as_secs_f64();
+    assert!(host.settled_step(&step_with_work_in(1)) < 0.9 * under_the_old_plan);
     assert_eq!(host.device.audit(), Ok(()));
-}
-
-#[test]
-fn an_answer_for_an_earlier_budget_is_dropped() {
-    let (mut host, step) = after_a_shift_of_work();
-    let result = host.searches.remove(0).run();
-    host.run([vec![Command::SetBudget(100)], repeated(&step, 3)].concat());
-    let plans = host.engine.counters().plans;
-    host.engine.search_finished(result);
-    host.run(repeated(&step, 3));
-    assert_eq!((host.engine.counters().plans, host.over_budget), (plans, 0));
 }
 
 #[test]
@@ -188,8 +156,8 @@ fn with_time_to_spare_the_window_lets_the_host_run_ahead() {
     let mut host = Host::new(600);
     let step = step(&host.add_model(&[16; 60]), 2000);
     let seconds = host.settled_step(&step);
-    let streamed = 60 * 16 * MIB - (600 * MIB - host.engine.window_bytes());
-    let lead = seconds * host.engine.window_bytes() as f64 / streamed as f64;
+    let streamed = 60 * 16 * MIB - (600 * MIB - host.engine.memory().window_bytes());
+    let lead = seconds * host.engine.memory().window_bytes() as f64 / streamed as f64;
     assert!(lead > 0.02 && seconds < 1.01 * 0.12, "{lead} of {seconds}");
 }
 
@@ -236,7 +204,9 @@ fn the_looping_model_of_a_pipeline_gets_the_residency() {
         let slowest = steps[2..].iter().max().expect("there are steps").as_secs_f64();
         assert!(slowest < 1.05 * alone, "run {run}: {steps:?} against {alone}");
         host.run(step(&decoder, 500));
-        assert!(!encoder.iter().chain(&decoder).any(|&group| host.engine.is_resident(group)));
+        assert!(
+            !encoder.iter().chain(&decoder).any(|&group| host.engine.groups()[group].is_resident())
+        );
     }
     assert_eq!(host.over_budget, 0);
     assert_eq!(host.device.audit(), Ok(()));

@@ -11,7 +11,7 @@ use super::device::{MIB, Schedule};
 use super::host::{Command, Host, op, repeated, step};
 use crate::engine::{Engine, GroupId, Streaming};
 
-const LARGEST_GROUP: u64 = 8;
+const MAX_GROUP: u64 = 8;
 const WIDEST_OP: usize = 3;
 
 /// What becomes of one pass of a thread's usual order.
@@ -75,7 +75,7 @@ fn cases() -> impl Strategy<Value = Case> {
         1 => Just(Streaming::Serial),
         1 => Just(Streaming::OnDemand),
     ];
-    let models = vec(vec(1..=LARGEST_GROUP, 1..12), 1..3);
+    let models = vec(vec(1..=MAX_GROUP, 1..12), 1..3);
     let slices = prop_oneof![Just(Vec::new()), vec(1..=3u64, 1..16)];
     (models, slices, 0..30u64, streaming, vec(script, 1..4), schedule).prop_map(
         |(models, slices, spare, streaming, threads, schedule)| Case {
@@ -101,10 +101,10 @@ impl Case {
         };
         let ops = self.threads.iter().flat_map(|script| &script.order);
         let widths = ops.map(|(picks, _)| operands(picks).iter().map(|&it| sizes[it]).sum());
-        let least = widths.chain(sizes.iter().copied()).max().unwrap_or(0);
+        let minimum = widths.chain(sizes.iter().copied()).max().unwrap_or(0);
 
         let mut host = Host::default();
-        host.engine = Engine::new((least + self.spare) * MIB, self.streaming);
+        host.engine = Engine::new((minimum + self.spare) * MIB, self.streaming);
         host.device.schedule = self.schedule;
         sabotage(&mut host);
         let mut groups: Vec<_> =
@@ -118,7 +118,7 @@ impl Case {
                 takes: Duration::from_micros(*micros),
             });
             let passes = script.passes.iter().flat_map(|(pass, syncs)| {
-                let commands = pass.of(usual.clone().collect(), least, second_model);
+                let commands = pass.of(usual.clone().collect(), minimum, second_model);
                 commands.into_iter().chain(syncs.then_some(Command::Sync))
             });
             passes.collect()
@@ -134,12 +134,7 @@ impl Case {
 }
 
 impl Pass {
-    fn of(
-        &self,
-        mut ops: Vec<Command>,
-        least_budget: u64,
-        second_model: &[GroupId],
-    ) -> Vec<Command> {
+    fn of(&self, mut ops: Vec<Command>, min_budget: u64, second_model: &[GroupId]) -> Vec<Command> {
         let count = ops.len();
         match self {
             Self::Usual => {}
@@ -154,7 +149,7 @@ impl Pass {
                 let (inner, outer): (Vec<_>, _) = ops.into_iter().partition(is_inner);
                 ops = repeated(&[repeated(&inner, 3), outer].concat(), 2);
             }
-            Self::AfterNewBudget(spare) => ops.insert(0, Command::SetBudget(least_budget + spare)),
+            Self::AfterNewBudget(spare) => ops.insert(0, Command::SetBudget(min_budget + spare)),
             Self::AfterVacating => ops.insert(0, Command::EvictAll),
         }
         ops

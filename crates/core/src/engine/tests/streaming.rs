@@ -25,11 +25,14 @@ fn each_streamed_group_moves_once_a_step() {
     let (before, wasted) = (host.device.copied_bytes, host.engine.counters().wasted_copies);
     host.run(repeated(&step, 100));
 
-    let streamed = groups.iter().filter(|&&group| !host.engine.is_resident(group));
+    let streamed = groups.iter().filter(|&&group| !host.engine.groups()[group].is_resident());
     let planned: u64 = streamed.map(|group| host.device.sizes[group]).sum();
     // The window may be a little further ahead at one end of the count than at the other.
     let moved = host.device.copied_bytes - before;
-    assert!(moved.abs_diff(100 * planned) <= host.engine.window_bytes(), "{moved} for {planned}");
+    assert!(
+        moved.abs_diff(100 * planned) <= host.engine.memory().window_bytes(),
+        "{moved} for {planned}"
+    );
     assert_eq!(host.engine.counters().wasted_copies, wasted);
 }
 
@@ -74,7 +77,7 @@ fn memory_is_flat_over_a_thousand_steps_and_returns_with_the_model() {
     assert_eq!(host.device.allocated, 0);
     let second = host.add_model(&[10; 3]);
     host.run(repeated(&step(&second, 500), 2));
-    assert!(second.iter().all(|&group| host.engine.is_resident(group)));
+    assert!(second.iter().all(|&group| host.engine.groups()[group].is_resident()));
     assert_eq!(host.over_budget, 0);
 }
 

@@ -28,9 +28,9 @@ const LINK_SECONDS: f64 = 1.0;
 /// The weight that the latency's past keeps at each sample.
 const LATENCY_MEMORY: f64 = 0.95;
 /// Anything longer is work: many launches, or a kernel being compiled.
-const LONGEST_LATENCY: Duration = Duration::from_millis(1);
+const MAX_LATENCY: Duration = Duration::from_millis(1);
 /// A stream that is never fenced must not pile up uses.
-const LONGEST_SPAN: usize = 1 << 16;
+const MAX_SPAN: usize = 1 << 16;
 
 /// Uses on one stream that ran back to back.
 #[derive(Clone, Debug)]
@@ -54,7 +54,7 @@ struct StreamClock {
 }
 
 #[derive(Default)]
-pub(super) struct Timing {
+pub struct Timing {
     streams: BTreeMap<Stream, StreamClock>,
     awaiting_fence: VecDeque<(FenceId, Span)>,
     link_bytes: f64,
@@ -77,7 +77,7 @@ impl Timing {
     ) {
         let StreamClock { open, last_used, .. } = self.streams.entry(stream).or_default();
         let after = last_used.replace(group);
-        open.take_if(|span| span.groups.len() >= LONGEST_SPAN);
+        open.take_if(|span| span.groups.len() >= MAX_SPAN);
         let span = open.get_or_insert_with(|| Span {
             stream,
             groups: Vec::new(),
@@ -112,7 +112,7 @@ impl Timing {
         if idle_from <= span.start {
             let (on_host, on_device) =
                 (launched.saturating_sub(span.start), at.saturating_sub(launched));
-            let latency = on_host.min(on_device).min(LONGEST_LATENCY);
+            let latency = on_host.min(on_device).min(MAX_LATENCY);
             self.latency =
                 self.latency.mul_f64(LATENCY_MEMORY) + latency.mul_f64(1.0 - LATENCY_MEMORY);
             span.start += latency;

@@ -7,10 +7,10 @@ use crate::engine::GroupId;
 /// Enough for their median to ignore a first run spent compiling kernels.
 const PROBES: usize = 2;
 /// A group that follows more groups than this is timed after the latest of them only.
-const MOST_CONTEXTS: usize = 8;
+const MAX_CONTEXTS: usize = 8;
 /// A sample that is both this many times the shortest and this much longer has a pause in it.
 const PAUSE_FACTOR: u32 = 4;
-const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const MIN_PAUSE: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Default)]
 pub(super) struct Samples {
@@ -30,7 +30,7 @@ impl Samples {
         let mut latest = self.latest;
         let taken = &mut latest[..self.count.min(self.latest.len())];
         taken.sort_unstable();
-        let longest = (*taken.first()? * PAUSE_FACTOR).max(taken[0] + SHORTEST_PAUSE);
+        let longest = (*taken.first()? * PAUSE_FACTOR).max(taken[0] + MIN_PAUSE);
         Some(taken[(taken.partition_point(|&it| it <= longest) - 1) / 2])
     }
 }
@@ -48,7 +48,7 @@ impl UseTimes {
         let known = self.contexts.iter().position(|context| context.0 == after);
         let mut context = known.map_or((after, Samples::default()), |it| self.contexts.remove(it));
         context.1.push(sample);
-        if self.contexts.len() == MOST_CONTEXTS {
+        if self.contexts.len() == MAX_CONTEXTS {
             self.contexts.remove(0);
         }
         self.contexts.push(context);
@@ -68,6 +68,6 @@ impl UseTimes {
 
     pub fn needs_probe(&self) -> bool {
         self.contexts.iter().all(|(_, samples)| samples.count < PROBES)
-            && self.contexts.len() < MOST_CONTEXTS
+            && self.contexts.len() < MAX_CONTEXTS
     }
 }

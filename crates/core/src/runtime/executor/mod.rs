@@ -15,7 +15,7 @@ pub(super) use workers::Workers;
 use super::registry::Registry;
 use super::stats::Stats;
 use crate::device::{Block, Capabilities, Device, Fault, Tensor};
-use crate::engine::{Action, BlockId, Engine, SearchJob};
+use crate::engine::{Action, BlockId, Engine};
 use crate::storage::Host;
 use crate::tensor::Axes;
 use readers::Readers;
@@ -93,10 +93,6 @@ impl<T: Tensor> Executor<T> {
         self.workers.now()
     }
 
-    pub fn search(&self, job: SearchJob) {
-        self.workers.search(job);
-    }
-
     pub fn source(&self, block: BlockId, offset: u64, axes: &Axes) -> Source<T> {
         let held = &self.blocks[&block];
         match held.tensors.iter().find(|it| it.0 == offset && it.1 == *axes) {
@@ -143,7 +139,7 @@ impl<T: Tensor> Executor<T> {
                     registry.plan_caches(group, engine, self.host.quota.capacity());
                     registry.note_streamed(group, registry.host_group(group).bytes());
                     let (on_host, streams) =
-                        (registry.host_group(group), !engine.is_resident(group));
+                        (registry.host_group(group), !engine.groups()[group].is_resident());
                     let chunks = self.readers.request(on_host, streams);
                     let is_in_place = self.capabilities.copies_in_place;
                     if chunks.is_first && is_in_place {
@@ -192,7 +188,6 @@ impl<T: Tensor> Executor<T> {
                         );
                     }
                 }
-                Event::SearchFinished(result) => engine.search_finished(result),
                 Event::CopyFinished(copy) => {
                     let took = copy.times_the_link.then(|| copy.end - copy.start);
                     engine.copy_finished(copy.copy, copy.bytes, took);

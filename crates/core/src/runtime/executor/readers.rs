@@ -77,7 +77,7 @@ impl Readers {
         let (tasks, queue) = channel();
         let (queue, staging) = (Arc::new(Mutex::new(queue)), Arc::<Staging>::default());
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        for _ in 0..(cores * 3 / 4).clamp(FEWEST_READERS, Host::MOST_READERS) {
+        for _ in 0..(cores * 3 / 4).clamp(FEWEST_READERS, Host::MAX_READERS) {
             let (device, queue, staging) = (device.clone(), queue.clone(), staging.clone());
             let slot_bytes = host.reads.piece_bytes();
             readers

@@ -2,8 +2,7 @@
 //!
 //! The *copier* starts each copy once its fence has passed. Two *watchers* wait for fences and
 //! for copies, each in order, and publish their progress. After a failure they go on
-//! counting, so nobody hangs, but no copy is started and no lease is given. The *planner* runs
-//! the long searches.
+//! counting, so nobody hangs, but no copy is started and no lease is given.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -14,10 +13,10 @@ use parking_lot::{Condvar, Mutex};
 
 use super::readers::PendingChunks;
 use crate::device::{Block, Fault, Signal, Tensor};
-use crate::engine::{CopyId, FenceId, SearchJob, SearchResult};
+use crate::engine::{CopyId, FenceId};
 
 /// Waking a thread takes tens of microseconds, which shows beside a copy that is shorter than this.
-const LONGEST_POLL: Duration = Duration::from_micros(500);
+const MAX_POLL: Duration = Duration::from_micros(500);
 
 pub(super) struct CopyJob<T: Tensor> {
     pub copy: CopyId,
@@ -33,7 +32,6 @@ pub(super) struct CopyJob<T: Tensor> {
 pub(super) enum Event {
     FencePassed { fence: FenceId, launched: Duration, at: Duration },
     CopyFinished(FinishedCopy),
-    SearchFinished(SearchResult),
 }
 
 pub(super) struct FinishedCopy {
@@ -85,7 +83,6 @@ pub(in crate::runtime) struct Workers<T: Tensor> {
     monitor: Arc<Monitor>,
     fences: Sender<(FenceId, Signal<Instant>)>,
     copies: Sender<CopyJob<T>>,
-    searches: Sender<SearchJob>,
     /// Dropped after the senders, whose closing is what ends the threads.
     _threads: Threads,
 }
@@ -97,15 +94,13 @@ impl<T: Tensor> Workers<T> {
         let monitor = Arc::new(Monitor { progress, changed, epoch: Instant::now() });
         let (fences, fence_queue) = channel();
         let (copies, copy_queue) = channel();
-        let (searches, search_job_queue) = channel();
         let (started, started_queue) = channel();
 
-        let [for_fences, for_copier, for_copies, for_plans] = [(); 4].map(|()| monitor.clone());
+        let [for_fences, for_copier, for_copies] = [(); 3].map(|()| monitor.clone());
         threads.spawn("offload-fences", move || watch_fences(&for_fences, fence_queue))?;
         threads.spawn("offload-copier", move || start_copies(&for_copier, copy_queue, &started))?;
         threads.spawn("offload-copies", move || watch_copies(&for_copies, started_queue))?;
-        threads.spawn("offload-planner", move || search(&for_plans, search_job_queue))?;
-        Ok(Self { monitor, fences, copies, searches, _threads: threads })
+        Ok(Self { monitor, fences, copies, _threads: threads })
     }
 
     pub fn now(&self) -> Duration {
@@ -120,10 +115,6 @@ impl<T: Tensor> Workers<T> {
         self.copies.send(job).expect("the copier outlives its queue");
     }
 
-    pub fn search(&self, search_job: SearchJob) {
-        self.searches.send(search_job).expect("the planner outlives its queue");
-    }
-
     pub fn has_copied(&self, copy: CopyId) -> bool {
         self.monitor.progress.lock().last_copy >= copy
     }
@@ -131,7 +122,7 @@ impl<T: Tensor> Workers<T> {
     /// Keeps the calling thread busy until the copy has finished, or has turned out to be long.
     pub fn poll_briefly(&self, copy: CopyId) {
         let start = Instant::now();
-        while !self.has_copied(copy) && start.elapsed() < LONGEST_POLL {
+        while !self.has_copied(copy) && start.elapsed() < MAX_POLL {
             std::hint::spin_loop();
         }
     }
@@ -143,13 +134,6 @@ impl<T: Tensor> Workers<T> {
 
     pub(super) fn take_events(&self) -> Vec<Event> {
         std::mem::take(&mut self.monitor.progress.lock().events)
-    }
-}
-
-fn search(monitor: &Monitor, queue: Receiver<SearchJob>) {
-    for search_job in queue {
-        let result = search_job.run();
-        monitor.publish(Ok(()), |progress| progress.events.push(Event::SearchFinished(result)));
     }
 }
 

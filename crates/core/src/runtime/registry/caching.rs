@@ -5,20 +5,20 @@ use crate::engine::{Engine, GroupId, Ranking};
 
 /// In laps. Filling and pinning RAM takes long, so it follows a change of topic only slowly.
 const HALF_LIFE: f64 = 64.0;
-/// A chosen group takes another's RAM only if it is copied this many times as often.
+/// A sparse group takes another's RAM only if it is copied this many times as often.
 const CLEARLY_MORE: f64 = 1.4;
 
 pub(super) struct Caching {
     /// The count of plans when the caches last followed one.
     plans: u64,
     /// Counts copies and not uses, since a group that stays on the device needs no RAM.
-    chosen: Ranking,
-    room_for_chosen: u64,
+    sparse: Ranking,
+    room_for_sparse: u64,
 }
 
 impl Default for Caching {
     fn default() -> Self {
-        Self { plans: 0, chosen: Ranking::new(HALF_LIFE), room_for_chosen: 0 }
+        Self { plans: 0, sparse: Ranking::new(HALF_LIFE), room_for_sparse: 0 }
     }
 }
 
@@ -36,27 +36,27 @@ impl Caching {
             self.follow_plan(groups, engine, capacity);
         }
         let (on_host, bytes) = (&groups[&group].on_host, groups[&group].on_host.file_bytes());
-        if !engine.is_chosen(group) || engine.everything_fits() || bytes == 0 {
+        if !engine.groups()[group].is_sparse || engine.everything_fits() || bytes == 0 {
             return;
         }
-        self.chosen.note_use(group, engine.lap());
-        let is_colder = |chosen: &Ranking, other| chosen.ratio(group, other) >= CLEARLY_MORE;
-        if !self.chosen.holds(group) && self.make_room(bytes, groups, is_colder) {
-            self.chosen.insert(group, bytes);
+        self.sparse.note_use(group, engine.memory().lap());
+        let is_colder = |sparse: &Ranking, other| sparse.ratio(group, other) >= CLEARLY_MORE;
+        if !self.sparse.contains(group) && self.make_room(bytes, groups, is_colder) {
+            self.sparse.insert(group, bytes);
             on_host.set_cached(true);
         }
     }
 
     pub fn forget(&mut self, group: GroupId) {
-        self.chosen.forget(group);
+        self.sparse.forget(group);
     }
 
-    pub fn room_for_chosen(&self) -> u64 {
-        self.room_for_chosen
+    pub fn room_for_sparse(&self) -> u64 {
+        self.room_for_sparse
     }
 
     /// A resident group needs no copy in RAM. Groups that stream on every step come first, then
-    /// chosen ones, and then those of models that run once.
+    /// sparse ones, and then those of models that run once.
     fn follow_plan(&mut self, groups: &GroupRecords, engine: &Engine, capacity: u64) {
         let (mut looping, mut others, mut room) = (Vec::new(), Vec::new(), capacity);
         for (&id, record) in groups {
@@ -64,42 +64,43 @@ impl Caching {
             if !record.is_slice {
                 room = room.saturating_sub(on_host.bytes() - on_host.file_bytes());
             }
-            self.chosen.remove(id);
-            match (engine.is_resident(id), engine.is_planned(id)) {
-                (false, true) if engine.is_in_cycle(id) => looping.push(on_host),
+            self.sparse.remove(id);
+            match (engine.groups()[id].is_resident(), engine.groups()[id].is_planned()) {
+                (false, true) if engine.groups().cycle.contains(&id) => looping.push(on_host),
                 (false, true) => others.push(on_host),
-                (false, false) if engine.is_chosen(id) && on_host.is_cached() => {
-                    self.chosen.insert(id, on_host.file_bytes());
+                (false, false) if engine.groups()[id].is_sparse && on_host.is_cached() => {
+                    self.sparse.insert(id, on_host.file_bytes());
                 }
                 _ => on_host.set_cached(false),
             }
         }
         let room = spread(&looping, room);
-        self.room_for_chosen = room.min(chosen_file_bytes(groups, engine));
+        self.room_for_sparse = room.min(sparse_file_bytes(groups, engine));
         self.make_room(0, groups, |_, _| true);
-        spread(&others, room - self.room_for_chosen);
+        spread(&others, room - self.room_for_sparse);
     }
 
-    /// Drops the coldest chosen groups while `may_drop` allows it, and says whether `bytes` now fit.
+    /// Drops the coldest sparse groups while `may_drop` allows it, and says whether `bytes` now fit.
     fn make_room(
         &mut self,
         bytes: u64,
         groups: &GroupRecords,
         may_drop: impl Fn(&Ranking, GroupId) -> bool,
     ) -> bool {
-        while self.chosen.held_bytes() + bytes > self.room_for_chosen {
-            let coldest = self.chosen.coldest().next().filter(|&it| may_drop(&self.chosen, it));
+        while self.sparse.cached_bytes() + bytes > self.room_for_sparse {
+            let coldest = self.sparse.coldest().next().filter(|&it| may_drop(&self.sparse, it));
             let Some(coldest) = coldest else { return false };
-            self.chosen.remove(coldest);
+            self.sparse.remove(coldest);
             groups[&coldest].on_host.set_cached(false);
         }
         true
     }
 }
 
-/// The RAM that would keep every chosen group and slice off the disk.
-pub(super) fn chosen_file_bytes(groups: &GroupRecords, engine: &Engine) -> u64 {
-    let wholes = groups.iter().filter(|&(&id, it)| !it.is_slice && engine.is_cacheable(id));
+/// The RAM that would keep every sparse group and slice off the disk.
+pub(super) fn sparse_file_bytes(groups: &GroupRecords, engine: &Engine) -> u64 {
+    let wholes =
+        groups.iter().filter(|&(&id, it)| !it.is_slice && engine.groups()[id].is_cacheable());
     // Each packed slice has some bytes that its whole weight has only once.
     wholes.map(|(_, it)| it.on_host.file_bytes()).sum::<u64>() / 16 * 17
 }

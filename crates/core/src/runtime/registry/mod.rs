@@ -196,7 +196,7 @@ impl Registry {
             if is_new_to_family {
                 model.known_inputs.insert(record.family, input_bytes);
             }
-            if is_new_to_family || !(record.is_slice || engine.is_chosen(group)) {
+            if is_new_to_family || !(record.is_slice || engine.groups()[group].is_sparse) {
                 group_count = Some(model.group_count);
             }
         }
@@ -213,7 +213,7 @@ impl Registry {
     }
 
     pub fn tiers(&self, engine: &Engine) -> Tiers {
-        totals::tiers(&self.models, &self.groups, self.caching.room_for_chosen(), engine)
+        totals::tiers(&self.models, &self.groups, self.caching.room_for_sparse(), engine)
     }
 
     fn insert(&mut self, group: GroupId, record: GroupRecord) -> RegisteredGroup {

@@ -9,7 +9,7 @@ pub struct Requirements {
     pub budget: Option<u64>,
     pub kept_bytes: u64,
     /// Enough for any one op, if large matrices run in tiles.
-    pub least: Footprint,
+    pub minimum: Footprint,
     /// The same if none does.
     pub untiled: Footprint,
     /// The name of the group that takes `least.bytes`.
@@ -26,17 +26,17 @@ impl Requirements {
         let mut joined = Self { kept_bytes: self.kept_bytes + kept_bytes, ..self.clone() };
         for (demand, name) in groups {
             // Of equals the first is named, as the one a reader would look for.
-            if demand.least().bytes > joined.least.bytes {
+            if demand.minimum().bytes > joined.minimum.bytes {
                 name.clone_into(&mut joined.largest);
             }
-            joined.least = joined.least.or(demand.least());
+            joined.minimum = joined.minimum.or(demand.minimum());
             joined.untiled = joined.untiled.or(demand.untiled());
         }
         joined
     }
 
     pub fn smallest_budget(&self) -> u64 {
-        self.kept_bytes + self.least.total()
+        self.kept_bytes + self.minimum.total()
     }
 
     pub fn check(&self) -> Result<(), Error> {
@@ -45,9 +45,9 @@ impl Requirements {
                 Err(Error::BudgetTooSmall {
                     budget_bytes,
                     weight: self.largest.clone(),
-                    weight_bytes: self.least.bytes,
+                    weight_bytes: self.minimum.bytes,
                     kept_bytes: self.kept_bytes,
-                    scratch_bytes: self.least.scratch,
+                    scratch_bytes: self.minimum.scratch,
                     smallest_budget: MemorySize::at_least(self.smallest_budget()),
                 })
             }

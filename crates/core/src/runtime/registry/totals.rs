@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::caching::chosen_file_bytes;
+use super::caching::sparse_file_bytes;
 use super::{GroupRecord, GroupRecords, ModelRecord};
 use crate::ModelReport;
 use crate::engine::{Engine, ModelId};
@@ -20,8 +20,8 @@ pub(in crate::runtime) struct Tiers {
     /// The part of them that lossless packing would shrink.
     pub packable: u64,
     pub reads_every_step: bool,
-    /// The RAM that is lacking to keep all chosen weights off the disk.
-    pub lacking_for_chosen: u64,
+    /// The RAM that is lacking to keep all sparse weights off the disk.
+    pub lacking_for_sparse: u64,
 }
 
 pub(super) fn model_report(
@@ -45,7 +45,7 @@ pub(super) fn model_report(
     let mut device_bytes = 0u64;
     for (&group, record) in groups.iter().filter(|(_, record)| record.model == id) {
         let (members, bytes) = (record.on_host.members(), record.on_host.device_bytes());
-        report.resident_bytes += if engine.is_resident(group) { bytes } else { 0 };
+        report.resident_bytes += if engine.groups()[group].is_resident() { bytes } else { 0 };
         report.host_bytes +=
             members.iter().filter(|it| it.pages().is_some()).map(|it| it.bytes()).sum::<u64>();
         if record.is_slice {
@@ -64,11 +64,11 @@ pub(super) fn model_report(
 pub(super) fn tiers(
     models: &BTreeMap<ModelId, ModelRecord>,
     groups: &GroupRecords,
-    room_for_chosen: u64,
+    room_for_sparse: u64,
     engine: &Engine,
 ) -> Tiers {
-    let lacking_for_chosen = chosen_file_bytes(groups, engine).saturating_sub(room_for_chosen);
-    let (mut tiers, mut slices_in_ram) = (Tiers { lacking_for_chosen, ..Tiers::default() }, 0);
+    let lacking_for_sparse = sparse_file_bytes(groups, engine).saturating_sub(room_for_sparse);
+    let (mut tiers, mut slices_in_ram) = (Tiers { lacking_for_sparse, ..Tiers::default() }, 0);
     for (&id, GroupRecord { model, on_host, is_slice, .. }) in groups {
         for member in on_host.members() {
             let (pages, bytes, weight) = (member.pages(), member.bytes(), member.weight());
@@ -83,7 +83,7 @@ pub(super) fn tiers(
                 _ => {}
             }
             tiers.spilled += if weight.is_spilled() && !is_slice { bytes } else { 0 };
-            if engine.is_in_cycle(id) && !engine.is_resident(id) {
+            if engine.groups().cycle.contains(&id) && !engine.groups()[id].is_resident() {
                 tiers.streamed += bytes;
                 if models[model].has_native_storage && weight.suits_lossless_packing() {
                     tiers.packable += bytes;

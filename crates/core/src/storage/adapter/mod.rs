@@ -17,7 +17,7 @@ use keys::{Key, Role};
 use settings::Settings;
 
 /// What PEFT and diffusers call an adapter in a folder.
-const USUAL_FILES: [&str; 2] = [settings::PEFT_FILE, "pytorch_lora_weights.safetensors"];
+const DEFAULT_FILES: [&str; 2] = [settings::PEFT_FILE, "pytorch_lora_weights.safetensors"];
 
 /// A LoRA file. Pass it to `Offload::add_adapter`.
 ///
@@ -36,8 +36,8 @@ impl Adapter {
     /// XLabs, or a GGUF adapter. Any tensor or setting that cannot be applied is named in the error.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        let usual = USUAL_FILES.iter().map(|name| path.join(name)).find(|file| file.is_file());
-        let checkpoint = Checkpoint::open(usual.as_deref().unwrap_or(path))?;
+        let default = DEFAULT_FILES.iter().map(|name| path.join(name)).find(|file| file.is_file());
+        let checkpoint = Checkpoint::open(default.as_deref().unwrap_or(path))?;
         let refuse = |problems| Error::adapter(path, problems);
         let settings = Settings::of(&checkpoint).map_err(refuse)?;
 

@@ -50,7 +50,7 @@ struct Config {
 }
 
 struct PerModule {
-    usual: f64,
+    default: f64,
     exceptions: Exceptions,
 }
 
@@ -139,7 +139,7 @@ fn gguf_alpha(adapter: &Checkpoint) -> Result<Option<f64>, String> {
 impl Default for Config {
     fn default() -> Self {
         let [rank, alpha] =
-            [(); 2].map(|()| PerModule { usual: 8.0, exceptions: Exceptions::default() });
+            [(); 2].map(|()| PerModule { default: 8.0, exceptions: Exceptions::default() });
         Self { rank, alpha, is_rank_stabilised: false, has_inputs_as_rows: false }
     }
 }
@@ -152,8 +152,8 @@ impl Config {
 
         let number = |it: serde_json::Number| it.as_f64().expect("JSON has only finite numbers");
         match (name, setting) {
-            ("r", Other(Number(it))) => self.rank.usual = number(it),
-            ("lora_alpha", Other(Number(it))) => self.alpha.usual = number(it),
+            ("r", Other(Number(it))) => self.rank.default = number(it),
+            ("lora_alpha", Other(Number(it))) => self.alpha.default = number(it),
             ("rank_pattern", Patterns(it)) => self.rank.exceptions = patterns(name, it)?,
             ("alpha_pattern", Patterns(it)) => self.alpha.exceptions = patterns(name, it)?,
             ("use_rslora", Other(Bool(it))) => self.is_rank_stabilised = it,
@@ -202,6 +202,10 @@ fn patterns(name: &str, Entries(entries): Entries<f64>) -> Result<Exceptions, St
 impl PerModule {
     fn of(&self, module: &str) -> f64 {
         let Exceptions(patterns, values) = &self.exceptions;
-        patterns.matches(module.as_bytes()).iter().next().map_or(self.usual, |first| values[first])
+        patterns
+            .matches(module.as_bytes())
+            .iter()
+            .next()
+            .map_or(self.default, |first| values[first])
     }
 }

@@ -15,7 +15,7 @@ use crate::storage::codec::Grid;
 use crate::tensor::DType;
 
 const COMFY_NOTE: &str = "comfy_quant";
-const LONGEST_NOTE: u64 = 1 << 16;
+const MAX_NOTE: u64 = 1 << 16;
 
 /// A tensor that a parameter has taken.
 #[derive(Clone, Copy)]
@@ -188,7 +188,7 @@ pub fn refusal(problem: String) -> String {
 }
 
 fn objection_to_tensor(note: &StoredTensor) -> Option<String> {
-    let bytes = (note.region.len() <= LONGEST_NOTE).then(|| note.bytes().ok()).flatten();
+    let bytes = (note.region.len() <= MAX_NOTE).then(|| note.bytes().ok()).flatten();
     match bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
         Some(note) => objection_to_note(&note),
         None => Some("is not JSON".to_owned()),

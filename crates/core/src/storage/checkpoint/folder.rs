@@ -12,7 +12,7 @@ use crate::Error;
 use crate::error::NewError;
 
 /// What transformers and diffusers call the main checkpoint.
-const USUAL_STEMS: [&str; 2] = ["model", "diffusion_pytorch_model"];
+const DEFAULT_STEMS: [&str; 2] = ["model", "diffusion_pytorch_model"];
 
 /// Such as `model.safetensors.index.json`, or `model.safetensors.index.fp16.json` for a variant.
 static INDEX: LazyLock<Regex> = LazyLock::new(|| {
@@ -83,8 +83,8 @@ impl Candidate {
 
     /// The lowest is the folder's main checkpoint.
     fn rank(&self) -> u8 {
-        let is_usual = USUAL_STEMS.contains(&&*self.stem);
-        let is_variant = self.stem.split_once('.').is_some_and(|it| USUAL_STEMS.contains(&it.0));
+        let is_usual = DEFAULT_STEMS.contains(&&*self.stem);
+        let is_variant = self.stem.split_once('.').is_some_and(|it| DEFAULT_STEMS.contains(&it.0));
         match (self.kind, is_usual, is_variant) {
             (Kind::Index, true, _) => 0,
             (Kind::Index, false, false) => 1,

@@ -18,7 +18,7 @@ use crate::storage::region::Region;
 use crate::tensor::{BoolStore, DType};
 
 /// Both formats set about this limit.
-const LARGEST_HEADER: u64 = 100 << 20;
+const MAX_HEADER: u64 = 100 << 20;
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
 const LFS_REMEDY: &str = "it is a Git LFS pointer and not the file; run `git lfs pull`";
 const BURNPACK_MAGIC: &[u8] = b"NRUB";
@@ -51,7 +51,7 @@ pub(super) fn read(path: &Path) -> Result<Contents, Error> {
 /// Reads an index or a config.
 pub(in crate::storage) fn read_text(path: &Path) -> Result<String, String> {
     let metadata = path.metadata().map_err(|error| error.to_string())?;
-    if !metadata.is_file() || metadata.len() > LARGEST_HEADER {
+    if !metadata.is_file() || metadata.len() > MAX_HEADER {
         return Err("it is too large for an index or a config, or is not a regular file".into());
     }
     let bytes = std::fs::read(path).map_err(|error| error.to_string())?;
@@ -88,7 +88,7 @@ fn diagnose(start: &[u8]) -> &'static str {
 }
 
 fn bytes_at(file: &SourceFile, offset: u64, len: u64) -> Result<Vec<u8>, String> {
-    if len > LARGEST_HEADER {
+    if len > MAX_HEADER {
         return Err(format!(
             "its header claims {len} bytes, which is impossible; the file is damaged"
         ));

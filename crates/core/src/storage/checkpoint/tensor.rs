@@ -42,6 +42,11 @@ impl StoredTensor {
         Self { name: name.into(), shape, element, region, scale: None }
     }
 
+    /// Its size in the file.
+    pub fn file_bytes(&self) -> u64 {
+        self.region.len()
+    }
+
     /// Whether it is in fp8 or i8, which stand for floats with the help of a scale.
     pub fn is_coded(&self) -> bool {
         self.element.as_ref().is_ok_and(|element| element.code().is_some())

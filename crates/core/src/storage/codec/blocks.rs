@@ -13,8 +13,8 @@ use super::Source;
 use crate::storage::convert::narrow;
 use crate::tensor::DType;
 
-const LONGEST_BLOCK: usize = 256;
-const MOST_GROUPS: usize = 16;
+const MAX_BLOCK: usize = 256;
+const MAX_GROUPS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct BlockType {
@@ -194,9 +194,9 @@ impl BlockType {
         let len = self.elements as usize;
         assert!(elements.start.is_multiple_of(len) && elements.end.is_multiple_of(len));
         let blocks = stored.fetch(self.bytes_of(elements.start)..self.bytes_of(elements.end))?;
-        let mut batch = [0.0; LONGEST_BLOCK];
-        let batches = blocks.chunks(self.bytes_of(LONGEST_BLOCK));
-        for (blocks, into) in batches.zip(into.chunks_mut(LONGEST_BLOCK * dtype.size())) {
+        let mut batch = [0.0; MAX_BLOCK];
+        let batches = blocks.chunks(self.bytes_of(MAX_BLOCK));
+        for (blocks, into) in batches.zip(into.chunks_mut(MAX_BLOCK * dtype.size())) {
             let batch = &mut batch[..into.len() / dtype.size()];
             for (block, values) in blocks.chunks(self.bytes as usize).zip(batch.chunks_mut(len)) {
                 self.decode(block, values);
@@ -207,12 +207,12 @@ impl BlockType {
     }
 
     fn decode(&self, block: &[u8], values: &mut [f32]) {
-        let codes = &mut [0; LONGEST_BLOCK][..values.len()];
+        let codes = &mut [0; MAX_BLOCK][..values.len()];
         self.codes.read(block, codes);
         let (len, groups) = (self.group as usize, (self.elements / self.group) as usize);
         let scales = self.scale.read(block, groups);
         // Adding this changes nothing, not even the sign of a zero.
-        let offsets = self.offset.map_or([-0.0; MOST_GROUPS], |it| it.read(block, groups));
+        let offsets = self.offset.map_or([-0.0; MAX_GROUPS], |it| it.read(block, groups));
         for (group, (values, codes)) in values.chunks_mut(len).zip(codes.chunks(len)).enumerate() {
             for (value, &code) in values.iter_mut().zip(codes) {
                 *value = scales[group] * f32::from(code as i8) + offsets[group];
@@ -261,7 +261,7 @@ impl Integers {
 
 impl Term {
     /// Its value for each group.
-    fn read(self, block: &[u8], groups: usize) -> [f32; MOST_GROUPS] {
+    fn read(self, block: &[u8], groups: usize) -> [f32; MAX_GROUPS] {
         let byte = |at: u32| block[at as usize];
         let half = |at| f16::from_le_bytes([byte(at), byte(at + 1)]).to_f32();
         let float = match self.float {
@@ -272,9 +272,9 @@ impl Term {
                 exponent => f32::from_bits((exponent - 1) << 23),
             },
         };
-        let (mut integers, mut first) = ([0; 2 * MOST_GROUPS], 0);
+        let (mut integers, mut first) = ([0; 2 * MAX_GROUPS], 0);
         match self.per_group {
-            PerGroup::One => return [float; MOST_GROUPS],
+            PerGroup::One => return [float; MAX_GROUPS],
             PerGroup::Integers(fields, from) => {
                 first = from as usize;
                 fields.read(block, &mut integers[..first + groups]);

@@ -18,7 +18,7 @@ pub enum Code {
     /// Two's complement in 4 or 8 bits.
     Int {
         bits: u32,
-        least: i8,
+        minimum: i8,
     },
 }
 
@@ -27,7 +27,7 @@ impl Code {
     pub const E5M2: Self = Self::Float(Minifloat::E5M2);
     pub const F16: Self = Self::Float(Minifloat::F16);
     pub const BF16: Self = Self::Float(Minifloat::BF16);
-    pub const I8: Self = Self::Int { bits: 8, least: i8::MIN };
+    pub const I8: Self = Self::Int { bits: 8, minimum: i8::MIN };
 
     pub fn bits(self) -> usize {
         match self {
@@ -39,7 +39,7 @@ impl Code {
     fn reach(self) -> f32 {
         match self {
             Self::Float(float) => float.decode(float.largest),
-            Self::Int { bits, least } => (greatest_int(bits) - f32::from(least)) / 2.0,
+            Self::Int { bits, minimum } => (greatest_int(bits) - f32::from(minimum)) / 2.0,
         }
     }
 
@@ -52,10 +52,10 @@ impl Code {
                 let (rounded, overflows) = float.encode(value);
                 (*code, saturated) = (rounded, saturated + u32::from(overflows));
             }),
-            Self::Int { bits, least } => pairs.for_each(|(code, &value)| {
+            Self::Int { bits, minimum } => pairs.for_each(|(code, &value)| {
                 // This is `round`, which most x86 builds would call a library for.
                 let away = value + 0.499_999_97_f32.copysign(value);
-                *code = truncate(away.clamp(least.into(), greatest_int(bits)));
+                *code = truncate(away.clamp(minimum.into(), greatest_int(bits)));
             }),
         }
         match self.bits() {

@@ -30,7 +30,7 @@ impl Grid {
     /// The grid for which a checkpoint's scales have the shape `counts`.
     pub fn implied_by(shape: &Shape, counts: &[usize]) -> Option<Self> {
         /// The only blocks that checkpoints let overhang a matrix.
-        const USUAL_BLOCK: usize = 128;
+        const DEFAULT_BLOCK: usize = 128;
         let (rows, columns) = match counts {
             [rows, columns] => (*rows, *columns),
             [] => (1, 1),
@@ -39,12 +39,12 @@ impl Grid {
                 (is_per_row && rest.iter().all(|&count| count == 1)).then_some((*rows, 1))?
             }
         };
-        let usual = Self::new(shape, USUAL_BLOCK, USUAL_BLOCK);
-        if (usual.rows(), usual.columns()) == (rows, columns) {
-            return Some(usual);
+        let default = Self::new(shape, DEFAULT_BLOCK, DEFAULT_BLOCK);
+        if (default.rows(), default.columns()) == (rows, columns) {
+            return Some(default);
         }
-        (usual.height.is_multiple_of(rows) && usual.width.is_multiple_of(columns))
-            .then(|| Self::new(shape, usual.height / rows, usual.width / columns))
+        (default.height.is_multiple_of(rows) && default.width.is_multiple_of(columns))
+            .then(|| Self::new(shape, default.height / rows, default.width / columns))
     }
 
     /// The grid in one of `blocks` for which scales have the shape `counts`.

@@ -5,7 +5,7 @@
 //! | Section | Holds |
 //! |---|---|
 //! | Fractions | A byte for each value: its sign and mantissa |
-//! | Codes | Four bits for each: its exponent less `least_exponent`, or [`ESCAPE`] |
+//! | Codes | Four bits for each: its exponent less `min_exponent`, or [`ESCAPE`] |
 //! | Index | A `u32` for each span and one more: the count of escapes before it |
 //! | Escapes | A `u32` for each, in order: its place in the span times 256, plus its exponent |
 
@@ -29,13 +29,13 @@ const VALUES_TO_AN_ESCAPE: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lossless {
     pub elements: usize,
-    pub least_exponent: u8,
+    pub min_exponent: u8,
     pub escapes: usize,
 }
 
 impl Lossless {
     pub fn estimate(elements: usize) -> Self {
-        Self { elements, least_exponent: 0, escapes: elements / VALUES_TO_AN_ESCAPE }
+        Self { elements, min_exponent: 0, escapes: elements / VALUES_TO_AN_ESCAPE }
     }
 
     pub fn codes_at(self) -> usize {
@@ -56,16 +56,16 @@ impl Lossless {
 
     /// Also gives each span's escapes. Absent unless every value is a bf16 exactly.
     pub(super) fn survey(values: Values) -> Option<(Self, Vec<Vec<u32>>)> {
-        let least_exponent = commonest_exponents(values);
+        let min_exponent = commonest_exponents(values);
         let escapes_in = |span: &[u8]| {
             let mut halves = [0; SPAN];
             let halves = upper_halves(span, values.dtype, &mut halves)?;
-            Some(find_escapes(halves, least_exponent))
+            Some(find_escapes(halves, min_exponent))
         };
         let spans = values.bytes.par_chunks(SPAN * values.dtype.size());
         let escapes: Vec<_> = spans.map(escapes_in).collect::<Option<_>>()?;
         let count = escapes.iter().map(Vec::len).sum();
-        Some((Self { elements: values.len(), least_exponent, escapes: count }, escapes))
+        Some((Self { elements: values.len(), min_exponent, escapes: count }, escapes))
     }
 
     pub(super) fn pack(self, values: Values, escapes: &[Vec<u32>], stored: &mut [u8]) {
@@ -77,7 +77,7 @@ impl Lossless {
             let (mut halves, mut wide_codes) = ([0; SPAN], [0; SPAN]);
             let halves = upper_halves(span, values.dtype, &mut halves).expect("it was surveyed");
             encode(halves, fractions, |half| [(half >> 8 & 0x80 | half & 0x7f) as u8]);
-            encode(halves, &mut wide_codes, |half| [code_of(half, self.least_exponent)]);
+            encode(halves, &mut wide_codes, |half| [code_of(half, self.min_exponent)]);
             decode(&wide_codes, codes, |pair| {
                 let pair = u16::from_le_bytes(pair);
                 (pair | pair >> 4) as u8
@@ -165,8 +165,7 @@ impl Lossless {
         for ((half, &fraction), &code) in
             halves.iter_mut().zip(&*stored.fetch(elements)?).zip(codes)
         {
-            let (fraction, exponent) =
-                (u16::from(fraction), code.wrapping_add(self.least_exponent));
+            let (fraction, exponent) = (u16::from(fraction), code.wrapping_add(self.min_exponent));
             *half = (fraction & 0x80) << 8 | u16::from(exponent) << 7 | fraction & 0x7f;
         }
 
@@ -185,8 +184,8 @@ impl Lossless {
 }
 
 #[inline]
-fn code_of(half: u16, least_exponent: u8) -> u8 {
-    ((half >> 7) as u8).wrapping_sub(least_exponent).min(ESCAPE)
+fn code_of(half: u16, min_exponent: u8) -> u8 {
+    ((half >> 7) as u8).wrapping_sub(min_exponent).min(ESCAPE)
 }
 
 /// Absent if an `f32` has bits that a bf16 lacks.
@@ -201,11 +200,11 @@ fn upper_halves<'a>(span: &[u8], dtype: DType, halves: &'a mut [u16; SPAN]) -> O
     (all_bits as u16 == 0).then_some(halves)
 }
 
-fn find_escapes(halves: &[u16], least_exponent: u8) -> Vec<u32> {
+fn find_escapes(halves: &[u16], min_exponent: u8) -> Vec<u32> {
     /// So many are checked at once, as most runs have no escape.
     const RUN: usize = 64;
     let mut codes = [0; SPAN];
-    encode(halves, &mut codes, |half| [code_of(half, least_exponent)]);
+    encode(halves, &mut codes, |half| [code_of(half, min_exponent)]);
     let runs = codes.as_chunks::<RUN>().0.iter().zip((0..).step_by(RUN));
     let runs = runs.filter(|(run, _)| run.iter().fold(0, |most, &code| code.max(most)) == ESCAPE);
     let places = runs.flat_map(|(_, start)| start..start + RUN).filter(|&it| codes[it] == ESCAPE);
@@ -220,5 +219,5 @@ fn commonest_exponents(values: Values) -> u8 {
         counts[usize::from(value[size - 1] << 1 | value[size - 2] >> 7)] += 1;
     }
     let windows = counts.windows(ESCAPE.into()).zip(0..=u8::MAX).rev();
-    windows.max_by_key(|(window, _)| window.iter().sum::<u32>()).map_or(0, |(_, least)| least)
+    windows.max_by_key(|(window, _)| window.iter().sum::<u32>()).map_or(0, |(_, minimum)| minimum)
 }

@@ -41,21 +41,21 @@ impl Minifloat {
     }
 
     /// As the bits of an `f32`.
-    pub fn least_normal(self) -> u32 {
+    pub fn min_normal(self) -> u32 {
         self.rebias() + (1 << 23)
     }
 
     /// The bits of an `f32` whose last place is this type's least subnormal, so that adding a
     /// small value to it rounds that value.
     pub fn subnormal_rounder(self) -> u32 {
-        self.least_normal() + (self.dropped_bits() << 23)
+        self.min_normal() + (self.dropped_bits() << 23)
     }
 
     #[inline(always)]
     pub fn decode(self, code: u32) -> f32 {
         let magnitude = code & self.magnitude_mask();
         let normal = (magnitude << self.dropped_bits()) + self.rebias();
-        let subnormal = f32::from_bits(normal + (1 << 23)) - f32::from_bits(self.least_normal());
+        let subnormal = f32::from_bits(normal + (1 << 23)) - f32::from_bits(self.min_normal());
         let finite =
             if magnitude >> self.mantissa_bits == 0 { subnormal.to_bits() } else { normal };
         let is_infinite = self.has_infinity & (magnitude == self.largest + 1);
@@ -73,7 +73,7 @@ impl Minifloat {
         let normal = (bits + half_or_less).wrapping_sub(self.rebias()) >> dropped;
         let rounder = self.subnormal_rounder();
         let subnormal = (value.abs() + f32::from_bits(rounder)).to_bits().wrapping_sub(rounder);
-        let rounded = if (bits as i32) < self.least_normal() as i32 { subnormal } else { normal };
+        let rounded = if (bits as i32) < self.min_normal() as i32 { subnormal } else { normal };
 
         let is_infinite = self.has_infinity & (bits == F32_INFINITY);
         let overflows = rounded as i32 > self.largest as i32;

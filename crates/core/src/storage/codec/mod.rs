@@ -29,7 +29,7 @@ const SECTION_ALIGNMENT: usize = 16;
 /// The work that one core takes at a time.
 const TASK_ELEMENTS: usize = 1 << 18;
 /// Kernels count elements in 32 bits, and look a little past the last.
-const MOST_ELEMENTS: usize = 1 << 31;
+const MAX_ELEMENTS: usize = 1 << 31;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Codec {
@@ -94,7 +94,7 @@ impl Codec {
     /// Whether a packed weight can be expanded to `layout`.
     pub fn serves(layout: &Layout) -> bool {
         matches!(layout.dtype, DType::F32 | DType::BF16 | DType::F16)
-            && (1..MOST_ELEMENTS).contains(&(layout.padded_bytes() / layout.dtype.size()))
+            && (1..MAX_ELEMENTS).contains(&(layout.padded_bytes() / layout.dtype.size()))
     }
 
     /// Fills `into` with values of `dtype`, from element `first` on.

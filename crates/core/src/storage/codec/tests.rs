@@ -123,9 +123,9 @@ fn with_upper_halves(halves: &[u16], dtype: DType) -> HostTensor {
 
 /// Arbitrary bits, of which some share have exponents near each other's.
 fn halves() -> impl Strategy<Value = Vec<u16>> {
-    (any::<u8>(), 0..12u32).prop_flat_map(|(least, wildness)| {
+    (any::<u8>(), 0..12u32).prop_flat_map(|(minimum, wildness)| {
         let tame = (any::<u16>(), 0..15u8).prop_map(move |(bits, offset)| {
-            bits & 0x807f | u16::from(least.saturating_add(offset)) << 7
+            bits & 0x807f | u16::from(minimum.saturating_add(offset)) << 7
         });
         vec(prop_oneof![100 => tame, wildness => any::<u16>()], 1..3 * lossless::SPAN)
     })
@@ -176,7 +176,7 @@ proptest! {
     fn each_value_is_rounded_by_the_scale_of_its_own_block(
         shape in [4..60usize, 20..90usize],
         block in [select(&[1, 3, usize::MAX]), select(&[1, 8, 13, usize::MAX])],
-        code in select(&[Code::E4M3, Code::I8, Code::Int { bits: 4, least: -7 }]),
+        code in select(&[Code::E4M3, Code::I8, Code::Int { bits: 4, minimum: -7 }]),
         first in 0..80usize,
     ) {
         let grid = Grid::new(&Shape::from(shape), block[0], block[1]);

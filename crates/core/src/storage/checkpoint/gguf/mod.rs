@@ -20,9 +20,9 @@ pub(super) use reader::read_value;
 
 pub(super) const MAGIC: &[u8] = b"GGUF";
 /// For tensors and for metadata, in each file.
-const MOST_ENTRIES: u64 = 1 << 16;
-const MOST_AXES: u32 = 8;
-const USUAL_ALIGNMENT: u64 = 32;
+const MAX_ENTRIES: u64 = 1 << 16;
+const MAX_AXES: u32 = 8;
+const DEFAULT_ALIGNMENT: u64 = 32;
 
 pub(super) struct Set {
     pub files: Vec<PathBuf>,
@@ -124,9 +124,9 @@ fn parse(file: &Arc<SourceFile>) -> Result<Part, String> {
         }
         other => return Err(format!("it is in version {other} of GGUF; only 2 and 3 can be read")),
     }
-    let tensor_count = reader.count(MOST_ENTRIES, "tensors")?;
+    let tensor_count = reader.count(MAX_ENTRIES, "tensors")?;
     let mut values = BTreeMap::new();
-    for _ in 0..reader.count(MOST_ENTRIES, "metadata entries")? {
+    for _ in 0..reader.count(MAX_ENTRIES, "metadata entries")? {
         let (key, start) = (reader.name()?, reader.position());
         reader.skip_value().map_err(|cause| format!("{cause} (at `{key}`)"))?;
         let value = Value::Gguf(Region::new(file.clone(), start, reader.position() - start));
@@ -136,7 +136,7 @@ fn parse(file: &Arc<SourceFile>) -> Result<Part, String> {
     }
     let metadata = Metadata(values);
     let entries = (0..tensor_count).map(|_| entry(&mut reader)).collect::<Result<_, _>>()?;
-    let alignment = metadata.get::<u32>("general.alignment")?.map_or(USUAL_ALIGNMENT, u64::from);
+    let alignment = metadata.get::<u32>("general.alignment")?.map_or(DEFAULT_ALIGNMENT, u64::from);
     if !alignment.is_power_of_two() {
         return Err(format!(
             "its header is damaged: its alignment of {alignment} is no power of two"
@@ -148,9 +148,9 @@ fn parse(file: &Arc<SourceFile>) -> Result<Part, String> {
 
 fn entry(reader: &mut Reader) -> Result<Entry, String> {
     let (name, axes) = (reader.name()?, reader.u32()?);
-    if axes > MOST_AXES {
+    if axes > MAX_AXES {
         return Err(format!(
-            "its header is damaged: `{name}` has {axes} axes, of at most {MOST_AXES}"
+            "its header is damaged: `{name}` has {axes} axes, of at most {MAX_AXES}"
         ));
     }
     let mut shape = (0..axes).map(|_| reader.u64()).collect::<Result<Vec<_>, _>>()?;

@@ -4,13 +4,13 @@ use ciborium::Value;
 
 use crate::storage::region::Region;
 
-const LARGEST_HEADER: u64 = 256 << 20;
-const LONGEST_NAME: u64 = 1 << 10;
+const MAX_HEADER: u64 = 256 << 20;
+const MAX_NAME: u64 = 1 << 10;
 /// Some files hold a whole `tokenizer.json` as one string.
-const LONGEST_STRING: u64 = 64 << 20;
+const MAX_STRING: u64 = 64 << 20;
 /// For one value, with all the arrays that are nested in it.
-const MOST_ITEMS: u64 = 1 << 22;
-const DEEPEST_NESTING: usize = 8;
+const MAX_ITEMS: u64 = 1 << 22;
+const MAX_NESTING: usize = 8;
 const BUFFER: u64 = 64 << 10;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
@@ -26,7 +26,7 @@ pub(super) struct Reader {
 pub(in super::super) fn read_value(region: &Region) -> Result<Value, String> {
     let mut reader = Reader::new(region.clone());
     let kind = reader.u32()?;
-    reader.value(kind, 0, &mut { MOST_ITEMS }, true)
+    reader.value(kind, 0, &mut { MAX_ITEMS }, true)
 }
 
 impl Reader {
@@ -57,7 +57,7 @@ impl Reader {
     }
 
     pub fn name(&mut self) -> Result<String, String> {
-        let len = self.count(LONGEST_NAME, "bytes in a name")?;
+        let len = self.count(MAX_NAME, "bytes in a name")?;
         let name = String::from_utf8(self.take(len)?.to_vec());
         name.map_err(|_| "its header is damaged: a name is not UTF-8".to_owned())
     }
@@ -65,7 +65,7 @@ impl Reader {
     /// Checks a type and its value, and keeps none of it.
     pub fn skip_value(&mut self) -> Result<(), String> {
         let kind = self.u32()?;
-        self.value(kind, 0, &mut { MOST_ITEMS }, false).map(drop)
+        self.value(kind, 0, &mut { MAX_ITEMS }, false).map(drop)
     }
 
     fn value(
@@ -88,13 +88,13 @@ impl Reader {
             11 => i64::from_le_bytes(self.array()?).into(),
             12 => f64::from_le_bytes(self.array()?).into(),
             STRING => {
-                let len = self.count(LONGEST_STRING, "bytes in a string")?;
+                let len = self.count(MAX_STRING, "bytes in a string")?;
                 if !keeps {
                     return self.advance(len).map(|_| Value::Null);
                 }
                 str::from_utf8(self.take(len)?).map_err(|_| "a string is not UTF-8")?.into()
             }
-            ARRAY if depth == DEEPEST_NESTING => {
+            ARRAY if depth == MAX_NESTING => {
                 return Err(format!("its arrays are nested more than {depth} deep; it is damaged"));
             }
             ARRAY => {
@@ -117,8 +117,8 @@ impl Reader {
         if end > self.region.len() {
             return Err("it is truncated inside its header; download it again".to_owned());
         }
-        if end > LARGEST_HEADER {
-            return Err(format!("its header is over {LARGEST_HEADER} bytes long; it is damaged"));
+        if end > MAX_HEADER {
+            return Err(format!("its header is over {MAX_HEADER} bytes long; it is damaged"));
         }
         Ok(std::mem::replace(&mut self.position, end))
     }

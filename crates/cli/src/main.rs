@@ -1,0 +1,55 @@
+//! The `burn-offload` program. It turns flags into a pipeline's requests, and its events into output.
+
+mod flags;
+mod generate;
+mod image;
+mod inputs;
+mod inspect;
+mod terminal;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+const EXAMPLES: &str = "\
+Examples:
+  burn-offload generate --model HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'Name three rivers.'
+  burn-offload generate --model unsloth/Qwen3-8B-GGUF:Q4_K_M --chat
+  burn-offload image --model black-forest-labs/FLUX.1-dev --prompt 'a red kite' --output kite.png
+  burn-offload inspect unsloth/Qwen3-8B-GGUF:Q4_K_M";
+
+/// Runs language and picture models whose weights do not fit the GPU
+#[derive(Parser)]
+#[command(name = "burn-offload", version, propagate_version = true, after_help = EXAMPLES, max_term_width = 120)]
+struct Program {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Get a reply from a language model, or hold a conversation
+    Generate(Box<generate::Args>),
+    /// Draw a picture from a prompt, with FLUX.1
+    Image(Box<image::Args>),
+    /// Tell a model's sizes and types, and whether it runs here, without downloading its weights
+    Inspect(inspect::Args),
+    /// Print the script that completes this program's flags in a shell
+    #[command(after_help = "Example:\n  source <(burn-offload completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+fn main() -> ExitCode {
+    terminal::exit_with(|| match Program::parse().command {
+        Command::Generate(args) => generate::run(*args),
+        Command::Image(args) => image::run(&args),
+        Command::Inspect(args) => inspect::run(&args),
+        Command::Completions { shell } => {
+            // clap_complete panics if it cannot write, as when its reader has gone.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Program::command(), "burn-offload", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
+    })
+}

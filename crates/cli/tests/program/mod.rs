@@ -1,0 +1,17 @@
+//! Starts the program as a user does.
+
+use std::process::Command;
+
+/// With no flags, and with none of this process's hub or proxy settings.
+pub fn bare() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_burn-offload"));
+    command.env_clear();
+    command
+}
+
+/// On the CPU, and with `--json`.
+pub fn program(subcommand: &str) -> Command {
+    let mut command = bare();
+    command.args([subcommand, "--backend", "cpu", "--json"]);
+    command
+}

@@ -1,0 +1,40 @@
+//! A matmul with `weight + scale × down × up`, in two launches of the `linear` kernel.
+//!
+//! The first gives the narrow `scale × input × down`. The second treats that times `up` as a few
+//! more steps along K, so the output is written once and never read back.
+
+use super::linear::{Epilogue, Linear};
+use super::{Buffer, Tensor, padded_strides};
+use crate::op::are_half_precision;
+use crate::{Card, LinearOp, LoraFactors};
+
+#[derive(Clone, Debug)]
+pub(crate) struct AdaptedLinear {
+    pub down: Linear,
+    pub base: Linear,
+    scale: f64,
+}
+
+impl AdaptedLinear {
+    pub const NAME: &str = "adapted_linear_wgmma";
+
+    pub fn new(card: Card, op: &LinearOp, lora: &LoraFactors) -> Option<Self> {
+        let base = Linear::new(card, &op.input, &op.weight, op.bias.as_ref())?;
+        let down = Linear::new(card, &op.input, &lora.down, None)?;
+        let up_shape = [*down.output.last()?, *base.output.last()?];
+        let is_covered = are_half_precision([&op.input, &lora.up]) && *lora.up.shape == up_shape;
+        is_covered.then_some(Self { down, base, scale: lora.scale })
+    }
+
+    pub fn launch<B: Buffer>(
+        &self,
+        mut inputs: impl Iterator<Item = Tensor<B>>,
+        output: &Tensor<B>,
+    ) {
+        let [input, weight, down, up] = [(); 4].map(|()| inputs.next().expect("there are four"));
+        let shape = &self.down.output;
+        let narrow = input.empty_like(shape.clone(), padded_strides(shape.clone()), Self::NAME);
+        self.down.run([&input, &down], None, Epilogue::Scale(self.scale), &narrow);
+        self.base.run([&input, &weight], inputs.next(), Epilogue::Add([&narrow, &up]), output);
+    }
+}

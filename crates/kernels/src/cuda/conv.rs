@@ -1,0 +1,149 @@
+//! Launches `conv_mma.cu`.
+
+use burn_offload_core::tensor::Shape;
+use bytemuck::{Pod, Zeroable, cast_slice};
+
+use super::launch::{AMPERE, COMMON, Launch, Program, element_type};
+use super::{Buffer, Tensor};
+use crate::ConvOp;
+use crate::op::{are_half_precision, fits_an_int};
+
+pub(super) static PROGRAM: Program =
+    Program::new(Conv::NAME, &[COMMON, AMPERE, include_str!("conv_mma.cu")]);
+
+/// A tile has this many pixels, and as many filters.
+const TILE: usize = 128;
+const STAGES: usize = 3;
+const STEP_CHANNELS: usize = 64;
+/// With fewer channels than this, most of a step's work would be on zeros.
+const MIN_CHANNELS: usize = 16;
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Problem {
+    pixels: i64,
+    filters: i64,
+    channels: i64,
+    bias_stride: i64,
+    has_bias: i64,
+    down: Axis,
+    across: Axis,
+    input: Strides,
+    weight: Strides,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+struct Axis {
+    input: i64,
+    output: i64,
+    taps: i64,
+    stride: i64,
+    padding: i64,
+    dilation: i64,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+struct Strides {
+    outer: i64,
+    row: i64,
+    column: i64,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Conv {
+    batch: usize,
+    filters: usize,
+    channels: usize,
+    down: Axis,
+    across: Axis,
+}
+
+impl Conv {
+    pub const NAME: &str = "conv_mma";
+
+    pub fn new(op: &ConvOp) -> Option<Self> {
+        let ConvOp { input, weight, bias, .. } = op;
+        let (&[batch, channels, _, _], &[filters, weight_channels, _, _]) =
+            (&*input.shape, &*weight.shape)
+        else {
+            return None;
+        };
+        let is_covered = are_half_precision([input, weight].into_iter().chain(bias))
+            && op.groups == 1
+            && channels == weight_channels
+            && channels >= MIN_CHANNELS
+            && bias.as_ref().is_none_or(|bias| *bias.shape == [filters]);
+        is_covered.then_some(())?;
+
+        let axis = |index: usize| {
+            let (input, taps) = (input.shape[2 + index], weight.shape[2 + index]);
+            let [stride, padding, dilation] =
+                [op.stride, op.padding, op.dilation].map(|it| it[index]);
+            let padded = Some(input + 2 * padding).filter(|&it| fits_an_int(it))?;
+            let output = padded.checked_sub(dilation * (taps - 1) + 1)?.checked_div(stride)? + 1;
+            let [input, output, taps, stride, padding, dilation] =
+                [input, output, taps, stride, padding, dilation].map(|it| it as i64);
+            Some(Axis { input, output, taps, stride, padding, dilation })
+        };
+        let conv = Self { batch, filters, channels, down: axis(0)?, across: axis(1)? };
+        (fits_an_int(conv.pixels()) && fits_an_int(conv.tiles())).then_some(conv)
+    }
+
+    pub fn output_shape(&self) -> Shape {
+        [self.batch, self.filters, self.down.output as usize, self.across.output as usize].into()
+    }
+
+    /// The channels are innermost, so that the next convolution needs no copy.
+    pub fn output_strides(&self) -> Vec<usize> {
+        let row = self.across.output as usize * self.filters;
+        vec![self.down.output as usize * row, 1, row, self.filters]
+    }
+
+    pub fn launch<B: Buffer>(
+        &self,
+        mut inputs: impl Iterator<Item = Tensor<B>>,
+        output: &Tensor<B>,
+    ) {
+        let [input, weight] = [(); 2].map(|()| {
+            let operand = inputs.next().expect("a convolution has two operands");
+            operand.with_axes([0, 2, 3, 1]).in_rows(Self::NAME)
+        });
+        let bias = inputs.next();
+        let strides = |tensor: &Tensor<B>| {
+            let [outer, row, column] = [0, 1, 2].map(|axis| tensor.broadcast_stride(axis) as i64);
+            Strides { outer, row, column }
+        };
+        B::launch(Launch {
+            program: &PROGRAM,
+            defines: vec![("TILE", TILE), ("STAGES", STAGES), element_type(input.dtype)],
+            blocks: self.tiles(),
+            threads: 256,
+            // Both operands of each stage, and room to align them.
+            shared_bytes: STAGES * 2 * TILE * STEP_CHANNELS * input.dtype.size() + 1024,
+            maps: Vec::new(),
+            buffers: &[&input, &weight, bias.as_ref().unwrap_or(&input), output]
+                .map(|it| &it.buffer),
+            problem: cast_slice(&[Problem {
+                pixels: self.pixels() as i64,
+                filters: self.filters as i64,
+                channels: self.channels as i64,
+                bias_stride: bias.as_ref().map_or(0, |bias| bias.strides[0] as i64),
+                has_bias: bias.is_some().into(),
+                down: self.down,
+                across: self.across,
+                input: strides(&input),
+                weight: strides(&weight),
+            }]),
+        });
+    }
+
+    fn pixels(&self) -> usize {
+        self.batch * (self.down.output * self.across.output) as usize
+    }
+
+    fn tiles(&self) -> usize {
+        self.pixels().div_ceil(TILE) * self.filters.div_ceil(TILE)
+    }
+}

@@ -1,0 +1,50 @@
+//! Text and pictures from models whose weights do not fit the GPU.
+//!
+//! A pipeline takes a request, and reports [`Event`]s while it works. Nothing here prints: warnings
+//! go to `tracing`.
+//!
+//! ```no_run
+//! use burn_offload_pipelines::{Event, Message, TextOptions, TextPipeline, TextRequest};
+//!
+//! let options = TextOptions::new("HuggingFaceTB/SmolLM2-135M-Instruct");
+//! let mut pipeline = TextPipeline::load(options, |_| {})?;
+//! let request = TextRequest::chat([Message::user("Why is the sky blue?")]);
+//! pipeline.reply(&request, |event| {
+//!     if let Event::Text(text) = event {
+//!         print!("{text}");
+//!     }
+//! })?;
+//! # Ok::<(), burn_offload_pipelines::Error>(())
+//! ```
+//!
+//! ```no_run
+//! use burn_offload_pipelines::{ImageOptions, ImagePipeline, ImageRequest};
+//!
+//! let mut pipeline = ImagePipeline::load(ImageOptions::new("black-forest-labs/FLUX.1-dev"), |_| {})?;
+//! pipeline.draw(&ImageRequest::new("a red kite"), |_| {})?.save("kite.png")?;
+//! # Ok::<(), burn_offload_pipelines::Error>(())
+//! ```
+
+#![deny(missing_docs)]
+
+mod error;
+mod events;
+mod hardware;
+mod image;
+mod inspect;
+mod model_index;
+mod options;
+mod text;
+
+pub use burn_offload::{DryRun, Kernels, MemorySize, Report, StorageFormat};
+pub use burn_offload_text::{Message, Reply, Role, StopReason};
+pub use error::Error;
+pub use events::{Cancel, Event};
+pub use image::{
+    ImageModel, ImageOptions, ImagePipeline, ImagePrompt, ImageRequest, Latents, Picture,
+};
+pub use inspect::{Inspection, TensorType, inspect};
+pub use options::{Lora, Precision, Processor, RunOptions};
+pub use text::{
+    Perplexity, SamplingOptions, TextModel, TextOptions, TextPipeline, TextPrompt, TextRequest,
+};
