@@ -1,4 +1,5 @@
-//! Draws a picture with FLUX.1. The model is gated: accept its licence on the hub, and set `HF_TOKEN`.
+//! Draws a picture with FLUX.1. The model is gated: accept its licence on the hub, and set
+//! `HF_TOKEN`.
 
 use burn_offload_pipelines::{Error, Event, ImageOptions, ImagePipeline, ImageRequest};
 

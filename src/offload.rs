@@ -67,8 +67,8 @@ impl<B: Backend> Offload<B> {
     /// trained for. If any of its layers fits nothing, the model stays as it was.
     ///
     /// The base is neither reloaded nor changed, and is all that saving or reading a weight gives.
-    /// The adapter counts towards the budget, as a model of its own. Products and row lookups
-    /// apply it, and any other op on an adapted weight panics.
+    /// The adapter counts towards the budget, as a model of its own. Matmuls and row lookups apply
+    /// it, and any other op on an adapted weight panics.
     pub fn add_adapter<M: Module<OffloadBackend<B>>>(
         &self,
         model: &mut M,

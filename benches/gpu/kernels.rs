@@ -36,7 +36,8 @@ pub fn speeds(args: &Args) -> Result<Table> {
     let (mut rows, device) = (Vec::new(), Default::default());
     if let Some(folder) = &args.cases {
         write_outputs(folder, "own", |_| true)?;
-        // Only attention has a second kernel. Products would go to Burn's, and be tuned for minutes.
+        // Only attention has a second kernel. Products would go to Burn's, and be tuned for
+        // minutes.
         Offloaded::set_kernels(&device, Kernels::Ampere);
         write_outputs(folder, "ampere", |case| case.contains("attention"))?;
         return Ok(Table(rows));

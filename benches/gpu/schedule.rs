@@ -64,7 +64,8 @@ pub fn measured_uses<B: Backend>(
 /// at least its compute, and at least the copying of the rest. This cuts the cycle into the runs
 /// that add up to the most.
 ///
-/// Fences inflate the measured times, so they are first scaled down to a step of `resident_seconds`.
+/// Fences inflate the measured times, so they are first scaled down to a step of
+/// `resident_seconds`.
 pub fn min_step(uses: &[Use], budget_copy_seconds: f64, resident_seconds: f64) -> f64 {
     let scale = (resident_seconds / uses.iter().map(|it| it.compute_seconds).sum::<f64>()).min(1.0);
     let from = |start: usize| {

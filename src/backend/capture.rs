@@ -57,7 +57,7 @@ impl Capture {
         capture.error.map_or(Ok(loaded), Err)
     }
 
-    /// Absent once the load has failed.
+    /// Returns `None` once the load has failed.
     fn store<B: Backend>(&mut self, data: &TensorData, device: &B::Device) -> Option<Lazy<B>> {
         let elements = data.num_elements() as u64;
         if self.panic.is_none() {

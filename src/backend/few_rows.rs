@@ -12,9 +12,9 @@ use burn_backend::{Backend, DType, TensorMetadata};
 
 use super::{OffloadTensor, Origin};
 
-/// With more, the repacking no longer shows.
+/// With more rows, repacking the weight is a small part of the time.
 const ROWS: RangeInclusive<usize> = 2..=64;
-/// These keep clear of the routines for small outputs, and for an inner axis of two.
+/// Smaller shapes go to other routines of `gemm`, which add in another order.
 const MIN_COLUMNS: usize = 129;
 const MIN_K: usize = 3;
 

@@ -31,7 +31,7 @@ impl<B: Backend> Lazy<B> {
         Self { device: weight.device().clone(), weight, axes, views: Vec::new(), shape }
     }
 
-    /// The handle that `tensor` is, if it is one.
+    /// The lazy handle in `tensor`, if it is one.
     pub fn within(tensor: &TensorPrimitive<OffloadBackend<B>>) -> Option<&Self> {
         match tensor {
             TensorPrimitive::Float(float) => float.as_lazy(),
@@ -106,7 +106,7 @@ impl<B: Backend> Lazy<B> {
         read.map_err(|error| ExecutionError::WithContext { reason: error.to_string() })
     }
 
-    /// Takes the views of `whole`, which is the weight with its axes in order.
+    /// Applies this handle's views to `whole`, which is the weight with its axes permuted already.
     pub fn replay(&self, whole: TensorPrimitive<B>) -> TensorPrimitive<B> {
         let views = self.views.iter().cloned();
         match whole {

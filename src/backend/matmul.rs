@@ -14,7 +14,7 @@ use crate::kernels::{self, Call, describe};
 
 type Primitive<B> = TensorPrimitive<OffloadBackend<B>>;
 
-/// From this inner size on, writing a matmul out costs a few percent of computing it.
+/// From this K on, writing a matmul's result to memory costs only a few percent of computing it.
 const MIN_K: usize = 2048;
 /// Multiply-adds, below which the extra launch would show.
 const MIN_WORK: u64 = 1 << 33;
@@ -135,7 +135,8 @@ pub(super) fn linear_x_backward<B: Backend>(
     OffloadTensor::from_inner(if stays_alone { end_chain::<B>(output) } else { output })
 }
 
-/// Burn follows this matmul with sums over the batch, so one that is at risk is taken apart here.
+/// Burn follows this matmul with sums over the batch. If Fusion could get that wrong, the two run
+/// separately here.
 pub(super) fn linear_weight_backward<B: Backend>(
     x: OffloadTensor<B>,
     output_grad: OffloadTensor<B>,

@@ -94,7 +94,8 @@ impl<B: Backend> OffloadQuantizedTensor<B> {
         }
     }
 
-    /// If its axes have been permuted, the tensor as it is stored and the views that lead from there.
+    /// If its axes have been permuted, the tensor as it is stored and the views that lead from
+    /// there.
     pub(super) fn unpermuted(&self) -> Option<(Self, Vec<View>)> {
         match &self.0 {
             QuantizedRepr::Resident(it) => {

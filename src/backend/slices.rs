@@ -35,11 +35,11 @@ impl<B: Backend> Default for Slices<B> {
 /// What an op gets in place of a handle.
 pub(super) struct Narrowed<B: Backend> {
     pub handle: Lazy<B>,
-    /// If present, the handle's views are to be taken of this, and not of its weight.
+    /// If present, the handle's views apply to this tensor instead of its weight.
     pub tensor: Option<TensorPrimitive<B>>,
 }
 
-/// Absent if the op is to have the whole weight.
+/// Returns `None` if the op is to have the whole weight.
 pub(super) fn narrow<B: Backend>(handle: &Lazy<B>) -> Option<Narrowed<B>> {
     let Lazy { weight, axes, .. } = handle;
     let registration = weight.registration().filter(|_| !handle.has_moved())?;
@@ -48,7 +48,8 @@ pub(super) fn narrow<B: Backend>(handle: &Lazy<B>) -> Option<Narrowed<B>> {
         Some(Narrowed { handle, tensor })
     };
     if !registration.is_divisible() {
-        // A bias must not bring along a matrix that does not fit.
+        // An op on a bias must not lease its group if the matrix in that group is too large for the
+        // budget.
         return registration.is_in_oversized_group().then(|| uploaded(handle.clone(), None))?;
     }
 
@@ -127,7 +128,7 @@ struct Cut {
 }
 
 impl Cut {
-    /// Absent if any view but a slice comes before it.
+    /// Returns `None` if any view but a slice comes before it.
     fn of<B: Backend>(handle: &Lazy<B>) -> Option<Self> {
         let axis = handle.axes.order().map_or(Some(0), |it| it.iter().position(|&it| it == 0))?;
         let len = handle.weight.host().layout().shape[0];
@@ -143,8 +144,8 @@ impl Cut {
     }
 }
 
-/// Changes what one view takes of one axis, for a weight that is shorter there. Earlier views take
-/// all of that axis.
+/// Changes the range that one view takes of one axis, so that the handle fits a slice of its
+/// weight. Earlier views must take all of that axis.
 fn with_slice<B: Backend>(mut handle: Lazy<B>, view: usize, axis: usize, slice: Slice) -> Lazy<B> {
     for (index, taken) in handle.views[..=view].iter_mut().enumerate() {
         if let View::Slice(slices) = taken

@@ -24,7 +24,7 @@ impl<B: Backend> Default for Tiles<B> {
     }
 }
 
-/// Each tile of `operand` with its range of outputs. Absent unless it must and can be cut.
+/// Each tile of `operand` with its range of outputs. Returns `None` unless it must and can be cut.
 pub(super) fn of<B: Backend>(
     operand: &OffloadTensor<B>,
     outputs: Outputs,

@@ -33,7 +33,8 @@ impl<B: Backend> Sharing<B> {
             Users::None => *users = Users::One(caller),
             Users::One(first) if first != caller => {
                 *users = Users::Several;
-                // Its fences so far have waited for nothing.
+                // The first thread's fences did not wait while it was the only one, so wait for its
+                // ops now.
                 self.wait_for(first)?;
             }
             _ => {}

@@ -11,7 +11,7 @@ use super::cube::BackendKind;
 use super::portable::{Expand, UploadPacked};
 use crate::kernels::expansion::Expansion;
 
-/// Returns nothing if `B` is not one of Burn's wgpu backends.
+/// Returns `None` if `B` is not one of Burn's wgpu backends.
 pub(super) fn uploader<B: Backend>(device: &B::Device) -> Option<UploadPacked<B>> {
     let device = BackendKind::<WgpuRuntime>::device_of::<B>(device)?.clone();
     let (client, kind) =

@@ -1,6 +1,7 @@
 //! Hands ops to the kernels of `burn-offload-kernels`, and expands packed weights on a device.
 //!
-//! The decorator asks for a [`Call`] with a description of its op, and runs Burn's op if it gets none.
+//! The decorator asks for a [`Call`] with a description of its op, and runs Burn's op if it gets
+//! none.
 
 #[cfg(not(feature = "cuda"))]
 mod absent;

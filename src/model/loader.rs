@@ -42,10 +42,10 @@ impl<B: Backend> Loader<B> {
     /// Fills a freshly initialised model from a checkpoint or a store, without the device
     /// ever holding it.
     ///
-    /// No initialiser runs for a weight that the source has. Of tied weights it need have only
-    /// one, though a store must then allow a partial load. Any other missing weight is an error.
-    /// So is an unused tensor inside one of the model's modules or lists, such as a bias or a layer.
-    /// A whole part that the model does not have is named in the report.
+    /// No initialiser runs for a weight that the source has. Of tied weights it need have only one,
+    /// though a store must then allow a partial load. Any other missing weight is an error. So is
+    /// an unused tensor inside one of the model's modules or lists, such as a bias or a layer. A
+    /// whole part that the model does not have is named in the report.
     pub fn load<M>(&self, model: M, source: impl WeightSource) -> Result<M, Error>
     where
         M: Module<OffloadBackend<B>>,
@@ -108,7 +108,8 @@ impl<B: Backend> Loader<B> {
         Ok(saving::guard(&self.runtime, self.steps()?.load(model, self.filling(load))?))
     }
 
-    /// Runs `load` so that the tensors which it makes go to the host, and ties weights again after it.
+    /// Runs `load` so that the tensors which it makes go to the host, and ties weights again after
+    /// it.
     fn filling<M: Module<OffloadBackend<B>>>(
         &self,
         load: impl FnOnce(M) -> Result<(M, Filled), Error>,

@@ -50,7 +50,8 @@ pub(super) fn fill<B: Backend, M: Module<OffloadBackend<B>>>(
     Ok((model, Filled::of_paths(visited(), missing, unused, remedy)))
 }
 
-/// Drops the harmless ones, and refuses those beside a weight in integers. A store applies no scale.
+/// Drops the harmless ones, and refuses those beside a weight in integers. A store applies no
+/// scale.
 fn check_unused(
     store: &mut impl ModuleStore,
     applied: &[String],

@@ -131,8 +131,9 @@ impl<B: Backend> Filler<'_, B> {
         })
     }
 
-    /// Elements of one list, or modules of one type of which the file has only one, look the same
-    /// whether they are tied or were cloned. Tables in different places are tied as a rule.
+    /// Whether a missing parameter may be a clone that only shares the source's id. That is so for
+    /// elements of one list, and for modules of one type of which the file has only one. Tables in
+    /// different places are nearly always tied.
     fn may_be_clone(&self, place: &Place, source: &Place) -> bool {
         place.pattern == source.pattern
             || place.field == source.field

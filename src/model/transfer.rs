@@ -67,7 +67,7 @@ pub(super) fn move_to_host<B: Backend, M: Module<OffloadBackend<B>>>(
                 }
             },
         };
-        // An id says that weights were tied once. Only their bytes say that they still are.
+        // Clones share an id too, so weights count as tied only if their bytes are equal as well.
         let same_id = stored.entry(ids[path]).or_default();
         for other in same_id.iter() {
             if other.host().equals(lazy.weight.host()).map_err(Error::load)? {

@@ -69,7 +69,7 @@ impl AllocationController for Deferred {
 /// Which memory a Flex tensor shows, and how.
 pub(crate) struct View {
     memory: Arc<Bytes>,
-    /// Absent unless it shows all of that memory once.
+    /// `None` unless it shows all of that memory once.
     pub axes: Option<Axes>,
 }
 

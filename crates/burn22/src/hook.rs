@@ -35,7 +35,8 @@ struct Shared<const D: usize> {
     registration: Arc<Registration<Onloaded>>,
     /// Whether a load has run for this parameter since the hook was last mapped.
     was_just_loaded: AtomicBool,
-    /// Until then the parameter can hold nothing but the stub, which spares `apply` a check.
+    /// Whether a mapper has run. Until one has, the parameter can hold only the stub, so `apply`
+    /// need not check that.
     was_mapped: AtomicBool,
     was_replaced: AtomicBool,
 }
@@ -145,8 +146,9 @@ impl<const D: usize> Reparameterizer for Hook<D> {
 }
 
 impl<const D: usize> Module for Hook<D> {
-    /// Burn has just mapped the stub, and will put this hook back over any that the mapper attached.
-    /// So the mapper gets another, of Flex's and under the same path, to see what it does.
+    /// Burn has just mapped the stub, and will put this hook back over any that the mapper
+    /// attached. To see whether the mapper changes the weight, it is given a second tensor, on Flex
+    /// and under the same path.
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
         let Shared { id, path, stub, value, was_just_loaded, was_mapped, .. } = &*self.0;
         was_mapped.store(true, Relaxed);

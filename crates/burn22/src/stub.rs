@@ -10,7 +10,7 @@ use crate::deferred::{View, deferred};
 
 pub(crate) struct Stub<const D: usize> {
     pub tensor: Tensor<D>,
-    /// Absent if the tensor is Flex's, as it is for every device that is not CubeCL's.
+    /// `None` if the tensor is Flex's, as it is for every device that is not CubeCL's.
     #[cfg(feature = "cube")]
     unreadable: Option<Unreadable>,
 }

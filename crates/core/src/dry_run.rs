@@ -32,8 +32,8 @@ pub struct DryRun {
     /// The budget that was planned for.
     pub budget_bytes: u64,
     /// The least budget that would be accepted, with the models that are loaded already.
-    /// `Embedding` tables do not count, since a lookup needs only rows. A matrix counts as one tile,
-    /// and a stack of matrices as one slice.
+    /// `Embedding` tables do not count, since a lookup needs only rows. A matrix counts as one
+    /// tile, and a stack of matrices as one slice.
     pub smallest_budget_bytes: u64,
     /// The device memory that streamed weights would take turns in.
     pub window_bytes: u64,

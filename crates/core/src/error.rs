@@ -8,7 +8,7 @@ use crate::size::Rounded;
 
 /// How many paths an error spells out.
 const PATHS_SHOWN: usize = 12;
-/// How many unused tensors a warning does. The report has them all.
+/// How many unused tensors a warning names. The report has them all.
 const UNUSED_SHOWN: usize = 48;
 
 /// Why set-up failed. An op cannot return one, and panics with the weight's path instead.

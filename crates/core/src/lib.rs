@@ -1,6 +1,7 @@
 //! The parts of `burn-offload` that know nothing of Burn.
 //!
-//! Use `burn-offload` or `burn-offload-22`. Only the types that they re-export from here are stable.
+//! Use `burn-offload` or `burn-offload-22`. Only the types that they re-export from here are
+//! stable.
 
 #![deny(clippy::undocumented_unsafe_blocks)]
 

@@ -39,7 +39,7 @@ pub struct Report {
     pub resident_bytes: u64,
     /// The device memory that the plan has for the others to take turns in.
     pub window_bytes: u64,
-    /// Weights that the data chooses, such as experts, which the device's cache holds now.
+    /// Sparse weights, such as experts, that the device's cache holds now.
     #[serde(default)]
     pub cache_bytes: u64,
     /// The part of the budget that packed weights are expanded into.
@@ -67,7 +67,8 @@ pub struct Report {
     /// What a step copies to the device, as the mean of the last sixteen. Row lookups are left out.
     #[serde(default)]
     pub step_streamed_bytes: Option<u64>,
-    /// If the data chooses weights: the share of their uses that the cache has served, from 0 to 1.
+    /// If there are sparse weights, such as experts: the share of their uses that the cache has
+    /// served, from 0 to 1.
     #[serde(default)]
     pub cache_hit_rate: Option<f64>,
     /// Copies of a group, a slice or a tile.
@@ -97,8 +98,8 @@ pub struct Report {
     pub device_used_bytes: Option<u64>,
     /// The device's memory.
     pub device_total_bytes: Option<u64>,
-    /// What the planner expects of a step, from the measured link and compute times. It expects
-    /// nothing where the data chooses the weights.
+    /// What the planner expects of a step, from the measured link and compute times. There is no
+    /// prediction for a model with sparse weights.
     pub predicted_step_seconds: Option<f64>,
     /// The median of the last few steps. A step is one pass round the learned order.
     pub measured_step_seconds: Option<f64>,

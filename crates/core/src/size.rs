@@ -56,7 +56,7 @@ impl MemorySize {
         Self::bytes(bytes.next_multiple_of(unit))
     }
 
-    /// Returns nothing for a percentage of an unknown total.
+    /// Returns `None` for a percentage of an unknown total.
     pub(crate) fn resolve(self, total: Option<u64>) -> Option<u64> {
         match self.0 {
             Amount::Bytes(bytes) => Some(bytes),

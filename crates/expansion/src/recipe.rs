@@ -75,7 +75,7 @@ fn grid_of(codec: Codec) -> Option<Grid> {
 pub(crate) struct Recipe {
     pub input: Input,
     pub scales: Option<Scales>,
-    /// Absent for `f32`.
+    /// `None` for `f32`.
     pub output: Option<Minifloat>,
     pub is_padded: bool,
     /// Whether each vector starts at an element whose index is a multiple of its length.
@@ -157,7 +157,8 @@ impl Recipe {
         if self.output.is_some() { 8 } else { 4 }
     }
 
-    /// Finding a block's scales takes as long as a vector's values, so two vectors share that work.
+    /// How many vectors one thread writes. Finding a block's scales takes as long as a vector's
+    /// values, so two vectors share that work.
     pub fn vectors_of_a_unit(self) -> u32 {
         if matches!(self.input, Input::Blocks(_)) { 2 } else { 1 }
     }

@@ -154,8 +154,8 @@ impl Client {
         Ok(Listing { commit: sha, files: files.collect() })
     }
 
-    /// Asks for the bytes from `start` to `end`, or to the last. The reply is a success, or says that
-    /// there are none.
+    /// Asks for the bytes from `start` to `end`, or to the last. The reply is a success, or says
+    /// that there are none.
     pub fn get(
         &self,
         revision: &str,
@@ -184,8 +184,8 @@ impl Client {
         url
     }
 
-    /// Follows redirects, and returns every reply on the way. A HEAD that has learned the commit stops
-    /// at a redirect to another host.
+    /// Follows redirects, and returns every reply on the way. A HEAD that has learned the commit
+    /// stops at a redirect to another host.
     fn send(
         &self,
         method: Method,

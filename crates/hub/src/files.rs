@@ -61,8 +61,8 @@ impl Files {
         }
     }
 
-    /// The path to give `Checkpoint::open` for the safetensors whose names begin with `stem`, such as
-    /// `vae/diffusion_pytorch_model`. A shard that the hub lacks is left for that to judge.
+    /// The path to give `Checkpoint::open` for the safetensors whose names begin with `stem`, such
+    /// as `vae/diffusion_pytorch_model`. A shard that the hub lacks is left for that to judge.
     pub fn checkpoint(&self, stem: &str, fetch: Fetch) -> Result<PathBuf> {
         let names = CHECKPOINT_ENDINGS.map(|ending| format!("{stem}.{ending}"));
         let subfolder = &stem[..stem.rfind('/').map_or(0, |slash| slash + 1)];

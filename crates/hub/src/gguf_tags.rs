@@ -33,7 +33,8 @@ pub(crate) fn models(files: &[String]) -> Vec<&str> {
     files.iter().map(String::as_str).filter(|it| is_first(it) && !is_helper(it)).collect()
 }
 
-/// The models whose names end in the tag. `UD-Q4_K_M` is a quantization of its own, and no `Q4_K_M`.
+/// The models whose names end in the tag. `UD-Q4_K_M` is a quantization of its own, and no
+/// `Q4_K_M`.
 pub(crate) fn ending_in<'a>(models: &[&'a str], tag: &str) -> Vec<&'a str> {
     let has_tag = |file: &&str| {
         let stem = ENDING.replace(file, "").to_lowercase();

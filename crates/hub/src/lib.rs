@@ -30,7 +30,8 @@ pub struct HubOptions {
     pub on_download: Option<OnDownload>,
 }
 
-/// Is told how far a download has come, and can stop it. What has arrived is then kept for next time.
+/// Is told how far a download has come, and can stop it. What has arrived is then kept for next
+/// time.
 pub type OnDownload = Arc<dyn Fn(Download) -> ControlFlow<()> + Send + Sync>;
 
 #[derive(Clone, Copy)]

@@ -54,8 +54,8 @@ impl Location {
         Ok(Self::File(WeightsFile::Hub(repository, file)))
     }
 
-    /// A repository that has GGUF files in place of a model's folder stands for its only one, or else
-    /// for its `Q4_K_M`.
+    /// A repository that has GGUF files in place of a model's folder stands for its only one, or
+    /// else for its `Q4_K_M`.
     pub fn or_default_gguf(self) -> Result<Self> {
         let Self::Folder(Files::Hub(repository)) = self else { return Ok(self) };
         let file =

@@ -32,7 +32,7 @@ pub(crate) enum Part {
 }
 
 impl HubName {
-    /// Returns nothing if the text cannot name anything on the hub.
+    /// Returns `None` if the text cannot name anything on the hub.
     pub fn parse(text: &str) -> Option<Self> {
         let found = NAME.captures(text)?;
         let part = match found.name("part").map_or("", |it| it.as_str()) {

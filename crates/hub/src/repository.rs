@@ -67,7 +67,7 @@ impl Repository {
         })
     }
 
-    /// Returns nothing if the repository has no such file.
+    /// Returns `None` if the repository has no such file.
     pub(crate) fn download(&self, name: &str) -> Result<Option<PathBuf>> {
         if self.is_offline() {
             return Ok(None);
@@ -92,7 +92,8 @@ impl Repository {
         self.client.list(&self.revision).ok().context("the hub gave no listing")
     }
 
-    /// Leaves an older cached commit for this one. Files that have not changed are not fetched again.
+    /// Leaves an older cached commit for this one. Files that have not changed are not fetched
+    /// again.
     pub(crate) fn move_to(&self, commit: &str) -> Result<()> {
         if self.cache.commit().is_some_and(|cached| cached != commit) {
             self.cache.set_commit(commit)?;
@@ -100,9 +101,9 @@ impl Repository {
         Ok(())
     }
 
-    /// Fetches the headers of those `parts` that exist, and returns the path of `main` among them. A
-    /// `main` that is no part is an index, and must be cached. Returns nothing if there are no parts,
-    /// or if `fetch` asks for them whole.
+    /// Fetches the headers of those `parts` that exist, and returns the path of `main` among them.
+    /// A `main` that is no part is an index, and must be cached. Returns `None` if there are no
+    /// parts, or if `fetch` asks for them whole.
     pub(crate) fn fetch_headers(
         &self,
         main: &str,
@@ -183,8 +184,8 @@ impl Repository {
         }
     }
 
-    /// A mirror gives the same 404 for a file and for a commit that it lacks. To tell them apart, this
-    /// asks which commit the revision has now.
+    /// A mirror gives the same 404 for a file and for a commit that it lacks. To tell them apart,
+    /// this asks which commit the revision has now.
     fn check_commit(&self, cached: &str, name: &str) -> Result<()> {
         let latest = match self.client.describe(&self.revision, name)? {
             Answer::File(remote) => Some(remote.commit),

@@ -40,7 +40,7 @@ enum Variant {
     Conv(Conv),
 }
 
-/// Returns nothing if no kernel covers the op on this card. The front end then runs its own.
+/// Returns `None` if no kernel covers the op on this card. The front end then runs its own.
 pub fn choose(card: Card, op: &Op) -> Option<Kernel> {
     let variant = match op {
         Op::Linear(_) if !card.has_wgmma => return None,

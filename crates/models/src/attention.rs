@@ -7,8 +7,8 @@ use burn::tensor::ops::AttentionModuleOptions;
 
 const ROTARY_BASE: f64 = 10_000.0;
 
-/// The usual scale, but named: Burn then skips minutes of tuning on the plain backend, for flash
-/// kernels that compute in f16 whatever they are given.
+/// Passes the default scale explicitly. The plain backend then skips minutes of tuning for flash
+/// kernels, which compute in f16 whatever they are given.
 pub(crate) fn options(head_size: usize) -> AttentionModuleOptions {
     AttentionModuleOptions { scale: Some((head_size as f64).sqrt().recip()), ..Default::default() }
 }

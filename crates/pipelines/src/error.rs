@@ -14,8 +14,8 @@ pub enum Error {
     Failed(String),
 }
 
-/// Runs one of this crate's public functions. An op on a tensor can fail only by panicking, so a panic
-/// becomes an error too.
+/// Runs one of this crate's public functions. An op on a tensor can fail only by panicking, so a
+/// panic becomes an error too.
 pub(crate) fn caught<T>(work: impl FnOnce() -> anyhow::Result<T>) -> Result<T, Error> {
     let outcome = Fault::catch(|| Ok(work())).unwrap_or_else(|panic| Err(panic.into()));
     outcome.map_err(|error| {

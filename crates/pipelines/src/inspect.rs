@@ -33,7 +33,7 @@ pub struct Inspection {
     pub file_bytes: u64,
     /// The types that they are stored in, with the most bytes first.
     pub types: Vec<TensorType>,
-    /// The size of its weights in the type that it would compute in. Absent if it cannot be loaded.
+    /// The size of its weights in the type that it would compute in. `None` if it cannot be loaded.
     pub model_bytes: Option<u64>,
     /// Their size as they would be held, which is less if they are packed.
     pub stored_bytes: Option<u64>,
@@ -63,8 +63,9 @@ pub(crate) struct Sizes {
     pub smallest_budget_bytes: u64,
 }
 
-/// Describes a language model, a diffusers pipeline or one file of weights, named as for a pipeline.
-/// It downloads no weights. A model that is not supported is no error, but one that is damaged is.
+/// Describes a language model, a diffusers pipeline or one file of weights, named as for a
+/// pipeline. It downloads no weights. A model that is not supported is no error, but one that is
+/// damaged is.
 pub fn inspect(model: impl AsRef<Path>, options: &RunOptions) -> Result<Inspection, Error> {
     caught(|| {
         let hardware = Hardware::choose(options)?;

@@ -17,8 +17,8 @@ pub struct RunOptions {
     /// The type of weights and activations. The default is bf16 on a GPU and f32 on the CPU. Burn
     /// allows a process only one for each device.
     pub precision: Option<Precision>,
-    /// Device memory for weights. By default a GPU gives them what activations leave, and the CPU three
-    /// quarters of the available RAM.
+    /// Device memory for weights. By default a GPU gives them what activations leave, and the CPU
+    /// three quarters of the available RAM.
     pub budget: Option<MemorySize>,
     /// Host memory for weights. The rest is read from disk. The default follows what is available.
     pub host_budget: Option<MemorySize>,

@@ -1,9 +1,9 @@
 //! Runs a task on Fusion's thread, without making the caller wait for it.
 //!
 //! Fusion's `sync`, which launches a stream's queued ops, blocks its caller for about half a
-//! millisecond. On Fusion's own thread it is a plain call. Fusion is a CubeCL `DeviceService` of the
-//! stage `Upstream`, and all such services of a device share one thread and one queue. So a service
-//! of ours, with no state, can put a task on that thread behind the ops queued so far.
+//! millisecond. On Fusion's own thread it is a plain call. Fusion is a CubeCL `DeviceService` of
+//! the stage `Upstream`, and all such services of a device share one thread and one queue. So a
+//! service of ours, with no state, can put a task on that thread behind the ops queued so far.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ static THREADS: Mutex<BTreeMap<usize, FusionThread>> = Mutex::new(BTreeMap::new(
 pub(super) struct FusionThread(DeviceHandle<Empty>);
 
 impl FusionThread {
-    /// Absent unless `B` is CUDA under Fusion.
+    /// Returns `None` unless `B` is CUDA under Fusion.
     ///
     /// CubeCL starts a service on that thread while it holds a lock which ops there take too. So
     /// the first call must find the thread idle: make it before a thread's first op.

@@ -1,9 +1,9 @@
 //! Collects the errors of kernels that CubeCL could not compile, load or launch.
 //!
 //! CubeCL keeps such an error with its stream until that stream is next read. A read on another
-//! stream never sees it, and autotune discards it before it times a kernel. So every stream is asked
-//! here, and a profile is kept open, as CubeCL marks each open profile with the errors that it
-//! hands out.
+//! stream never sees it, and autotune discards it before it times a kernel. So every stream is
+//! asked here, and a profile is kept open, as CubeCL marks each open profile with the errors that
+//! it hands out.
 
 use std::collections::{BTreeMap, BTreeSet};
 

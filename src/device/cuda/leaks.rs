@@ -31,7 +31,8 @@ impl Leaks {
 }
 
 impl Cuda {
-    /// Every op that read a dropped block has run, so a tensor that still lies in one is lost.
+    /// Every op that read a dropped block has run by now, so a tensor of Fusion's that still lies
+    /// in one has leaked.
     pub(super) fn drop_leaked_tensors(&self) {
         let dropped = std::mem::take(&mut *self.leaks.dropped.lock());
         if dropped.is_empty() {

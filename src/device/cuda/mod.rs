@@ -53,14 +53,14 @@ pub(super) struct Cuda {
     client: ComputeClient<CudaRuntime>,
     server: DeviceHandle<<CudaRuntime as Runtime>::Server>,
     kind: BackendKind<CudaRuntime>,
-    /// Absent on the unfused backend.
+    /// `None` on the unfused backend.
     fusion_thread: Option<FusionThread>,
     copies: Arc<CopyStream>,
     leaks: Arc<Leaks>,
 }
 
 impl Cuda {
-    /// Returns nothing if `B` is not one of Burn's CUDA backends.
+    /// Returns `None` if `B` is not one of Burn's CUDA backends.
     pub fn open<B: Backend>(of_backend: &B::Device) -> Result<Option<Self>, Fault> {
         let Some(device) = BackendKind::<CudaRuntime>::device_of::<B>(of_backend) else {
             return Ok(None);

@@ -55,8 +55,8 @@ fn install() {
     }));
 }
 
-/// Returns whether the panic is worth printing. One failure makes every op that follows it panic, and
-/// the next read says all there is to say of a full device.
+/// Records a panic, and returns whether to print it. After one failure every op panics, and for a
+/// full device the next read's error says all that is useful.
 fn note(panic: &PanicHookInfo) -> bool {
     let thread = thread::current();
     let Some((is_cubecls, id)) = thread.name().and_then(device_of) else { return true };

@@ -14,8 +14,8 @@ use super::{Batch, Health};
 
 type Read<T> = Result<T, ExecutionError>;
 
-/// Awaits a read of tensors on `devices`. An error of CubeCL's fails every later read too, as CubeCL
-/// reports each only once.
+/// Awaits a read of tensors on `devices`. An error of CubeCL's fails every later read too, as
+/// CubeCL reports each only once.
 pub(crate) async fn checked<B: Backend, T>(
     devices: Vec<B::Device>,
     read: impl Future<Output = Read<T>>,

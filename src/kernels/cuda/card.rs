@@ -33,7 +33,7 @@ impl DeviceState {
     }
 }
 
-/// Returns nothing for a card that is older than Ampere.
+/// Returns `None` for a card that is older than Ampere.
 pub(super) fn query(device: &CudaDevice) -> Result<Option<Card>, DriverError> {
     use CUdevice_attribute::*;
     let context = CudaContext::new(device.index)?;
@@ -69,7 +69,7 @@ pub(crate) fn are_burns_matmuls_faster_unfused<B: Backend>(device: &B::Device) -
     card.is_some_and(|card| card.has_wgmma)
 }
 
-/// Absent if ops are to be left to Burn.
+/// Returns `None` if ops are to be left to Burn.
 pub(super) fn for_op(device: &CudaDevice, is_fused: bool) -> Option<Card> {
     let mut devices = DEVICES.lock();
     let state = devices.entry(device.index).or_default();

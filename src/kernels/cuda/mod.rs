@@ -19,7 +19,7 @@ use launch::{from_burn, to_burn};
 pub(crate) struct Call(Kernel);
 
 impl Call {
-    /// Returns nothing if the op is left to Burn. Either way it is counted for the report.
+    /// Returns `None` if the op is left to Burn. Either way it is counted for the report.
     pub fn of<B: Backend>(device: &B::Device, op: impl FnOnce() -> Op) -> Option<Self> {
         let device = BackendKind::<CudaRuntime>::device_of::<B>(device)?;
         let (op, card) = (op(), card::for_op(device, BackendKind::<CudaRuntime>::is_fused::<B>()));

@@ -20,7 +20,7 @@ pub struct Llama {
     embed_tokens: Embedding,
     layers: Vec<Layer>,
     norm: RmsNorm,
-    /// Absent when the embedding table serves as the head.
+    /// `None` when the embedding table serves as the head.
     lm_head: Option<Linear>,
 }
 

@@ -7,7 +7,7 @@ use cubecl::server::Handle;
 use parking_lot::Mutex;
 
 pub(crate) struct Held {
-    /// Each with whether a sweep has found it held already.
+    /// Each handle, with whether a sweep has already found the program holding it.
     watched: Mutex<Vec<(Handle, bool)>>,
     count: Arc<AtomicU64>,
 }
@@ -22,8 +22,9 @@ impl Held {
         self.watched.lock().push((handle, false));
     }
 
-    /// Call it as each weight arrives, from Fusion's queue. Even there the op on the last weight may
-    /// not have let go of it, so only the second sweep that finds one held counts it.
+    /// Counts the weights that the program still holds. Call it from Fusion's queue as each weight
+    /// arrives. The op on the last weight may not have dropped it yet, so a weight counts only when
+    /// a second sweep finds it held.
     pub fn sweep(&self) {
         self.watched.lock().retain_mut(|(handle, was_held)| {
             let (is_held, was_held) = (!handle.can_mut(), std::mem::replace(was_held, true));

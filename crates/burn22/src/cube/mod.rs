@@ -21,7 +21,8 @@ pub(crate) fn device_of(device: &Device) -> Option<&CubeDevice> {
     Some(device)
 }
 
-/// Absent unless the tensor is a float of CubeCL's, in rows. Under Fusion this runs the queued ops.
+/// Returns `None` unless the tensor is a float of CubeCL's, in rows. Under Fusion this runs the
+/// queued ops.
 pub(crate) fn strides_of<const D: usize>(tensor: &Tensor<D>) -> Option<Vec<usize>> {
     let meta = Cube::resolve(primitive(tensor)?).meta;
     (!meta.is_tiled()).then(|| meta.strides().to_vec())

@@ -24,7 +24,8 @@ pub(super) struct FromData {
 /// Holding a reference also keeps ops from working in place.
 pub(super) struct Uploaded {
     tensor: DispatchTensor,
-    /// Absent if the backend borrows the bytes as NdArray does, and so never calls the tensor unique.
+    /// `None` if the backend borrows the bytes as NdArray does, and so never calls the tensor
+    /// unique.
     outlived: Option<Arc<AtomicU64>>,
 }
 

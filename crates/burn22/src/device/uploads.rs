@@ -25,7 +25,7 @@ pub(super) struct Uploads {
 /// Holding a handle also keeps ops from working in place.
 pub(super) struct Uploaded {
     handle: Handle,
-    /// Absent for a packed weight, whose bytes the program never gets.
+    /// `None` for a packed weight, whose bytes the program never gets.
     evicted: Option<Arc<Mutex<Vec<Handle>>>>,
 }
 

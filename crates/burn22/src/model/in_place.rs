@@ -76,7 +76,8 @@ impl Attacher<'_> {
             Some(axes) => Value { host, axes }
                 .upload(&device)
                 .map(|it| Param::from_mapped_value(id, it, mapper)),
-            // Its own mapper has computed something, which is moved to the host like any other tensor.
+            // Its own mapper has computed something, which is moved to the host like any other
+            // tensor.
             None => Ok(Param::from_mapped_value(id, loaded.to_device(&device), mapper)),
         };
         parked.map_err(|error| self.matcher.note(keyed, &error.to_string())).ok()

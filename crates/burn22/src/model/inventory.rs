@@ -45,7 +45,8 @@ impl Inventory {
                 )),
             });
         }
-        // A `RunningState` drops a hook and keeps the stub, so a harmless hook finds those out.
+        // A `RunningState` would drop a hook and keep the stub. Attaching a harmless hook first
+        // shows which parameters are such states.
         let mut lister = Lister::new(values, padding);
         model.clone().apply_reparameterization(Probe).visit(&mut lister);
         let Lister { mut entries, hooks, .. } = lister;

@@ -33,7 +33,8 @@ impl Loader {
     }
 
     /// Fills a freshly initialised model from a checkpoint or a store, without the device ever
-    /// holding it. A missing weight is an error, and so is an unused tensor inside one of its modules.
+    /// holding it. A missing weight is an error, and so is an unused tensor inside one of its
+    /// modules.
     pub fn load<M: Module>(&self, model: M, source: impl WeightSource) -> Result<M, Error> {
         self.steps()?.load(model, |model, values, _| source.fill(self, model, values))
     }

@@ -90,7 +90,7 @@ impl Values {
         value
     }
 
-    /// Copies a tensor to the host. Absent if Burn has quantized it, as it must then stay.
+    /// Copies a tensor to the host. Returns `None` if Burn has quantized it, as it must then stay.
     pub(super) fn store<const D: usize>(
         &mut self,
         path: &str,
@@ -124,8 +124,8 @@ impl Values {
         }
     }
 
-    /// Stores tied weights once. An id says that they were tied, or cloned. Only their bytes say that
-    /// they still are.
+    /// Stores tied weights once. Clones share an id too, so weights count as tied only if their
+    /// bytes are equal as well.
     pub(super) fn join_ties(&mut self, inventory: &Inventory) -> Result<(), Error> {
         let mut by_id = HashMap::<_, Vec<Arc<HostWeight>>>::new();
         'entries: for entry in &inventory.0 {
@@ -155,7 +155,7 @@ impl Values {
     }
 }
 
-/// Absent unless the tensor is a permutation of one that lies in order.
+/// Returns `None` unless the tensor is a permutation of one that lies in order.
 fn axes_of<const D: usize>(tensor: &Tensor<D>) -> Option<Axes> {
     #[cfg(feature = "cube")]
     if let Some(strides) = crate::cube::strides_of(tensor) {

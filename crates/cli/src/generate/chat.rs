@@ -73,7 +73,7 @@ fn editor() -> Result<DefaultEditor> {
     Ok(DefaultEditor::with_config(config.build())?)
 }
 
-/// Returns nothing at the end of the input.
+/// Returns `None` at the end of the input.
 fn read_line(editor: Option<&mut DefaultEditor>) -> Result<Option<String>> {
     clear_progress();
     let line = match editor.map(|it| it.readline("> ")) {

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use crate::flags::RunFlags;
 use crate::terminal::{note, print, show_progress};
 
-/// Prints the reply as it comes. If it was sampled with a random seed, the request keeps that seed, so
-/// that one seed repeats a whole conversation.
+/// Prints the reply as it comes. If it was sampled with a random seed, the request keeps that seed,
+/// so that one seed repeats a whole conversation.
 pub fn reply(
     pipeline: &mut TextPipeline,
     request: &mut TextRequest,

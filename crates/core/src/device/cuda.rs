@@ -95,7 +95,7 @@ impl CopyStream {
 
 /// Both ends of a copy that may still be running.
 struct InFlight<T> {
-    /// Absent once it is known to have ended.
+    /// `None` once it is known to have ended.
     stream: Option<Arc<CudaStream>>,
     _target: Arc<T>,
     chunk: Chunk,

@@ -31,13 +31,14 @@ pub struct Capabilities {
     /// Whether blocks are real memory that copies overwrite. If so, a result that aliases a
     /// weight is in danger, and the time that a copy takes tells the link's speed.
     pub copies_in_place: bool,
-    /// Whether the program may go on using a weight's tensor after its lease. Only resident weights
-    /// are then used where they lie, in blocks that are never refilled. Others are copied out.
+    /// Whether the program may go on using a weight's tensor after its lease has ended. If so, only
+    /// a resident weight is used where it lies, and its block is never refilled. A streamed weight
+    /// is copied out of its block.
     pub tensors_outlive_leases: bool,
     /// Whether the backend's ops, or the expansion of packed weights, may run on the CPU.
     pub may_compute_on_host: bool,
-    /// Looking rows of a table up on the host takes as long as streaming this many bytes, and
-    /// `lookup_slowdown` times the rows' own bytes.
+    /// Looking up a table's rows on the host takes as long as streaming `lookup_latency_bytes +
+    /// lookup_slowdown × the rows' bytes`.
     pub lookup_latency_bytes: u64,
     pub lookup_slowdown: u64,
 }
@@ -63,10 +64,10 @@ impl<T: Clone + Send + Sync + 'static> Tensor for T {}
 pub trait Device<T>: Send + Sync {
     fn capabilities(&self) -> Capabilities;
 
-    /// Absent if the device does not tell, or has failed.
+    /// Returns `None` if the device does not tell, or has failed.
     fn memory(&self) -> Option<DeviceMemory>;
 
-    /// Tries once. The pages remember how it went.
+    /// Pins the pages, unless that has been tried before. `Pages` records whether it worked.
     fn pin(&self, pages: &Pages);
 
     fn allocate(&self, bytes: u64) -> Result<Arc<dyn Block<T>>, Fault>;
@@ -102,8 +103,8 @@ pub trait Block<T>: Send + Sync {
     /// `path` names the weight if that fails later.
     fn tensor(&self, offset: u64, form: &Form, axes: &Axes, path: &Arc<str>) -> T;
 
-    /// The same for a weight whose place will be refilled. Where tensors outlive leases, this must
-    /// be a copy, made by an op on the caller's stream.
+    /// Like [`tensor`](Self::tensor), for a weight whose memory will be refilled. Where tensors
+    /// outlive leases, the result must be a copy, made by an op on the caller's stream.
     fn streamed_tensor(&self, offset: u64, form: &Form, axes: &Axes, path: &Arc<str>) -> T {
         self.tensor(offset, form, axes, path)
     }

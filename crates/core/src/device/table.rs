@@ -18,7 +18,8 @@ pub struct Table<U> {
 
 pub struct Slot<U> {
     len: u64,
-    /// Given up at the upload, so that a weight read from a file is not held twice.
+    /// The weight's bytes, until it is uploaded. Dropping them then keeps a weight from being held
+    /// twice.
     bytes: Mutex<Bytes>,
     uploaded: OnceLock<U>,
 }

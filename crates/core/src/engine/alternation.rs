@@ -2,10 +2,11 @@
 //! speculative decoding does.
 //!
 //! Planning for whichever of the two is running would move the resident groups twice a round. But
-//! the small *inner* model runs several times a round, so memory always saves more there than in the
-//! large *outer* one. If the inner model fits beside a window for the outer, it is *locked*: it stays
-//! resident and is left out of orders and plans, which then see a single model that loops. Otherwise
-//! plans are made for the inner model alone, with a window that the outer can stream through.
+//! the small *inner* model runs several times a round, so memory always saves more there than in
+//! the large *outer* one. If the inner model fits beside a window for the outer, it is *locked*: it
+//! stays resident and is left out of orders and plans, which then see a single model that loops.
+//! Otherwise plans are made for the inner model alone, with a window that the outer can stream
+//! through.
 
 use std::collections::BTreeSet;
 

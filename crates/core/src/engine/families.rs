@@ -1,4 +1,4 @@
-//! Notices which groups the data chooses, such as experts.
+//! Notices which groups are *sparse*: used or not as the data decides, like experts.
 //!
 //! One expert is used too seldom to judge it soon, so the verdict is for its whole *family*: the
 //! groups that play the same part in a model. Each stream's order within a family is predicted on
@@ -22,7 +22,8 @@ const SURE_FOLLOWERS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Family {
-    /// The same field of each element of some lists. It is expected in the order of declaration.
+    /// The same field of each element of a list, such as every expert's `up`. Its groups are first
+    /// expected in the order of declaration.
     List(usize),
     /// All of a model's groups that are in no such family.
     Rest,
@@ -52,7 +53,8 @@ struct Record {
     last_added: Option<GroupId>,
     is_sparse: bool,
     misprediction_score: usize,
-    /// Predictions that failed although they rested on earlier uses.
+    /// Wrong predictions that were based on observed uses, and not just on the order of
+    /// declaration.
     mispredictions: usize,
     right_in_a_row: usize,
     right_followers_in_a_row: usize,
@@ -114,8 +116,8 @@ impl Families {
         self.streams.remove(&stream);
     }
 
-    /// Records a use, and returns nothing if it only continues the stream's last. Otherwise says
-    /// whether the verdict on its family has changed.
+    /// Records a use, and returns whether its family has changed between sparse and dense. Returns
+    /// `None` if the stream's last use was of the same group.
     pub fn note_use(
         &mut self,
         stream: Stream,
@@ -161,7 +163,8 @@ impl Families {
 }
 
 impl Record {
-    /// Takes the outcome of a prediction, and says whether the verdict has changed.
+    /// Records whether a prediction was right, and returns whether the family has changed between
+    /// sparse and dense.
     fn judge(&mut self, was_right: bool, was_assumed: bool) -> bool {
         if was_right {
             self.misprediction_score = self.misprediction_score.saturating_sub(1);

@@ -31,7 +31,7 @@ pub struct GroupSpec {
     pub kind: Kind,
     /// Whether each use expands it, so that slices are worth taking even if it is on the device.
     pub is_packed: bool,
-    /// Without one it is never taken to be sparse.
+    /// A group without a family is never treated as sparse.
     pub family: Option<Family>,
 }
 
@@ -63,7 +63,8 @@ pub struct Group {
     pub(super) family: Option<Family>,
     access: Access,
     pub(super) residency: Residency,
-    /// Whether the data decides if a step uses it, as for an expert. This holds for its whole family.
+    /// Whether the data decides if a step uses it, as for an expert. This holds for its whole
+    /// family.
     pub is_sparse: bool,
     /// Whether it is too large for the budget, and so moves in slices or tiles.
     pub(super) is_oversized: bool,
@@ -94,7 +95,7 @@ impl Group {
         !self.is_cacheable() && !self.is_oversized
     }
 
-    /// Whether it is expected in a step that has not been seen yet.
+    /// Whether it is prefetched before any use of it has been seen.
     pub(super) fn is_guessed(&self) -> bool {
         self.is_planned() && self.kind != Kind::Table
     }
@@ -123,7 +124,8 @@ pub struct Groups {
     vacant: Vec<GroupId>,
     /// The groups that are used in the step that the present plan was made for.
     pub cycle: BTreeSet<GroupId>,
-    /// Whether histories may name groups that are removed, or no longer planned.
+    /// Whether learned orders may still name groups that have been removed, or are no longer
+    /// planned.
     needs_purge: bool,
 }
 
@@ -221,7 +223,7 @@ impl Groups {
         self.iter().filter(|it| it.residency == Residency::Locked).map(|it| it.bytes).sum()
     }
 
-    /// What a cache could come to hold.
+    /// The bytes of all groups that the cache may hold.
     pub fn cacheable_bytes(&self) -> u64 {
         self.wholes().filter(|it| it.is_cacheable()).map(|it| it.bytes).sum()
     }

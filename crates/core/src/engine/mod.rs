@@ -119,7 +119,8 @@ impl Engine {
         let spec = |&bytes| GroupSpec { bytes, kind: Kind::Slice, ..GroupSpec::default() };
         let tiles =
             self.add_model(self.groups[whole].model, &Vec::from_iter(sizes.iter().map(spec)));
-        // Nothing says that the first will be needed again soon.
+        // The last tile has no known successor: the first tile may not be needed again for a long
+        // time.
         tiles.last().into_iter().for_each(|&last| self.groups[last].successor = None);
         tiles
     }
@@ -207,9 +208,9 @@ impl Engine {
         }
     }
 
-    /// Whether to put off asking for an announced op's groups, because another stream is about to
-    /// copy them in. Ask again after a release, or a little later. The wait ends within one step
-    /// of the other stream, or when that goes idle.
+    /// Whether an announced op should wait before it asks for its groups, because another stream is
+    /// about to copy them in. If so, ask again after a release or a short time. The wait ends
+    /// within one step of the other stream, or when that goes idle.
     pub fn should_wait_for_other_stream(
         &mut self,
         stream: Stream,
@@ -223,7 +224,7 @@ impl Engine {
         self.streams.await_shared_copy(stream, needed, &self.groups, &mut self.memory)
     }
 
-    /// Leases the groups of an announced op, all at once. With `may_wait`, returns nothing when
+    /// Leases the groups of an announced op, all at once. With `may_wait`, returns `None` when
     /// other leases are in the way: ask again after a [`release`](Self::release).
     pub fn grant(
         &mut self,
@@ -391,7 +392,7 @@ impl Engine {
         added
     }
 
-    /// Learns from a use whether the data chooses the group, and if so counts it for the cache.
+    /// Learns from a use whether the group is sparse, and if so counts the use for the cache.
     fn classify(&mut self, stream: Stream, group: GroupId) {
         if self.everything_fits && self.groups[group].is_resident() {
             return;
@@ -429,7 +430,7 @@ impl Engine {
         }
     }
 
-    /// Memory follows a new plan as ops need it.
+    /// Puts a plan in force. Weights move only later, as ops need them.
     fn apply(&mut self, decision: Decision) {
         let (budget, is_on_demand) = (self.memory.budget(), self.streaming == Streaming::OnDemand);
         self.everything_fits = !is_on_demand && self.groups.total_bytes() <= budget;

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-/// Enough to even out the steps of a model whose data chooses its weights.
+/// The mean is over this many steps, as those of a model with sparse weights vary.
 const STEPS: usize = 16;
 
 #[derive(Default)]

@@ -34,7 +34,7 @@ impl Arrangement {
         others.and(self.kept_bytes, self.demands())
     }
 
-    /// Each group's, with its name.
+    /// Each group's demand, with its name.
     pub(crate) fn demands(&self) -> impl Iterator<Item = (Demand, &str)> + Clone {
         self.groups.iter().map(|group| (group.demand, &*group.name))
     }
@@ -63,7 +63,7 @@ impl Choices {
             if keep.cover(&entry.path) {
                 *role = Role::Kept;
             } else if *role == Role::Table && !entry.is_table {
-                // It is tied to something that will want all of it.
+                // This table is tied to a weight that ops use whole, such as a head.
                 *role = Role::Large;
             }
         }
@@ -77,8 +77,8 @@ impl Choices {
         needs(&self.keeping).min(needs(&self.streaming))
     }
 
-    /// Keeps the small weights unless the budget is too tight, or that would put a matrix in
-    /// tiles. If neither way fits, picks the one that comes closest.
+    /// Keeps the small weights on the device, unless the budget is too tight or a matrix would then
+    /// need tiles. If neither arrangement fits, picks the one that needs less.
     pub fn pick(self, others: &Requirements) -> Arrangement {
         let Some(budget) = others.budget else { return self.keeping };
         let needs = [&self.keeping, &self.streaming].map(|it| it.joining(others));

@@ -31,13 +31,14 @@ impl Footprint {
         self.bytes + self.scratch
     }
 
-    /// What serves either, as the scratch memory is set aside for good.
+    /// A footprint that is enough for either of the two. Stored bytes and scratch memory are
+    /// reserved separately, so each is the larger of its kind.
     pub fn or(self, other: Self) -> Self {
         Self { bytes: self.bytes.max(other.bytes), scratch: self.scratch.max(other.scratch) }
     }
 }
 
-/// The least of a group that ops can work with.
+/// The smallest part of a group that can move by itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Unit {
     #[default]
@@ -91,7 +92,7 @@ impl Demand {
         }
     }
 
-    /// The same, if nothing is to run in tiles.
+    /// What the budget must hold if no matrix is to run in tiles.
     pub fn untiled(self) -> Footprint {
         if matches!(self.unit, Unit::Tile(_)) { self.whole } else { self.minimum() }
     }
@@ -102,10 +103,10 @@ impl Demand {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Fit {
     room: u64,
-    /// The room for a table that is multiplied by, and so for tiles. It is less than `room` only
-    /// where that is unknown.
+    /// The memory for tiles, and for a table that serves as a matmul's operand. It equals `room`
+    /// wherever that is known.
     tile_room: u64,
-    /// Enough for any one op that is expected.
+    /// The memory for the largest op that is expected.
     pub footprint: Footprint,
     smallest_tiled: u64,
 }

@@ -50,7 +50,7 @@ pub struct WeightInfo {
     /// Its size as an ordinary tensor, without padding and with it.
     pub data_bytes: u64,
     pub device_bytes: u64,
-    /// Absent if it cannot leave the device, as only floats with some elements can.
+    /// `None` if it cannot leave the device, as only floats with some elements can.
     pub form: Option<Form>,
     /// Whether ops look rows up in it.
     pub is_table: bool,
@@ -60,7 +60,7 @@ pub struct WeightInfo {
     pub is_divisible: bool,
     /// Whether its output channels lie along the last stored axis, and not the first.
     pub has_outputs_last: bool,
-    /// Of each module on the way to it, outermost first. Lists and tuples have none.
+    /// The type of each module on its path, outermost first. Lists and tuples have none.
     pub module_types: Vec<Option<String>>,
     /// Its element of the outermost list of modules.
     pub block: Option<String>,

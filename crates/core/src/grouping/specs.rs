@@ -22,7 +22,7 @@ pub(crate) fn specs<'a>(groups: impl Iterator<Item = (Demand, &'a str)> + Clone)
 }
 
 /// Names that differ only in their indices, such as `layers.0.experts.5.up`, form a family. All
-/// those that would be alone form one more.
+/// names that have no such sibling form one more.
 fn families<'a>(names: impl Iterator<Item = &'a str>) -> Vec<Family> {
     let is_index = |field: &str| field.bytes().all(|it| it.is_ascii_digit());
     let shape = |name: &'a str| Vec::from_iter(name.split('.').filter(|it| !is_index(it)));

@@ -76,7 +76,7 @@ pub struct Load<'a, M, F> {
     model: PhantomData<M>,
 }
 
-/// A load that has come as far as the third step.
+/// A model that has been given its source's weights, and has yet to be packed and registered.
 struct Pending<S> {
     state: S,
     progress: Progress,
@@ -180,7 +180,8 @@ impl<'a, M: Clone, F: FrontEnd<M>> Load<'a, M, F> {
         keeps_originals: bool,
     ) -> Result<M, Refused<M>> {
         let model = self.front_end.move_to_host(model, &mut state)?;
-        // Weights that return to the device would each keep a large page of the pool from being freed.
+        // Weights that return to the device would each keep a large page of the pool from being
+        // freed.
         self.front_end.runtime().free_pool();
         let original = keeps_originals.then(|| model.clone());
         let packed = self.pack(model, &mut state);

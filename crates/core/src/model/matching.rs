@@ -21,7 +21,8 @@ struct Missing {
     keys: Vec<String>,
 }
 
-/// A method that returns nothing has noted why, for [`finish`](Self::finish) to report.
+/// Finds each parameter's tensor in a checkpoint. When a method returns `None`, it has recorded
+/// why, and [`finish`](Self::finish) reports that.
 pub struct Matcher<'a> {
     checkpoint: &'a Catalog,
     scales: Scales<'a>,
@@ -65,7 +66,7 @@ impl<'a> Matcher<'a> {
         self.find(position, rank, true)
     }
 
-    /// What was found, as a weight that is read in place as `float`.
+    /// Turns a tensor that was found into a weight that is read from its file as `float`.
     pub fn weight(
         &mut self,
         (keyed @ (_, tensor), element, shape): (Keyed<'a>, Element, Shape),

@@ -13,8 +13,8 @@ use crate::storage::codec::{Code, Grid, Target};
 use crate::storage::{HostWeight, WeightStore};
 use crate::tensor::QuantValue;
 
-/// What models call the layers through which values enter and leave. The vaguer names count only
-/// at the top.
+/// The usual names of a model's input and output projections. Vague ones, such as `out`, count only
+/// at the model's top level.
 static ENDS_OF_A_MODEL: LazyLock<Regex> = LazyLock::new(|| {
     let anywhere = r"embed|(^|\.)((proj|conv)_(in|out)|(lm_)?head|classifier|final_layer)(\.|$)";
     let at_the_top = r"^(in|out|input|output)(_proj|_projection|_layer)?\.";
@@ -120,7 +120,7 @@ impl Targets {
         }
     }
 
-    /// Absent if the weight stays as it is.
+    /// Returns `None` if the weight stays as it is.
     pub fn pack(
         &self,
         store: &mut WeightStore,

@@ -29,7 +29,7 @@ impl Position {
         fields.map(|(name, _)| &**name).collect::<Vec<_>>().join(".")
     }
 
-    /// The same for every element of a list.
+    /// The path with its list indices left out, which is the same for every element of a list.
     pub fn path_without_indices(&self) -> String {
         let names = self.steps.iter().map(|step| if is_list(step) { "" } else { &*step.0 });
         names.collect::<Vec<_>>().join(".")
@@ -40,7 +40,7 @@ impl Position {
         self.steps.last()
     }
 
-    /// Of each module on the way, outermost first. Lists and tuples have none.
+    /// The type of each module on the path, outermost first. Lists and tuples have none.
     pub fn types(&self) -> Vec<Option<String>> {
         let name = |(_, container): &(_, String)| Some(container.split_once(':')?.1.to_owned());
         self.steps.iter().map(name).collect()

@@ -7,7 +7,7 @@ use crate::Error;
 /// An [`Error`] together with the model that was passed in, which still works.
 pub struct Refused<M>(Box<(Error, M)>);
 
-/// For the front ends, whose users make none.
+/// A constructor for the front ends. It is no method, so that users do not see it.
 pub fn refused<M>(error: Error, model: M) -> Refused<M> {
     Refused(Box::new((error, model)))
 }

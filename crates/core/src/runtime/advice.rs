@@ -56,7 +56,7 @@ pub(super) fn describe_limit(
     )
 }
 
-/// For a model whose data chooses its weights.
+/// The advice for a model with sparse weights.
 pub(super) fn describe_cache(
     report: &Report,
     cache: CacheSummary,

@@ -9,12 +9,14 @@ use std::time::Duration;
 use crate::device::DeviceMemory;
 use crate::{Error, MemorySize, OffloadConfig};
 
-/// The default headroom is this part of the memory that is free at the start, and no less than:
+/// The default headroom is an eighth of the memory that is free at the start, with a minimum.
 const HEADROOM_DIVISOR: u64 = 8;
 const MIN_HEADROOM: u64 = 256 << 20;
-/// Unknown work leaves the weights this part of the spare memory.
+/// Work that has not been seen before has activations of unknown size, so the weights get only an
+/// eighth of the spare memory during it.
 const CAUTION_DIVISOR: u64 = 8;
-/// Without a named budget, no smaller matrix runs in tiles, however full the card is.
+/// With an automatic budget, a matrix below this size never runs in tiles, however full the card
+/// is.
 const MIN_ROOM: u64 = 256 << 20;
 /// The driver is asked at most this often, and for at most this part of the time.
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
@@ -24,13 +26,15 @@ const POLL_COST_DIVISOR: u32 = 200;
 pub(super) struct Budget {
     fixed: Option<u64>,
     headroom: u64,
-    /// Set when the device turns out to have less than the budget. It bounds the groups' share.
+    /// An upper limit for the groups' share. It is lowered when the device turns out to have less
+    /// memory than the budget.
     ceiling: u64,
-    /// What the card has to spare for weights, at the fullest that it has been.
+    /// The least memory that the card has had to spare for weights.
     spare: Option<u64>,
     /// How much of that has been granted.
     granted: u64,
-    /// Uses that must pass without a surprise before the work counts as known.
+    /// How many more uses must pass, with no larger input than before, until the work counts as
+    /// known.
     uses_until_known: usize,
     next_poll: Duration,
     last_poll_took: Duration,
@@ -74,7 +78,8 @@ impl Budget {
         self.fixed
     }
 
-    /// The share of the groups. `least` is the least that streams well.
+    /// The part of the budget that is left for groups. An automatic budget never gives them less
+    /// than `minimum`, which is what streaming needs.
     pub fn for_groups(&self, set_aside: u64, minimum: u64) -> u64 {
         let bytes = match self.fixed {
             Some(fixed) => fixed.saturating_sub(set_aside),
@@ -88,8 +93,8 @@ impl Budget {
         self.fixed.or(memory.map(|it| (it.free + held).saturating_sub(self.headroom)))
     }
 
-    /// What groups and their scratch memory can ever have beside the kept weights, if that is
-    /// known. `attainable` is asked only if the driver has not been yet.
+    /// The most memory that groups and their scratch can ever have beside the kept weights, if that
+    /// is known. `attainable` is called only if the driver has not been polled yet.
     pub fn room(&self, kept_bytes: u64, attainable: impl FnOnce() -> Option<u64>) -> Option<u64> {
         match self.fixed {
             Some(fixed) => Some(fixed.saturating_sub(kept_bytes)),
@@ -103,9 +108,9 @@ impl Budget {
         self.ceiling
     }
 
-    /// Moves an automatic budget ahead of an op, and says whether it has changed. If the op is new
-    /// work, `new_work` is the number of uses that a step of its model has. The weights hold `held`
-    /// bytes.
+    /// Adjusts an automatic budget before an op, and returns whether it has changed. `new_work` is
+    /// present if the op's input is larger than any before, and is then the number of uses in a
+    /// step of its model. `held` is what the weights take now.
     pub fn follow(
         &mut self,
         new_work: Option<usize>,
@@ -120,7 +125,8 @@ impl Budget {
         }
         let Some(spare) = self.attainable(memory(), held) else { return false };
         let took = now() - start;
-        // One slow answer must not blind the budget for seconds.
+        // The interval follows the shorter of the last two polls, so that one slow answer does not
+        // stop polling for seconds.
         let cost = took.min(std::mem::replace(&mut self.last_poll_took, took));
         self.next_poll = start + POLL_INTERVAL.max(cost * POLL_COST_DIVISOR);
         self.observe(spare)
@@ -131,7 +137,8 @@ impl Budget {
         let spare = self.spare.map_or(spare_now, |minimum| minimum.min(spare_now));
         self.spare = Some(spare);
         let allowed = if self.uses_until_known == 0 { spare } else { spare / CAUTION_DIVISOR };
-        // Granting a little less than is allowed lets a growing cache go a while between plans.
+        // Granting a little less than is allowed means that a growing KV cache seldom forces a new
+        // plan.
         let slack = (self.headroom / 4).min(allowed / 4);
         let is_off = self.granted > allowed || self.granted + 2 * slack < allowed;
         if is_off {

@@ -54,7 +54,7 @@ pub struct Registration<T: Tensor> {
     weight: Arc<HostWeight>,
     scratch_bytes: u64,
     path: Arc<str>,
-    /// The least of it that can move.
+    /// The smallest part of it that can move by itself.
     unit: Unit,
 }
 

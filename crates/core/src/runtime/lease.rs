@@ -92,7 +92,8 @@ impl<T: Tensor> Lease<T> {
         };
         if !runtime.workers.has_copied(grant.ready_after) {
             runtime.device.flush();
-            // A backend on the CPU has better uses for the core.
+            // Polling keeps a core busy, which a backend that computes on the CPU needs for its
+            // ops.
             if !runtime.capabilities.may_compute_on_host {
                 runtime.workers.poll_briefly(grant.ready_after);
             }

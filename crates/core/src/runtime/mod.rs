@@ -156,10 +156,9 @@ impl<T: Tensor> Runtime<T> {
         Ok(())
     }
 
-    /// Frees all device memory except that of kept weights.
-    ///
-    /// A driver takes memory back in large pieces. Each block that stayed would hold on to some,
-    /// and so does each idle page of the backend's pool that lies between the blocks.
+    /// Frees all device memory except that of kept weights. A driver takes memory back in large
+    /// pieces, and one block or idle page of the backend's pool keeps a whole piece. So both are
+    /// freed.
     pub fn evict_all(&self) {
         self.between_ops(State::evict_all);
         self.clean_up_after_ended_threads();
@@ -184,12 +183,14 @@ impl<T: Tensor> Runtime<T> {
 
     fn free_pool_of(&self, stream: Option<Stream>) {
         if let Err(fault) = self.device.free_pool(stream) {
-            // That has consumed an earlier op's failure, which the next op must report.
+            // Freeing the pool has taken an earlier op's error from the backend, so the next op
+            // must report it.
             self.state.lock().defer(fault);
         }
     }
 
-    /// Tensors that those threads handed on stay as they are.
+    /// Frees the memory pools of threads that have ended. Tensors that they passed to other threads
+    /// stay valid.
     fn clean_up_after_ended_threads(&self) {
         for stream in self.ended_threads.take() {
             self.state.lock().stream_ended(stream);

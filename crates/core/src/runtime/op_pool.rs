@@ -30,9 +30,10 @@ pub enum OpKind {
 /// Where an op runs.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Placement {
-    /// On its own thread, and it does not use rayon.
+    /// On the caller's thread, because it does not use rayon.
     Inline,
-    /// On its own thread, and it may need a worker that is waiting for a lease.
+    /// On the caller's thread, although it may need a rayon worker that is itself waiting for a
+    /// lease.
     Exposed,
     Isolated,
 }
@@ -74,7 +75,8 @@ impl RayonGuard {
         }
     }
 
-    /// Whether a lease may be unable to end for as long as this thread waits.
+    /// Whether this thread is a rayon worker that a running op may need. If so, waiting for that
+    /// op's lease could deadlock.
     pub fn may_be_needed(&self) -> bool {
         is_rayon_worker() && self.exposed_ops.load(SeqCst) > 0
     }

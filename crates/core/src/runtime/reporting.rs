@@ -87,7 +87,8 @@ impl Snapshot {
         };
         Self {
             report,
-            // It knows nothing of the cache's misses.
+            // A prediction leaves out the cache's misses, and so would be wrong where there is a
+            // cache.
             prediction: prediction.filter(|_| cache.is_none()),
             cache,
             streaming: engine.streaming(),

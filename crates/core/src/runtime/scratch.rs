@@ -6,7 +6,7 @@
 #[derive(Default)]
 pub(super) struct Scratch {
     reserved: u64,
-    /// By the ops that hold leases.
+    /// The scratch memory of the ops that hold leases now.
     in_use: u64,
     /// Ops that took more than was reserved.
     overflows: u64,

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use super::Registration;
 use crate::device::Tensor;
 
-/// A slice that is less than this part of its weight is looked up, which bounds their number.
+/// A weight is cached in at most this many slices. Smaller slices are looked up on the host.
 const MAX_SLICES: usize = 1024;
-/// So are fewer bytes than this of a matrix, such as a few rows of a table of positions.
+/// A slice of a matrix below this size is looked up too, as are a few rows of a table of positions.
 const MIN_SLICE_OF_A_MATRIX: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,7 +57,7 @@ impl<T: Tensor> Registration<T> {
         Ok(self.add_slices(0, [range], false)?.remove(0))
     }
 
-    /// How long a matrix's tiles should be on `axis`. Absent unless it needs any.
+    /// How long a matrix's tiles should be on `axis`. Returns `None` unless it needs any.
     pub fn tile_length(&self, axis: usize) -> Option<usize> {
         let (form, fit) = (self.form(), || self.runtime().state.lock().fit());
         (self.is_divisible() && self.is_in_oversized_group() && form.layout.shape.len() == 2)

@@ -85,7 +85,7 @@ impl<T: Tensor> State<T> {
         self.fit
     }
 
-    /// What would be oversized with more kept weights and more groups.
+    /// Which groups would be oversized, with more kept weights and more groups.
     pub fn fit_with(&self, kept_bytes: u64, more: impl Iterator<Item = Demand>) -> Fit {
         let kept_bytes = kept_bytes + self.registry.kept_bytes();
         let room = self.budget.room(kept_bytes, || self.attainable_budget().0);
@@ -225,8 +225,8 @@ impl<T: Tensor> State<T> {
         Err(fault)
     }
 
-    /// Leases the groups and starts their copies. With `may_wait`, returns nothing when other
-    /// leases are in the way. On failure no lease is left behind.
+    /// Leases the groups and starts their copies. With `may_wait`, returns `None` when other leases
+    /// are in the way. On failure no lease is left behind.
     pub fn grant(
         &mut self,
         stream: Stream,
@@ -291,7 +291,8 @@ impl<T: Tensor> State<T> {
         self.scratch.give_back(scratch_bytes);
         self.note_stall(stream, groups[0], stall);
         if std::thread::panicking() {
-            // Fusion skips drops on such a thread, so freeing is left to the next op.
+            // Fusion skips a tensor's drop on a panicking thread, so freeing is left to the next
+            // op.
             self.executor.device().note_panic();
         } else {
             self.engine.trim_to_budget();
@@ -327,7 +328,7 @@ impl<T: Tensor> State<T> {
         }
     }
 
-    /// Has the next op fail.
+    /// Makes the next op fail with this fault.
     pub fn defer(&mut self, fault: Fault) {
         self.deferred.get_or_insert(fault);
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::trace::{Lane, Trace};
 use crate::engine::Stream;
 
-/// A wait shorter than this is the cost of looking, not a stall.
+/// A wait shorter than this is only the lease's own overhead, and is not counted as a stall.
 const MIN_STALL: Duration = Duration::from_micros(5);
 /// Shorter upkeep holds no op up, and is left out of the timeline.
 const MIN_UPKEEP: Duration = Duration::from_micros(200);

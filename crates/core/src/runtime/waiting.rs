@@ -35,7 +35,7 @@ impl Waiting {
         }
     }
 
-    /// A thread that holds a lease gets none.
+    /// Returns `None` on a thread that holds a lease, since it would wait for itself.
     pub fn permit(&self) -> Permit<'_> {
         self.rayon.note_caller();
         while LEASES_HELD.get() == 0 {

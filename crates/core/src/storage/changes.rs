@@ -52,7 +52,7 @@ pub(super) struct ChangeDetector {
 }
 
 struct Known {
-    /// The latest at which the bytes were sure to be those that were opened.
+    /// The latest stamp at which the file's bytes were certain to be unchanged.
     stamp: Stamp,
     lease: Option<ReadLease>,
     /// Whether the lease has been held ever since that stamp.
@@ -60,7 +60,8 @@ struct Known {
 }
 
 impl Known {
-    /// The file's stamp now, which becomes the known one if the lease rules a write out.
+    /// Returns the file's present stamp. That also becomes the known one, if the read lease rules
+    /// out a write since the last.
     fn follow(&mut self, file: &File) -> io::Result<Stamp> {
         let now = Stamp::of(&file.metadata()?);
         if now != self.stamp && self.is_covered && self.lease.iter().any(ReadLease::is_held) {
@@ -106,13 +107,14 @@ impl ChangeDetector {
         self.verdict.get().is_some_and(|&verdict| verdict != TOUCHED)
     }
 
-    /// The file's present stamp, and the latest at which its bytes were known.
+    /// The file's present stamp, and the latest at which its bytes were certain to be unchanged.
     fn stamps(&self, file: &File) -> io::Result<[Stamp; 2]> {
         let mut known = self.known.lock();
         Ok([known.follow(file)?, known.stamp])
     }
 
-    /// Judges `bytes`, which have just been read from `offset`, or have failed to be.
+    /// Checks that the file had not changed when these bytes were read from `offset`, or when that
+    /// read failed.
     pub fn check_read(&self, file: &File, offset: u64, read: io::Result<&[u8]>) -> io::Result<()> {
         let blocks = |bytes: &[u8]| offset / BLOCK..(offset + bytes.len() as u64).div_ceil(BLOCK);
         let checksums = |bytes: &[u8], is_wanted: &dyn Fn(u64) -> bool| {
@@ -135,8 +137,8 @@ impl ChangeDetector {
         self.compare(checksums(bytes, &|_| true)?)
     }
 
-    /// Judges `copy`, which has just been made of `file`. Returns whether its bytes need no more
-    /// checks, which is not so if the file has been touched.
+    /// Checks that `file` had not changed when `copy` was made of it. Returns false if the file had
+    /// been touched, in which case reads from the copy still need their checksums.
     pub fn check_copy(&self, file: &File, copy: &File) -> io::Result<bool> {
         let [now, known] = self.look(file)?;
         if now != known {
@@ -179,7 +181,8 @@ impl ChangeDetector {
         }
     }
 
-    /// Of a block, as far as it can from `bytes`, which lie at `offset`, and otherwise from `file`.
+    /// A block's checksum. It uses `bytes`, which were read from `offset`, and reads the rest of
+    /// the block from `file`.
     fn checksum(&self, file: &File, block: u64, offset: u64, bytes: &[u8]) -> io::Result<u32> {
         let (start, end) = (block * BLOCK, self.len.min((block + 1) * BLOCK));
         let [from, to] = [offset, offset + bytes.len() as u64].map(|it| it.clamp(start, end));

@@ -33,8 +33,8 @@ impl Exported {
         Self { name, element, shape, bytes: Box::new(bytes) }
     }
 
-    /// The codes and scales of a weight as `axes` shows it. Absent if it is not cast, or if its
-    /// scales would be misread.
+    /// The codes and scales of a weight as `axes` shows it. Returns `None` if it is not cast, or if
+    /// its scales would be misread.
     pub fn of_cast(name: &str, weight: &Arc<HostWeight>, axes: &Axes) -> Option<Vec<Self>> {
         let Some(Codec::Cast(cast)) = weight.form().codec() else { return None };
         let stored = weight.layout().shape.clone();

@@ -110,7 +110,8 @@ impl Extent {
         let Self { region, reads, .. } = self;
         let (offset, len) = ((first * self.dtype.size()) as u64, count * self.dtype.size());
         let read_before = self.elements_read.fetch_add(count as u64, Relaxed);
-        // Rows that lie apart would each be a direct read of their own.
+        // A read of rows that lie apart is not timed, as direct I/O would need a request for each
+        // row.
         let is_timed = read_before >= layout.shape.num_elements() as u64
             && region.offset().is_some()
             && region.file().allows_direct();

@@ -25,7 +25,7 @@ type Identity = PathBuf;
 
 pub(super) struct SourceFile {
     pub path: PathBuf,
-    /// As it was opened.
+    /// Its length when it was opened.
     len: u64,
     /// Each read holds this until it has been checked.
     handles: RwLock<Handles>,
@@ -36,7 +36,7 @@ struct Handles {
     cached: File,
     direct: Option<File>,
     refuses_direct: AtomicBool,
-    /// Absent for a file that nobody else can reach.
+    /// `None` for a file that nobody else can reach.
     changes: Option<ChangeDetector>,
 }
 
@@ -146,7 +146,7 @@ impl SourceFile {
         true
     }
 
-    /// The default is the answer for a file that nobody else can reach.
+    /// Asks the change detector. A private file has none, and gets the default answer.
     fn ask<T: Default>(&self, question: impl FnOnce(&ChangeDetector, &File) -> T) -> T {
         let handles = self.handles.read();
         handles.changes.as_ref().map(|it| question(it, &handles.cached)).unwrap_or_default()

@@ -67,7 +67,8 @@ impl Form {
         Self { layout, codec: Some(codec), parts }
     }
 
-    /// Laid out as CubeCL does it. Absent for a scheme that does not pack along the last axis.
+    /// Laid out as CubeCL does it. Returns `None` for a scheme that does not pack along the last
+    /// axis.
     pub fn quantized(shape: Shape, scheme: QuantScheme, padding: Padding) -> Option<Self> {
         let word = match (scheme.store, scheme.value) {
             (QuantStore::PackedU32(0), _) => DType::U32,
@@ -116,7 +117,8 @@ impl Form {
         Self::packed(layout, codec)
     }
 
-    /// A slice of `axis` must start at a multiple of this, to keep the blocks that share a scale.
+    /// A slice of `axis` must start at a multiple of this, so that it splits no block that shares a
+    /// scale.
     pub fn granule(&self, axis: usize) -> usize {
         let grid = match self.codec {
             Some(Codec::Cast(Cast { grid: Some(grid), .. })) => grid,
@@ -177,7 +179,8 @@ impl Form {
         }
     }
 
-    /// The same, where `is_copied_out` says that no weight is used where it has streamed to.
+    /// The device memory that an op needs beside the stored bytes. With `is_copied_out`, even a
+    /// plain weight needs room for a copy.
     pub fn op_bytes(&self, float: DType, is_copied_out: bool) -> u64 {
         if is_copied_out { self.layout.device_bytes() } else { self.scratch_bytes(float) }
     }

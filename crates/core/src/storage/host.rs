@@ -15,7 +15,7 @@ const PIECES_IN_A_BUDGET: u64 = 128;
 /// One `Offload`'s share of the host.
 pub struct Host {
     pub budget: u64,
-    /// For whole weights. It leaves out the staging ring and the readers' buffers.
+    /// The host memory for whole weights. It leaves out the staging ring and the readers' buffers.
     pub quota: Arc<Quota>,
     pub reads: Arc<Reads>,
     spill_folder: Option<PathBuf>,

@@ -58,7 +58,8 @@ impl Mapping {
         self.with(Rule::Split(from.into(), parts(to)))
     }
 
-    /// Undoes a [`split`](Self::split). The shares place the parts of an adapter that has only some.
+    /// Undoes a [`split`](Self::split). The shares place the parts of an adapter that has only
+    /// some.
     pub fn join(
         self,
         from: impl IntoIterator<Item = (impl Into<String>, usize)>,
@@ -103,8 +104,8 @@ fn parts(parts: impl IntoIterator<Item = (impl Into<String>, usize)>) -> Parts {
 
 type Keyed<T> = Vec<(String, T)>;
 
-/// A tensor or an adapter's layer, whose rows a mapping can move. An error is the rest of a sentence
-/// about that item.
+/// A tensor or an adapter's layer, whose rows a mapping can move. An error is the rest of a
+/// sentence about that item.
 pub(super) trait Rows: Sized {
     /// Whether its key may have underscores in place of dots.
     fn is_flattened(&self) -> bool;

@@ -15,7 +15,7 @@ impl Quota {
         Arc::new(Self { capacity, ..Self::default() })
     }
 
-    /// Returns nothing if it would go over the capacity.
+    /// Returns `None` if it would go over the capacity.
     pub fn reserve(self: &Arc<Self>, bytes: u64) -> Option<Reservation> {
         let add = |used: u64| used.checked_add(bytes).filter(|&sum| sum <= self.capacity);
         let before = self.used.fetch_update(Relaxed, Relaxed, add).ok()?;

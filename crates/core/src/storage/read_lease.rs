@@ -32,8 +32,8 @@ mod linux {
     pub struct ReadLease(File);
 
     impl ReadLease {
-        /// Absent if the file is another user's or is open for writing, or if its file system has
-        /// no leases.
+        /// Returns `None` if the file is another user's or is open for writing, or if its file
+        /// system has no leases.
         pub fn take(file: &File) -> Option<Self> {
             let lease = Self(file.try_clone().ok()?);
             // A writer's arrival is announced by SIGIO, which would end the process. SIGURG is
@@ -82,7 +82,8 @@ mod linux {
         }
 
         fn fcntl(&self, command: c_int, argument: c_int) -> c_int {
-            // SAFETY: the descriptor is open, and each command here takes an integer and no pointer.
+            // SAFETY: the descriptor is open, and each command here takes an integer and no
+            // pointer.
             unsafe { libc::fcntl(self.0.as_raw_fd(), command, argument) }
         }
     }

@@ -38,11 +38,12 @@ struct Streamed {
     spill_folder: PathBuf,
 }
 
-/// Stands for a model's checkpoints. Their leases last as long as the weights do, also without it.
+/// Protects a model's checkpoints from a save over them. Their read leases last as long as the
+/// weights do, even if this is dropped.
 pub struct SaveGuard(Vec<Arc<Streamed>>);
 
 impl SaveGuard {
-    /// Absent if no weight is read from a checkpoint.
+    /// Returns `None` if no weight is read from a checkpoint.
     pub fn of(weights: &[Arc<HostWeight>], host: &Host) -> Option<Self> {
         let (mut files, spill_folder) = (HashMap::new(), host.spill_folder());
         for weight in weights {
@@ -83,7 +84,7 @@ impl SaveGuard {
 }
 
 impl Streamed {
-    /// Absent once no weight depends on the checkpoint itself.
+    /// Returns `None` once no weight depends on the checkpoint itself.
     fn file_in_use(&self) -> Option<Arc<SourceFile>> {
         let is_needed = self.weights.iter().any(|weight| weight.strong_count() > 0);
         self.file.upgrade().filter(|file| is_needed && !file.is_spill() && !file.is_in_snapshot())
@@ -91,7 +92,8 @@ impl Streamed {
 
     fn move_to_snapshot(&self, file: &SourceFile) -> io::Result<()> {
         if file.has_been_touched() {
-            // Blocks that were never read cannot be trusted now, and a save would stop at them.
+            // The file has been touched, so blocks without a checksum cannot be trusted. A save
+            // would fail when it came to one.
             let mut weights = self.weights.iter().filter_map(Weak::upgrade);
             weights.try_for_each(|weight| weight.bytes().map(drop))?;
         }

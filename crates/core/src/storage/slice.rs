@@ -145,8 +145,8 @@ impl Slice {
         Ok(())
     }
 
-    /// Its bytes as pieces of `stored`, the whole weight's, each with its offset. Absent unless a
-    /// few plain copies would move it.
+    /// Its bytes as pieces of `stored`, the whole weight's, each with its offset. Returns `None`
+    /// unless a few plain copies would move it.
     pub fn chunks(&self, stored: &Bytes) -> Option<Vec<(usize, Bytes)>> {
         let chunk = |&Section { from, to, len, count, .. }: &Section| {
             (count == 1 && (from | to | len) % 2 == 0)

@@ -7,7 +7,7 @@ use std::path::Path;
 use super::file::SourceFile;
 use super::store::create_spill_file;
 
-/// A file without a name, with the same bytes at the same offsets.
+/// Copies the file to one without a name.
 pub(super) fn snapshot(
     mut original: &File,
     source: &SourceFile,

@@ -18,7 +18,7 @@ use crate::error::NewError;
 use crate::size::Rounded;
 use crate::tensor::{DType, Padding, Shape};
 
-/// For one model.
+/// Puts one model's weights in host memory or in a spill file.
 pub struct WeightStore {
     host: Arc<Host>,
     padding: Padding,
@@ -74,7 +74,7 @@ impl WeightStore {
         Ok(HostWeight::new(form, Backing::Memory(Arc::new(pages))))
     }
 
-    /// Packs a plain weight. Absent if it is better left as it is.
+    /// Packs a plain weight. Returns `None` if it is better left as it is.
     pub fn pack(
         &mut self,
         name: &str,

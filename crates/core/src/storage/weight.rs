@@ -20,7 +20,8 @@ const COMPARED_AT_ONCE: usize = 1 << 20;
 /// A core reads this many bytes at a time.
 const READ_AT_ONCE: usize = 2 << 20;
 const THREADS_FOR_A_WEIGHT: usize = 6;
-/// A multiple of a huge page, so that no two threads fault the same one in.
+/// The least that one thread reads. It is a multiple of a huge page, so that no two threads fault
+/// the same page in.
 const MIN_SHARE: usize = 4 << 20;
 
 /// Gives a weight's bytes exactly as the device will hold them, so that a plain copy moves it.
@@ -61,7 +62,7 @@ impl HostWeight {
         Ok(Self::new(form, Backing::Slice(slice)))
     }
 
-    /// Absent if it is in a file, or is a slice.
+    /// Returns `None` if it is in a file, or is a slice.
     pub fn pages(&self) -> Option<&Arc<Pages>> {
         match &self.backing {
             Backing::Memory(pages) => Some(pages),
@@ -69,7 +70,7 @@ impl HostWeight {
         }
     }
 
-    /// Absent if its bytes must be read or gathered first.
+    /// Returns `None` if its bytes must be read or gathered first.
     pub fn in_memory(&self) -> Option<InMemory> {
         let Backing::Slice(slice) = &self.backing else {
             return self.pages().map(|pages| (pages.clone(), vec![(0, pages.share())]));
@@ -134,8 +135,8 @@ impl HostWeight {
         Ok(())
     }
 
-    /// Fills `into` with all the stored bytes. One thread faults new pages in at a twentieth of a
-    /// link's speed, so a large weight is shared among several, unless each would need a buffer.
+    /// Fills `into` with all the stored bytes. Page faults limit one thread to a twentieth of a
+    /// link's speed, so several threads share a large weight, unless each would need a buffer.
     pub fn read_all_into(&self, into: &mut [u8]) -> io::Result<()> {
         let needs_no_buffer = matches!(&self.backing, Backing::File(extents)
             if self.form.parts.iter().zip(extents).all(|(part, it)| it.needs_no_buffer(&part.layout)));

@@ -118,7 +118,7 @@ impl Layout {
 pub struct Axes(Option<Arc<[usize]>>);
 
 impl Axes {
-    /// Absent for the stored order.
+    /// Returns `None` for the stored order.
     pub fn order(&self) -> Option<&[usize]> {
         self.0.as_deref()
     }

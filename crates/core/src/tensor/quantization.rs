@@ -105,7 +105,7 @@ impl QuantScheme {
         }
     }
 
-    /// The shape of the scales of a tensor of `shape`. Absent if a block has no elements.
+    /// The shape of the scales of a tensor of `shape`. Returns `None` if a block has no elements.
     pub fn scales_shape(self, shape: &Shape) -> Option<Shape> {
         let QuantLevel::Block(block) = self.level else { return Some([1].into()) };
         let (mut scales, lengths) = (shape.clone(), block.lengths());

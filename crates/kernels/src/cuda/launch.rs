@@ -39,7 +39,8 @@ impl Program {
         self.files.concat()
     }
 
-    /// Part of a compiled kernel's key, so that a cache on disk never serves another version's code.
+    /// Part of a compiled kernel's key, so that a cache on disk never serves another version's
+    /// code.
     pub fn checksum(&self) -> u32 {
         *self.checksum.get_or_init(|| crc32fast::hash(self.source().as_bytes()))
     }

@@ -103,7 +103,7 @@ DEVICE void consume(const TensorMap& output, const u16* bias, const Problem& pro
     float sums[TILE_COLUMNS / 2] = {};
     // The second matmul starts on a new stage. Zeros fill the rest of the first one's last.
     const i64 k = HAS_SECOND ? divide_up(problem.k, STAGE_K) * STAGE_K + problem.second_k
-                                 : problem.k;
+                             : problem.k;
     for_each_tile(problem, [&](int row, int column) {
         // Asked for now, so that it has arrived when the tile ends.
         u16 biases[PANELS][2] = {};

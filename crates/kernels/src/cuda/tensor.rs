@@ -53,8 +53,8 @@ impl<B: Buffer> Tensor<B> {
         Self { buffer, dtype: self.dtype, shape, strides }
     }
 
-    /// The tensor itself if its rows are aligned, and otherwise a copy. Axes before the last two may
-    /// be broadcast.
+    /// The tensor itself if its rows are aligned, and otherwise a copy. Axes before the last two
+    /// may be broadcast.
     pub(super) fn in_rows(self, kernel: &'static str) -> Self {
         if self.has_aligned_rows() { self } else { self.copied(kernel) }
     }
@@ -131,7 +131,7 @@ impl<B: Buffer> Tensor<B> {
         copy.view(self.shape.clone(), (0..self.shape.len()).map(stride).collect())
     }
 
-    /// Returns nothing if the rows are not evenly spaced.
+    /// Returns `None` if the rows are not evenly spaced.
     fn joined(&self) -> Option<Self> {
         let mut axes = self.shape.iter().zip(&self.strides).rev();
         let ((&width, &step), mut rows, mut pitch) = (axes.next()?, 1, 0);

@@ -25,7 +25,7 @@ pub struct Decoder<B: Backend> {
     embed_tokens: Embedding<B>,
     layers: Vec<Layer<B>>,
     norm: RmsNorm<B>,
-    /// Absent when the embedding table serves as the head.
+    /// `None` when the embedding table serves as the head.
     lm_head: Option<Linear<B>>,
     embedding_factor: f64,
     residual_factor: f64,

@@ -15,7 +15,8 @@ pub struct Schedule {
     #[serde(rename = "_class_name")]
     pub class_name: String,
     pub num_train_timesteps: usize,
-    /// Whether the shift grows with the image. Otherwise it is `shift`, as in a file that is silent.
+    /// Whether the shift grows with the image. Otherwise it is `shift`, as in a file that is
+    /// silent.
     #[serde(default)]
     pub use_dynamic_shifting: bool,
     pub shift: f64,

@@ -176,7 +176,8 @@ impl Source {
         let open = |path| anyhow::Ok(Checkpoint::open(path)?.with_pytorch_layout());
         let of_transformers =
             |name: &str| open(self.files.checkpoint(&format!("{name}/model"), fetch)?);
-        // Unlike transformers, diffusers prefers an index to a single file, as a folder's listing does.
+        // Unlike transformers, diffusers prefers an index to a single file, as a folder's listing
+        // does.
         let of_diffusers = |name: &str| match &self.files {
             Files::Folder(folder) => open(folder.join(name)),
             hub => open(hub.checkpoint(&format!("{name}/diffusion_pytorch_model"), fetch)?),

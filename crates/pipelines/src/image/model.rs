@@ -25,11 +25,11 @@ use crate::{Error, Event, MemorySize, RunOptions};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ImageOptions {
-    /// A diffusers pipeline: its id on the hub, its folder, or its `transformer` folder. Without one
-    /// there can only be latents, from `transformer` or else from seeded random weights.
+    /// A diffusers pipeline: its id on the hub, its folder, or its `transformer` folder. Without
+    /// one there can only be latents, from `transformer` or else from seeded random weights.
     pub model: Option<PathBuf>,
-    /// The transformer as one safetensors or GGUF file, in place of the pipeline's own. On the hub it
-    /// is `owner/repo:Q4_K_S` or `owner/repo/file`.
+    /// The transformer as one safetensors or GGUF file, in place of the pipeline's own. On the hub
+    /// it is `owner/repo:Q4_K_S` or `owner/repo/file`.
     pub transformer: Option<PathBuf>,
     /// Whether to load the text encoders, which a prompt of text needs.
     pub encoders: bool,
@@ -260,8 +260,8 @@ struct MeasureTask<'a> {
 impl Task for MeasureTask<'_> {
     type Output = Sizes;
 
-    /// What one model keeps on the device depends on the budget and adds to what the next needs. So this
-    /// raises the budget as each refusal says, until they all load.
+    /// What one model keeps on the device depends on the budget and adds to what the next needs. So
+    /// this raises the budget as each refusal says, until they all load.
     fn run<B: Backend>(self, device: &B::Device) -> Result<Sizes> {
         let (mut budget, silent) = (MemorySize::bytes(1), Arc::new(|_: Event| ()) as OnLoadEvent);
         loop {

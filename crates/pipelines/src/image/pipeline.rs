@@ -66,7 +66,8 @@ impl ImagePipeline {
         &self.files
     }
 
-    /// Writes a timeline that Perfetto opens. It needs [`RunOptions::trace`](crate::RunOptions::trace).
+    /// Writes a timeline that Perfetto opens. It needs
+    /// [`RunOptions::trace`](crate::RunOptions::trace).
     pub fn write_trace(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         caught(|| self.offload.write_trace(path.as_ref()))
     }

@@ -42,8 +42,8 @@ pub struct ImageRequest {
 pub enum ImagePrompt {
     /// A description, for the text encoders.
     Text(String),
-    /// A safetensors file with `prompt_embeds` and `pooled_prompt_embeds`. If it has `latents` too, they
-    /// are the starting noise.
+    /// A safetensors file with `prompt_embeds` and `pooled_prompt_embeds`. If it has `latents` too,
+    /// they are the starting noise.
     Embeddings(PathBuf),
     /// Embeddings that are noise from the seed, for measurements.
     Random,

@@ -78,7 +78,8 @@ impl<B: Backend> AnyStages for Stages<B> {
     ) -> Result<Latents> {
         let (device, patches @ [rows, columns]) = (&self.device.clone(), inputs.patches);
         let flux = &self.configs.flux;
-        // The noise is drawn even if a file replaces it, so that a random prompt does not depend on that.
+        // The noise is drawn even if a file replaces it, so that a random prompt does not depend on
+        // that.
         let mut shapes = vec![[rows * columns, flux.in_channels]];
         if inputs.tokens.is_none() && inputs.embeddings.is_none() {
             shapes.push([request.text_tokens, flux.joint_attention_dim]);

@@ -55,7 +55,7 @@ pub(super) fn has_latents(path: &Path) -> Result<bool> {
     Ok(keys.iter().any(|key| key == "latents"))
 }
 
-/// As a matrix. Absent if the file has no such tensor.
+/// As a matrix. Returns `None` if the file has no such tensor.
 fn read(path: &Path, name: &str, rows: Option<usize>, width: usize) -> Result<Option<TensorData>> {
     let mut store = SafetensorsStore::from_file(path);
     let found = store.get_snapshot(name);

@@ -20,7 +20,7 @@ use crate::{DryRun, RunOptions, StorageFormat};
 
 pub(super) struct Loaded {
     pub decoders: Box<dyn AnyDecoders>,
-    /// Absent for a model on the plain backend.
+    /// `None` for a model on the plain backend.
     pub offload: Option<Box<dyn AnyOffload>>,
     /// Fails if the device has. The plain backend hands out a failed GPU's numbers without a word.
     pub check_device: fn() -> Result<()>,

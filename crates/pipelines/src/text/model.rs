@@ -40,8 +40,8 @@ impl TextOptions {
         Self { model: model.into(), draft: None, draft_tokens: None, resident: false, run }
     }
 
-    /// Tells the model's sizes and where its weights would go. Weights that are not on this machine are
-    /// taken to be floats, unless they are GGUF, whose header is fetched.
+    /// Tells the model's sizes and where its weights would go. Weights that are not on this machine
+    /// are taken to be floats, unless they are GGUF, whose header is fetched.
     pub fn dry_run(&self) -> Result<DryRun, Error> {
         caught(|| {
             let (hardware, silent) =
@@ -72,7 +72,8 @@ impl Part {
     }
 }
 
-/// A language model's config and tokenizer. It can refuse a request before any weights are downloaded.
+/// A language model's config and tokenizer. It can refuse a request before any weights are
+/// downloaded.
 pub struct TextModel {
     pub(super) options: TextOptions,
     pub(super) on_event: OnLoadEvent,
@@ -110,7 +111,8 @@ impl TextModel {
         caught(|| self.prompt(request).map(drop))
     }
 
-    /// Whether it can take a conversation. Without a template, it continues a user's message as it is.
+    /// Whether it can take a conversation. Without a template, it continues a user's message as it
+    /// is.
     pub fn has_chat_template(&self) -> bool {
         self.template != Ok(None)
     }

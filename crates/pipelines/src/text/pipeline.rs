@@ -14,12 +14,12 @@ use crate::{Error, Event, Reply, Report, Role};
 /// When old turns are dropped, the reply is left room for at most a quarter of the context.
 const REPLY_SHARE_DIVISOR: usize = 4;
 
-/// Generates replies. It keeps its KV cache between requests, so that a conversation's next turn reads
-/// only what is new.
+/// Generates replies. It keeps its KV cache between requests, so that a conversation's next turn
+/// reads only what is new.
 pub struct TextPipeline {
     model: TextModel,
     loaded: Loaded,
-    /// Absent after a failure, which may have left the KV cache half written.
+    /// `None` after a failure, which may have left the KV cache half written.
     generator: Option<Generator<'static>>,
 }
 
@@ -41,8 +41,8 @@ impl TextPipeline {
         &self.model
     }
 
-    /// Generates a reply. `on_event` gets the progress through the prompt, and then each token and each
-    /// piece of text.
+    /// Generates a reply. `on_event` gets the progress through the prompt, and then each token and
+    /// each piece of text.
     pub fn reply(
         &mut self,
         request: &TextRequest,
@@ -77,9 +77,9 @@ impl TextPipeline {
         })
     }
 
-    /// Drops the oldest turns of the request's conversation until the context has room for the reply,
-    /// and returns how many messages went. A turn begins with a user's message. The last turn and any
-    /// leading system message stay, even if they are too long.
+    /// Drops the oldest turns of the request's conversation until the context has room for the
+    /// reply, and returns how many messages went. A turn begins with a user's message. The last
+    /// turn and any leading system message stay, even if they are too long.
     pub fn drop_oldest_turns(&self, request: &mut TextRequest) -> Result<usize, Error> {
         let context = self.model.main.config.context_length();
         let room = context
@@ -113,7 +113,7 @@ impl TextPipeline {
         self.loaded.run(|| self.loaded.decoders.perplexity(&tokens))
     }
 
-    /// Where the weights are, what has moved, and where the time went. Absent for a
+    /// Where the weights are, what has moved, and where the time went. Returns `None` for a
     /// [`resident`](TextOptions::resident) model.
     pub fn report(&self) -> Option<Report> {
         self.loaded.offload.as_ref().map(|it| it.report())
@@ -129,7 +129,8 @@ impl TextPipeline {
         &self.loaded.files
     }
 
-    /// Writes a timeline that Perfetto opens. It needs [`RunOptions::trace`](crate::RunOptions::trace).
+    /// Writes a timeline that Perfetto opens. It needs
+    /// [`RunOptions::trace`](crate::RunOptions::trace).
     pub fn write_trace(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         caught(|| {
             self.loaded
@@ -142,7 +143,8 @@ impl TextPipeline {
 }
 
 impl Loaded {
-    /// If the device has failed, that is the cause of any other error. The next request can try again.
+    /// If the device has failed, that is the cause of any other error. The next request can try
+    /// again.
     fn run<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T, Error> {
         let outcome = caught(|| {
             let outcome = work();

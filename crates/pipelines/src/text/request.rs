@@ -14,7 +14,8 @@ use crate::{Cancel, Message};
 pub struct TextRequest {
     /// What to reply to.
     pub prompt: TextPrompt,
-    /// The most tokens that the reply may have. The default is the model's own limit, if it has one.
+    /// The most tokens that the reply may have. The default is the model's own limit, if it has
+    /// one.
     pub max_tokens: Option<usize>,
     /// The reply ends before the first of these texts.
     pub stop: Vec<String>,
@@ -36,7 +37,8 @@ pub enum TextPrompt {
 
 /// Each option that is absent takes the model's own setting. A model that has none is greedy.
 ///
-/// They apply in the order of transformers: the penalties, the temperature, and then the three cuts.
+/// They apply in the order of transformers: the penalties, the temperature, and then the three
+/// cuts.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct SamplingOptions {

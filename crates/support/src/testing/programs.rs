@@ -4,8 +4,8 @@ use std::process::Command;
 
 use serde_json::Value;
 
-/// `command` under the shell's `ulimit` with these flags. Writing too large a file is an error there,
-/// as on a full disk.
+/// `command` under the shell's `ulimit` with these flags. Writing too large a file is an error
+/// there, as on a full disk.
 pub fn limited(command: &Command, limits: &[&str]) -> Command {
     let limits = String::from_iter(limits.iter().map(|it| format!("ulimit {it} && ")));
     let mut shell = Command::new("/bin/sh");
@@ -21,7 +21,7 @@ pub fn with_little_memory(command: &Command) -> Command {
 }
 
 pub struct Outcome {
-    /// Absent if it failed.
+    /// `None` if it failed.
     pub json: Option<Value>,
     pub stderr: String,
 }

@@ -89,8 +89,8 @@ pub fn assert_same_steps<A: Backend, B: Backend>(found: &Zoo<A>, expected: &Zoo<
     }
 }
 
-/// Every `StorageFormat` that packs, with a quantized scheme of each width. They are spelled as in a
-/// config, because this package cannot depend on the one that has the type.
+/// Every `StorageFormat` that packs, with a quantized scheme of each width. They are spelled as in
+/// a config, because this package cannot depend on the one that has the type.
 pub fn formats<Format: DeserializeOwned>() -> [Format; 8] {
     let (eight, four) = (scheme(QuantValue::Q8S, None), scheme(QuantValue::Q4F, Some(4)));
     let formats = json!([

@@ -10,7 +10,8 @@ use super::sizing::Sizing;
 use super::{Node, Sampling};
 
 const MAX_CHILDREN: usize = 32;
-/// The share of a guess's chance that its best children are expected to have.
+/// Before a guess is extended, its best children together are expected to have this share of its
+/// chance.
 const INHERITED: f64 = 0.8;
 
 pub(super) struct Draft<'a> {
@@ -52,7 +53,8 @@ impl<'a> Draft<'a> {
             let chances = Vec::from_iter(ranked[1..].iter().map(|&index| guesses[index].chance));
             let size = self.sizing.tree_size(&chances);
 
-            // A new guess gains only what it has over the one that it displaces.
+            // The tree has a fixed size, so a new guess gains only its chance less that of the
+            // guess that it displaces.
             let bar = chances.get(size).unwrap_or(&0.0);
             let gain = |&index: &usize| INHERITED * guesses[index].chance - bar;
             let is_leaf = |&index: &usize| {
@@ -72,7 +74,8 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// The last tree's `guesses` were checked in a `pass`, which with the drafting made a `turn`.
+    /// Records that the large model checked the last tree's `guesses`. `pass` is the time of that,
+    /// and `turn` includes the drafting.
     pub fn note_pass(&mut self, guesses: usize, tokens: usize, pass: Duration, turn: Duration) {
         let seconds = [pass, turn].map(|it| it.as_secs_f64());
         match self.expected {

@@ -84,13 +84,14 @@ impl<'a> Generator<'a> {
         Self { draft: Some(draft), ..self }
     }
 
-    /// Sets how tokens are chosen from now on, for a reply that may take these positions of the text.
+    /// Sets how tokens are chosen from now on, for a reply that may take these positions of the
+    /// text.
     pub fn begin_reply(&mut self, sampling: Sampling, rules: Rules, reply: Range<usize>) {
         (self.sampling, self.rules, self.reply) = (sampling, rules, reply);
     }
 
     /// Reads one chunk of a long text, and returns how many of its tokens are then cached. Returns
-    /// nothing once a single chunk is left, which [`advance`](Self::advance) reads.
+    /// `None` once a single chunk is left, which [`advance`](Self::advance) reads.
     pub fn read_chunk(&mut self, text: &[u32]) -> Option<usize> {
         self.model.read_chunk(text)
     }

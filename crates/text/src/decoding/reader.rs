@@ -40,7 +40,8 @@ impl<'a> Reader<'a> {
         (last, length)
     }
 
-    /// Reads the next chunk of `text` unless it is the last, and returns how many tokens are then cached.
+    /// Reads the next chunk of `text` unless it is the last, and returns how many tokens are then
+    /// cached.
     pub fn read_chunk(&mut self, text: &[u32]) -> Option<usize> {
         let (length, size) = (self.rewind(text), self.model.chunk_tokens(text.len()));
         (length + size < text.len()).then(|| {

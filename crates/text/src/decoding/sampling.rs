@@ -7,7 +7,8 @@
 /// About how far a draft's logits are from a larger model's. At this temperature SmolLM2-135M best
 /// predicts the greedy text of SmolLM2-360M.
 const DRAFT_ERROR: f32 = 0.75;
-/// A token is never guessed if it is this many such errors below the best, and as many temperatures.
+/// A token is never guessed if its logit is below the best by this many times the draft's error
+/// plus the temperature.
 const GUESSED_RANGE: f32 = 12.0;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,12 +25,12 @@ pub struct Sampling {
 #[derive(Clone, Copy)]
 struct Candidate {
     token: u32,
-    /// Less the largest.
+    /// Its logit minus the largest one.
     logit: f32,
 }
 
 impl Sampling {
-    /// Absent if no logit is finite.
+    /// Returns `None` if no logit is finite.
     pub(super) fn choose(&self, logits: &[f32], position: usize) -> Option<u32> {
         let range = if self.temperature > 0.0 { f32::INFINITY } else { 0.0 };
         Some(self.perturbed(logits, position, range).into_iter().min_by(best_first)?.token)
@@ -74,7 +75,8 @@ impl Sampling {
     fn keep_nucleus(&self, candidates: &mut Vec<Candidate>, share: f64) {
         let weight = |it: &Candidate| f64::from(it.logit / self.temperature).exp();
         let total: f64 = candidates.iter().map(weight).sum();
-        // All that are below this could not fill what is cut off, so they need not be sorted.
+        // Tokens below this probability sum to less than the share that is cut off, so they need
+        // not be sorted.
         let least = (1.0 - share) * total / candidates.len() as f64;
         candidates.retain(|it| weight(it) >= least);
         candidates.sort_unstable_by(best_first);

@@ -11,8 +11,9 @@ const MAX_SIZE: usize = 255;
 /// Without timings, a step extends this part of the tree's size, if it gains so many tokens.
 const STEP_DIVISOR: usize = 8;
 const MIN_GAIN: f64 = 0.05;
-/// The draft rests if it gives less than this share of the speed without it. Runs of poor guesses
-/// are common, and a resting draft loses its place on the device.
+/// The draft is paused if generating with it is slower than this share of the speed without it. The
+/// margin is wide because runs of poor guesses are common, and a paused draft loses its place on
+/// the device.
 const MIN_SPEED: f64 = 0.75;
 /// A resting draft is tried again after this many turns.
 const RESTING_TURNS: usize = 32;
@@ -20,7 +21,7 @@ const RESTING_TURNS: usize = 32;
 const TRIAL_TURNS: usize = 5;
 /// The weight that the past keeps at each turn.
 const MEMORY: f64 = 0.9;
-/// The draft's chances start out trusted as if this many tokens had borne them out.
+/// The draft's own chances are trusted at first, with the weight of this many observed tokens.
 const PRIOR_TOKENS: f64 = 1.0;
 
 #[derive(Default)]
@@ -30,7 +31,8 @@ pub(super) struct Sizing {
     steps: Timings,
     /// Turns in a row without the draft.
     rested: usize,
-    /// Of recent turns with it: tokens a second, the guesses that were right, and those expected to be.
+    /// Fading means over recent turns with the draft: tokens a second, the guesses that were right,
+    /// and those that were expected to be.
     rate: f64,
     accepted: f64,
     expected: f64,
@@ -83,8 +85,8 @@ impl Sizing {
         self.steps.record(leaves, seconds);
     }
 
-    /// A pass over `guesses` whose chances added up to `expected` gave `tokens`. It has its own
-    /// seconds, and those of the turn with the drafting.
+    /// Records a pass that checked `guesses`, whose chances added up to `expected`, and gave
+    /// `tokens`. It takes the seconds of the pass, and those of the whole turn with the drafting.
     pub fn note_pass(
         &mut self,
         guesses: usize,

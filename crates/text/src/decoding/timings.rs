@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-/// The shortest of so many counts, as one may have compiled kernels or waited for a new plan.
+/// A size's time is the shortest of this many samples, as one may have compiled kernels or waited
+/// for a new plan.
 const SAMPLES: usize = 3;
 /// A size that has not been timed for this many turns is forgotten, and so gets another try.
 const TURNS_REMEMBERED: usize = 16;
@@ -47,7 +48,8 @@ impl Timings {
         sizes.map(|size| (size, self.estimate(size)))
     }
 
-    /// By the line through the nearest two. More tokens take no less time, and no more for each.
+    /// Interpolates between the two nearest timed sizes. More tokens never take less time in all,
+    /// nor more time for each.
     fn estimate(&self, size: usize) -> f64 {
         let shortest = |samples: &Samples| samples.seconds.iter().copied().fold(f64::MAX, f64::min);
         let mut timed =

@@ -81,8 +81,9 @@ impl DecoderConfig {
     }
 }
 
-/// Returns two sets of settings. The first has the keys that the family reads beyond the common ones,
-/// and the defaults that differ from a Llama's. The second has those that no config can change.
+/// Returns two sets of settings. The first has the keys that the family reads beyond the common
+/// ones, and the defaults that differ from a Llama's. The second has those that no config can
+/// change.
 fn family(model_type: &str) -> Option<[Object; 2]> {
     let biases = json!({ "attention_bias": false, "mlp_bias": false });
     let experts = json!({ "num_local_experts": 8, "num_experts_per_tok": 2 });
@@ -157,8 +158,8 @@ fn take_unimplemented(given: &mut Object) -> Result<(), String> {
     Ok(())
 }
 
-/// Moves the rotary settings from where transformers 4 has them to where version 5 does. Returns those
-/// that transformers does not read.
+/// Moves the rotary settings from where transformers 4 has them to where version 5 does. Returns
+/// those that transformers does not read.
 fn gather_rope(given: &mut Object, default_base: Option<Value>) -> Result<Vec<String>, String> {
     let mut take = |key| given.remove(key).filter(|it| !it.is_null() && *it != json!({}));
     let mut rope = match take("rope_scaling").or(take("rope_parameters")) {

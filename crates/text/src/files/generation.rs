@@ -16,7 +16,7 @@ const DEFAULT_TOP_K: usize = 50;
 
 #[derive(Clone, Debug, Default)]
 pub struct GenerationConfig {
-    /// Absent if the model asks for greedy decoding, or for nothing.
+    /// `None` if the model asks for greedy decoding, or for nothing.
     pub sampling: Option<Sampling>,
     pub rules: Rules,
     pub stop_strings: Vec<String>,

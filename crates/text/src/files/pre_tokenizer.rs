@@ -37,7 +37,7 @@ pub struct PreTokenizer {
 }
 
 impl PreTokenizer {
-    /// Absent for a name that is unknown, or that stands for more than patterns.
+    /// Returns `None` for a name that is unknown, or that stands for more than patterns.
     pub fn named(name: &str) -> Option<Self> {
         let is_in = |names: &str| names.split_whitespace().any(|it| it == name);
         let is_like_llama3 = is_in(

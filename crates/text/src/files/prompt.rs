@@ -37,7 +37,7 @@ pub fn read_prompt(input: impl Read) -> Result<String> {
     as_text(bytes)
 }
 
-/// The next line without its ending. Absent at the end of the input.
+/// The next line without its ending. Returns `None` at the end of the input.
 pub fn read_prompt_line(input: impl BufRead) -> Result<Option<String>> {
     let mut bytes = Vec::new();
     if input.take(MAX_PROMPT_BYTES as u64 + 1).read_until(b'\n', &mut bytes)? == 0 {

@@ -51,7 +51,7 @@ pub struct Reply {
     pub prompt_seconds: f64,
     /// The time from the first token to the last.
     pub reply_seconds: f64,
-    /// The seed that repeats it. Absent if it was greedy.
+    /// The seed that repeats it. `None` if it was greedy.
     pub seed: Option<u64>,
 }
 

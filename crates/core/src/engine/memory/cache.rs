@@ -1,8 +1,8 @@
 //! The cache of sparse groups, which keeps those that were used most often of late.
 //!
-//! Its clock counts *laps*. A lap ends when a group is used for the second time in it, so in decoding
-//! a lap is about one token. A prompt that uses every expert is also just one lap. It adds the same to
-//! each count, and so leaves the ranking that decoding has built up.
+//! Its clock counts *laps*. A lap ends when a group is used for the second time in it, so in
+//! decoding a lap is about one token. A prompt that uses every expert is also just one lap. It adds
+//! the same to each count, and so leaves the ranking that decoding has built up.
 
 use super::ranking::Ranking;
 use crate::engine::GroupId;
@@ -25,7 +25,8 @@ pub struct CacheSummary {
 pub(in crate::engine) struct Cache {
     pub contents: Ranking,
     capacity: u64,
-    /// A simulated cache of twice the capacity, from which the report says what more memory would buy.
+    /// A simulated cache of twice the capacity, from which the report says what more memory would
+    /// buy.
     doubled: Ranking,
     recent_missed_bytes: f64,
     recent_missed_bytes_if_doubled: f64,
@@ -83,7 +84,7 @@ impl Cache {
         self.doubled.forget(group);
     }
 
-    /// Returns nothing until the cache has been used.
+    /// Returns `None` until the cache has been used.
     pub fn summary(&self) -> Option<CacheSummary> {
         let spared = (self.recent_missed_bytes - self.recent_missed_bytes_if_doubled).max(0.0);
         (self.uses > 0).then(|| CacheSummary {

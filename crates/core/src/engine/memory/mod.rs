@@ -121,7 +121,7 @@ impl Memory {
         self.cache.lap()
     }
 
-    /// Returns nothing unless a good part of the weights is sparse.
+    /// Returns `None` unless an eighth of the weights or more are sparse.
     pub fn cache_summary(&self, groups: &Groups) -> Option<CacheSummary> {
         let is_in_use = groups.iter().any(|group| group.is_sparse && !group.is_resident())
             && groups.cacheable_bytes() >= groups.total_bytes() / 8;
@@ -225,7 +225,8 @@ impl Memory {
         slot.map(|slot| self.tracker.fill_window(group, bytes, slot)).is_some()
     }
 
-    /// Starts copying the sparse groups that are sure to follow `group`, if that evicts only cold ones.
+    /// Starts copying the sparse groups that are sure to follow `group`, if that evicts only cold
+    /// ones.
     pub(super) fn prefetch_followers(
         &mut self,
         group: GroupId,
@@ -251,8 +252,8 @@ impl Memory {
         }
     }
 
-    /// Whether to fence the stream before an op waits for this grant. A backend queues ops lazily, and
-    /// without a fence they would not start until the wait is over.
+    /// Whether to fence the stream before an op waits for this grant. A backend queues ops lazily,
+    /// and without a fence they would not start until the wait is over.
     pub fn should_fence_before(
         &self,
         grant: &Grant,
@@ -344,7 +345,7 @@ impl Memory {
         true
     }
 
-    /// Files a group that has an allocation of its own as resident, cached or unplanned.
+    /// Records whether a group that has an allocation of its own is resident, cached or unplanned.
     fn note_block_owner(&mut self, group: GroupId, groups: &Groups) {
         self.unplanned.remove(&group);
         self.cache.contents.remove(group);

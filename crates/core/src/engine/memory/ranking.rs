@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 
 use crate::engine::GroupId;
 
-/// A use counts as `2^(lap / half-life)`. Later uses weighing more is the same as earlier ones
-/// fading, and leaves the ranks of unused groups as they are.
+/// A use adds `2^(lap / half-life)` to a group's count. Giving later uses more weight ranks groups
+/// as if earlier uses faded, and never needs the counts of unused groups to be updated.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     /// The bits of the count's logarithm, which is positive, or zero if there has been no use.
@@ -71,7 +71,7 @@ impl Ranking {
         self.cached.remove(&(self.rank(group), group)).inspect(|bytes| self.cached_bytes -= bytes)
     }
 
-    /// For a group whose id may be reused.
+    /// Drops the group and its count, because its id may be reused.
     pub fn forget(&mut self, group: GroupId) {
         self.remove(group);
         self.set_rank(group, Rank::default());

@@ -22,7 +22,7 @@ use crate::engine::{Action, BlockId, CopyId, FenceId, GroupId, Location, Stream}
 
 pub(super) struct Placement {
     pub location: Location,
-    /// Of its block, if it has one to itself.
+    /// The size of its block if it has one to itself, and otherwise its own.
     pub bytes: u64,
     pub copy: CopyId,
     pub in_window: bool,
@@ -30,7 +30,7 @@ pub(super) struct Placement {
     leases: u32,
     /// Streams whose last read of this group no fence covers yet.
     unfenced: Vec<Stream>,
-    /// Covers all the other reads.
+    /// The fence that covers its reads on all other streams.
     fenced_by: FenceId,
 }
 
@@ -115,7 +115,7 @@ impl Tracker {
         }
     }
 
-    /// Covers the stream's reads so far. Does nothing if they are covered already.
+    /// Adds a fence after the stream's reads so far, unless an earlier fence covers them all.
     pub fn fence(&mut self, stream: Stream) {
         let Some(groups) = self.unfenced.remove(&stream) else { return };
         self.last_fence.0 += 1;
@@ -186,7 +186,8 @@ impl Tracker {
         }
     }
 
-    /// Raises the barrier over the group's reads, after which its memory may be filled or freed.
+    /// Removes the group, and makes the next fill or free wait for a fence that covers all its
+    /// reads.
     fn take(&mut self, group: GroupId) -> Option<Placement> {
         while let Some(&reader) = self.placement(group)?.unfenced.first() {
             self.fence(reader);

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::engine::GroupId;
 
-/// A place in the window. It is void once the window changes.
+/// A place in the window. It is valid only until the window changes.
 pub(in crate::engine) struct Slot {
     pub offset: u64,
     /// The entries that must be evicted from it first.
@@ -16,7 +16,8 @@ struct Entry {
     group: GroupId,
 }
 
-/// A ring that can step over groups which may not be evicted yet.
+/// The ring buffer that streamed groups take turns in. Unlike a plain ring, it can skip over groups
+/// that may not be evicted yet.
 pub(in crate::engine) struct Window {
     pub bytes: u64,
     /// In the order of their places.

@@ -6,10 +6,11 @@ use crate::engine::GroupId;
 use crate::engine::memory::Window;
 use crate::engine::streams::MAX_LOOKAHEAD;
 
-/// What the engine's own hand-overs cost, in seconds.
+/// The overheads that a forecast assumes.
 #[derive(Clone, Copy)]
 pub(super) struct Conditions {
-    /// From a kernel's end to the copy that it allows, or from a copy's end to the kernel.
+    /// The seconds from a kernel's end to the start of the copy that waited for it, or from a
+    /// copy's end to the start of its kernel.
     pub hand_over: f64,
     /// The share of the measured link speed that is achieved.
     pub link: f64,
@@ -19,10 +20,10 @@ pub(super) const NOMINAL: Conditions = Conditions { hand_over: 30e-6, link: 1.0 
 /// A busy host and link. Among near equals, the plan that suffers least here is the safest.
 pub(super) const ADVERSE: Conditions = Conditions { hand_over: 500e-6, link: 0.8 };
 
-/// Freeing memory for a group that has no place in the plan, and allocating it.
+/// The seconds that it takes to free and allocate memory for a group that has no place in the plan.
 const STRAY_COST: f64 = 2e-3;
-/// The ring's alignment to the cycle shifts from step to step, so several are averaged, and more
-/// if they are short. Half as many warm the window up.
+/// Each step starts at another place in the ring buffer, so the forecast averages this many steps,
+/// or more if they have few uses. Half as many run first, to fill the window.
 const MIN_TIMED_STEPS: usize = 3;
 const MIN_TIMED_USES: usize = 48;
 
@@ -53,7 +54,8 @@ fn play(workload: &Workload, plan: &Plan, conditions: Conditions, window: Window
     let group_at = |position: usize| workload.uses[position % period].group;
     let window_bytes = |group: usize| if plan.resident[group] { 0 } else { workload.sizes[group] };
 
-    // The uses from `position` up to `arranged` are wanted. Those after `position` hold `held`.
+    // The uses before `arranged` have been prefetched. Those of them after `position` take `held`
+    // bytes of the window.
     let (mut arranged, mut held) = (0, 0);
     let (mut compute_free, mut warmed_up) = (0.0f64, 0.0);
     for position in 0..first_timed + timed_steps * period {
@@ -85,7 +87,8 @@ fn play(workload: &Workload, plan: &Plan, conditions: Conditions, window: Window
         play.groups[group].last_read = compute_free;
         play.groups[group].wanted -= 1;
     }
-    // A lead that the link built while warming up would flatter so short a run.
+    // Copies that were made ahead during the warm-up would make so short a run look too fast, so
+    // the link's busy time is a lower bound.
     (compute_free - warmed_up).max(play.link_busy) / timed_steps as f64
 }
 

@@ -13,7 +13,8 @@ pub(super) use replanner::Replanner;
 pub(super) use residency::Decision;
 pub(super) use workload::{Cycle, Inputs};
 
-/// With time to spare, a stream is fenced this often on its way round the window.
+/// When the link has time to spare, a stream is fenced this many times for each window's worth of
+/// weights that it reads.
 pub(super) const FENCES_PER_WINDOW: u64 = 4;
 
 /// One use of a group, and the seconds of compute from it to the next use.

@@ -10,7 +10,7 @@ use super::{Plan, Workload};
 pub struct Prediction {
     workload: Workload,
     plan: Plan,
-    /// The part of the budget that the plan had no say in.
+    /// The bytes of locked groups, which take part of the budget but are no part of the plan.
     locked_bytes: u64,
 }
 
@@ -27,7 +27,8 @@ impl Prediction {
         Duration::from_secs_f64(self.workload.compute())
     }
 
-    /// About the least budget above `budget` whose step is within `slack` times the compute.
+    /// Roughly the smallest budget, from `budget` up, at which a step takes at most `slack` times
+    /// its compute.
     pub fn budget_for(&self, slack: f64, budget: u64) -> u64 {
         let budget = budget.saturating_sub(self.locked_bytes);
         let (mut too_small, mut enough) = (budget, self.workload.sizes.iter().sum::<u64>());

@@ -9,7 +9,8 @@ use super::{Cycle, Decision, Inputs, Plan, Prediction, Workload};
 use crate::engine::groups::Groups;
 use crate::engine::{GroupId, ModelId, Streaming};
 
-/// A new plan must promise a step this much shorter, which keeps plans from oscillating.
+/// A new plan is adopted only if its step is at most this share of the present one's. That keeps
+/// plans from oscillating.
 const WORTHWHILE: f64 = 0.98;
 /// A search takes time, so it is repeated only once the present plan's cost, or a step's
 /// compute, has moved by this share.
@@ -17,7 +18,7 @@ const COST_DRIFT: f64 = 0.02;
 const COMPUTE_DRIFT: f64 = 0.3;
 /// Reviews come at most this many steps apart, once a run has settled.
 const MAX_PAUSE: u32 = 64;
-/// A step whose time has moved by this share is other work, and is reviewed at once.
+/// If a step's time changes by this share, the work has changed and the plan is reviewed at once.
 const STEP_DRIFT: f64 = 0.15;
 
 #[derive(Default)]
@@ -25,7 +26,8 @@ pub(in crate::engine) struct Replanner {
     is_valid: bool,
     is_stale: bool,
     is_review_due: bool,
-    /// What plans may spend: the budget, less the locked groups and what they must leave to the cache.
+    /// What plans may spend: the budget, less the locked groups and what they must leave to the
+    /// cache.
     budget: u64,
     /// The observed cycle that was last planned for.
     cycle: Cycle,
@@ -40,7 +42,7 @@ pub(in crate::engine) struct Replanner {
     plans: u64,
 }
 
-/// The timings that a search went by.
+/// The timings that the last search was based on.
 #[derive(Clone, Copy, Default)]
 struct SearchBasis {
     cost: f64,
@@ -108,7 +110,7 @@ impl Replanner {
         }
     }
 
-    /// Takes the time of recent steps, ahead of [`note_use`](Self::note_use).
+    /// Records the typical time of recent steps. Call it before [`note_use`](Self::note_use).
     pub fn note_step(&mut self, typical: Option<Duration>) {
         self.note_lap();
         let has_moved = |(now, then): (Duration, _)| now.abs_diff(then) > then.mul_f64(STEP_DRIFT);
@@ -120,8 +122,8 @@ impl Replanner {
         }
     }
 
-    /// A review is due when another model starts to loop, and after more and more steps.
-    /// `looping` is the used group's model, if its stream repeats itself.
+    /// Decides whether a review is due. One is when another model starts to loop, and otherwise at
+    /// growing intervals. `looping` is the used group's model, if its stream repeats itself.
     pub fn note_use(&mut self, looping: Option<ModelId>, step_ended: bool) {
         if looping.is_some_and(|model| !self.cycle.models.contains(&model)) {
             self.reviews = 0;
@@ -176,8 +178,9 @@ impl Replanner {
             let too_large = memory.window_bytes() + 1..=self.budget;
             !groups[id].is_resident() && too_large.contains(&groups[id].bytes)
         };
-        // A group that every step uses should not stream while the cache of sparse groups has memory.
-        // Even if its copies are hidden, they take more of the link than that memory saves there.
+        // A group that every step uses should not stream while the cache of sparse groups has
+        // memory. Even if its copies are hidden, they take more of the link than that memory saves
+        // there.
         let streams_beside_a_cache = self.budget < memory.budget()
             && workload.sizes.iter().sum::<u64>() <= self.budget
             && members.iter().any(|&id| !groups[id].is_resident());
@@ -209,11 +212,11 @@ impl Replanner {
         Some(self.decide(members, plan))
     }
 
-    /// Absent until a cycle has been timed.
+    /// Returns `None` until a cycle has been timed.
     pub fn prediction(&self, inputs: Inputs) -> Option<Prediction> {
         let (mut workload, members) = inputs.workload(&self.cycle.uses, self.widest_op);
         if inputs.streaming == Streaming::Serial {
-            // Its copies were timed as a part of their ops.
+            // Copies were timed as a part of their ops, and must not be counted again.
             workload.link_speed = f64::INFINITY;
         }
         let (plan, locked_bytes) = (inputs.plan_over(&members), inputs.groups.locked_bytes());
@@ -247,8 +250,8 @@ impl Replanner {
 }
 
 /// One plan can reach different steady states, depending on where in the ring buffer a step starts.
-/// This scores the state that it is in now. If that is poor, the same plan wins the review and starts
-/// again with an empty window.
+/// This scores the state that it is in now. If that is poor, the same plan wins the review and
+/// starts again with an empty window.
 fn present_cost(inputs: Inputs, workload: &Workload, members: &[GroupId]) -> f64 {
     let plan = inputs.plan_over(members);
     let indices: HashMap<_, _> = members.iter().zip((0..).map(GroupId)).collect();

@@ -29,8 +29,8 @@ impl Decision {
     ) -> u64 {
         let Self { members, plan, widest_op } = self;
         for group in groups.iter_mut() {
-            // If everything fits, ops take their slices from the whole group on the device. A packed
-            // group is the exception, as it would have to be expanded whole for that.
+            // If everything fits, ops take their slices from the whole group on the device. A
+            // packed group is the exception, as it would have to be expanded whole for that.
             let is_wanted_whole =
                 group.kind != Kind::Slice && !(group.is_packed && group.was_sliced());
             group.residency = match group.residency {

@@ -1,4 +1,5 @@
-//! Searches for a plan: tries a range of window sizes, then improves the best plans by small changes.
+//! Searches for a plan: tries a range of window sizes, then improves the best plans by small
+//! changes.
 
 use std::collections::BTreeSet;
 
@@ -39,7 +40,7 @@ pub(super) fn choose(workload: &Workload, budget: u64, present: &Plan) -> Plan {
         return Plan { resident: vec![true; groups], window: 0 };
     }
     if workload.sizes.iter().any(|&bytes| bytes > budget) {
-        // That group empties the device on every step, so nothing could stay.
+        // A group that is larger than the budget evicts all others on every step, so none can stay.
         return Plan { resident: vec![false; groups], window: budget.min(MAX_WINDOW) };
     }
     let workload = &with_guesses(workload, budget);
@@ -65,7 +66,7 @@ pub(super) fn choose(workload: &Workload, budget: u64, present: &Plan) -> Plan {
     cheapest(ranked.into_iter().map(|start| search.refine(start, &mut trials)).chain(amended))
 }
 
-/// Gives a use that has not been timed a share of the link's least time, by its size.
+/// Gives each use that has not been timed a compute time in proportion to its size.
 fn with_guesses(workload: &Workload, budget: u64) -> Workload {
     let streamed_share = (1.0 - budget as f64 / workload.sizes.iter().sum::<u64>() as f64).max(0.0);
     let seconds_per_byte = GUESSED_COMPUTE * streamed_share / workload.link_speed;
@@ -126,7 +127,8 @@ impl Search<'_> {
             .collect()
     }
 
-    /// Gives the window all that the residents leave. Rejects a plan whose window is too small.
+    /// Scores a choice of resident groups, with the rest of the budget as the window. Returns
+    /// `None` if that window is too small.
     fn rate(&self, resident: Vec<bool>) -> Option<Rated> {
         let sizes = &self.workload.sizes;
         let left = self.budget.checked_sub(resident_bytes(sizes, resident.iter().copied()))?;
@@ -143,7 +145,8 @@ impl Search<'_> {
         Some(Rated { cost: cost(self.workload, &plan) + moving / STEPS_TO_REPAY_A_MOVE, plan })
     }
 
-    /// Flips one or two groups at a time for as long as that helps and `trials` last.
+    /// Moves one or two groups at a time between resident and streamed, for as long as that
+    /// improves the plan and `trials` last.
     fn refine(&self, mut best: Rated, trials: &mut usize) -> Rated {
         let groups = self.workload.sizes.len();
         loop {

@@ -20,7 +20,8 @@ pub(super) fn spread(
     let forced = resident_bytes(sizes, fixed.iter().map(|&it| it == Some(true)));
     favour_the_most_used(workload, &mut fixed, room.checked_sub(forced)?);
 
-    // The slower the pretended link, the more must stay. Find the slowest that leaves room.
+    // The slower the link is assumed to be, the more groups must stay resident. Search for the
+    // slowest link whose resident groups still fit.
     let shares = time_shares(workload);
     let all_bytes = workload.copy_time() * workload.link_speed;
     let (mut too_slow, mut fast_enough) = (0.0, 4.0 * all_bytes);
@@ -42,8 +43,9 @@ pub(super) fn resident_bytes(sizes: &[u64], resident: impl Iterator<Item = bool>
     sizes.iter().zip(resident).filter(|(_, resident)| *resident).map(|(bytes, _)| bytes).sum()
 }
 
-/// A byte that is used twice saves twice the copying. Going down by uses, keeps whole classes
-/// while they fit, leaves open the one that does not, and streams those below it.
+/// A group that a step uses twice saves twice the copying if it is resident. So this goes through
+/// the groups by their number of uses, most first. It makes all those with one number resident
+/// while they fit, leaves the first class that does not fit undecided, and streams the rest.
 fn favour_the_most_used(workload: &Workload, fixed: &mut [Option<bool>], mut room: u64) {
     let mut uses = vec![0usize; fixed.len()];
     workload.uses.iter().for_each(|used| uses[used.group] += 1);
@@ -70,8 +72,8 @@ fn time_shares(workload: &Workload) -> Vec<f64> {
     workload.uses.iter().map(share).collect()
 }
 
-/// Walks the step with a link that earns `bytes_per_step` as compute goes by, and keeps each
-/// group that it could not have paid for in time.
+/// Simulates a step in which the link can copy `bytes_per_step`, spread over the compute. Each
+/// group that would arrive late becomes resident.
 fn keep_what_is_late(
     workload: &Workload,
     fixed: &[Option<bool>],
@@ -90,7 +92,7 @@ fn keep_what_is_late(
         }
         (resident, earned)
     };
-    // A step begins with the lead that the one before it ended with.
+    // A step starts with the prefetches that the step before it made, so the walk runs twice.
     let lead = if reach.is_finite() { walk(0.0).1 } else { 0.0 };
     walk(lead).0.into_iter().map(|it| it == Some(true)).collect()
 }

@@ -13,7 +13,7 @@ use crate::engine::{GroupId, ModelId, Streaming};
 #[derive(Default)]
 pub(in crate::engine) struct Cycle {
     pub uses: Vec<GroupId>,
-    /// Their models, and those that run between the cycle's turns.
+    /// The models of those uses, and any that run between two rounds of the cycle.
     pub models: BTreeSet<ModelId>,
 }
 

@@ -51,7 +51,7 @@ impl Lookahead {
         self.current.is_some()
     }
 
-    /// Moves on to `group`. Returns nothing if the stream is there already.
+    /// Moves on to `group`. Returns `None` if the stream is there already.
     pub fn advance(&mut self, group: GroupId, groups: &mut Groups) -> Option<Advance> {
         if self.current == Some(group) {
             return None;

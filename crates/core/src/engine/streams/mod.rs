@@ -19,20 +19,21 @@ use super::planner::{Cycle, FENCES_PER_WINDOW};
 use super::{GroupId, ModelId, Stream};
 use lookahead::Lookahead;
 
-/// A stream that has used nothing for this long no longer keeps its prefetches from others.
+/// Once a stream has used no weight for this long, other streams may evict its prefetches.
 const IDLE_AFTER: Duration = Duration::from_millis(20);
 /// Streams that were active this recently share the plan.
 const CONCURRENT: Duration = Duration::from_secs(2);
 /// Threads come and go, and only the latest are remembered.
 const MAX_STREAMS: usize = 16;
-/// While the link is busy, a prefetch asks for a fence when that frees or fills this many bytes,
-/// or when the last fence is this old.
+/// While the link is busy, a prefetch gets a new fence only if that frees or fills this many bytes,
+/// or if the last fence is this old.
 const BYTES_WORTH_A_FENCE: u64 = 4 << 20;
 const FENCE_INTERVAL: Duration = Duration::from_millis(1);
-/// In a window this many times as large, fences wait for such a part of it instead. Each one
-/// slows the host's launches, and the rest is lead enough.
+/// In a large window, a fence waits until it frees an eighth of the window. Each fence slows the
+/// host's launches, and the other seven eighths are lead enough.
 const PARTS_OF_A_DEEP_WINDOW: u64 = 8;
-/// The window does not bound copies into resident blocks, and a miss would queue behind them.
+/// Limits the copies in the queue. Those into resident blocks are not limited by the window's size,
+/// and a miss would have to wait behind them all.
 const MAX_QUEUED_COPIES: u64 = 8;
 
 #[derive(Default)]
@@ -47,7 +48,7 @@ struct State {
     leases: u32,
     /// The group that it is waiting for another stream to copy in.
     awaits: Option<GroupId>,
-    /// Whether the current use is being timed on its own, between two fences.
+    /// Whether the current use is a *probe*: one that is timed by itself, between two fences.
     is_probing: bool,
     needs_probe_fence: bool,
     last_active: Duration,
@@ -91,8 +92,8 @@ impl Streams {
         state.map(|it| it.lookahead.deactivate(groups)).is_some()
     }
 
-    /// Records a use. Returns nothing if it only continues the last. With `may_probe`, a group
-    /// that has few timings gets fences of its own.
+    /// Records a use. Returns `None` if it only continues the last. With `may_probe`, a group that
+    /// has few timings gets fences of its own.
     pub fn advance(
         &mut self,
         stream: Stream,
@@ -108,7 +109,7 @@ impl Streams {
         Some(advance.observed)
     }
 
-    /// Whether a use that is timed on its own has just begun or ended.
+    /// Whether a probe has just begun or ended, and so needs a fence.
     pub fn take_probe_fence(&mut self, stream: Stream) -> bool {
         std::mem::take(&mut self.state(stream).needs_probe_fence)
     }
@@ -218,7 +219,8 @@ impl Streams {
             let round = state.lookahead.order().round();
             let mut round: Vec<_> =
                 round.filter(|&id| !models.contains(&groups[id].model)).collect();
-            // Like a new window, the forecast starts at the present use.
+            // The forecast starts with an empty window at the present use, so the round starts
+            // there too.
             let present = round.len().min(1);
             round.rotate_right(present);
             models.extend(groups.models_of(&round));

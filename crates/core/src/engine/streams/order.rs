@@ -24,21 +24,22 @@ struct Use {
 /// How a use relates to those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::engine) enum Observed {
-    /// The replay goes on, or there was none and still is none.
+    /// The use was as predicted, or there is no prediction yet.
     Continued,
-    /// The replay goes on, and has now held for another whole cycle.
+    /// The use was as predicted, and completes a cycle.
     StepEnded,
-    /// Earlier predictions are void.
+    /// The use was not as predicted, so the later predictions are void too.
     Diverged,
 }
 
 #[derive(Clone, Default)]
 pub(in crate::engine) struct Order {
     history: VecDeque<Use>,
-    /// Uses that have left `history`. Positions count them, so they never shift.
+    /// How many uses have been dropped from the front of `history`. Positions count those too, and
+    /// so never shift.
     forgotten: usize,
     last_use: HashMap<GroupId, usize>,
-    /// The distance back to the moment being replayed.
+    /// The prediction is that the uses from this many positions ago repeat.
     period: Option<usize>,
     right_guesses: usize,
 }
@@ -76,7 +77,7 @@ impl Order {
         Some(self.history[self.history.len() - period + skipped % period].group)
     }
 
-    /// Whether the group is in the replay.
+    /// Whether the predicted cycle has the group.
     pub fn expects(&self, group: GroupId) -> bool {
         let start = self.forgotten + self.history.len() - self.period.unwrap_or(0);
         self.last_use.get(&group).is_some_and(|&position| position >= start)
@@ -90,7 +91,7 @@ impl Order {
         self.period
     }
 
-    /// One round of the replay, or nothing when there is none.
+    /// One round of the predicted cycle. It is empty if there is no prediction.
     pub fn round(&self) -> impl Iterator<Item = GroupId> + '_ {
         let start = self.history.len() - self.period.unwrap_or(0);
         self.history.range(start..).map(|used| used.group)
@@ -113,7 +114,8 @@ impl Order {
         self.history.get(position.checked_sub(self.forgotten)?).copied()
     }
 
-    /// Picks the earlier use with the longest past in common with `now`. Ties go to the latest.
+    /// Finds the earlier use whose preceding uses best match those before `now`, and returns the
+    /// distance to it. Ties go to the latest.
     fn likeliest_period(&self, now: usize, previous: Option<usize>) -> Option<usize> {
         let earlier_uses = std::iter::successors(previous, |&use_| self.at(use_)?.previous)
             .take_while(|&position| position >= self.forgotten)
@@ -137,9 +139,11 @@ impl Order {
     }
 }
 
-/// A pipeline that is run again is one long cycle. If most of it is a loop, gives one turn of that.
+/// A pipeline that is run again looks like one long cycle. If most of that cycle is a loop, such as
+/// denoising, this returns one round of the loop.
 pub(super) fn main_loop(cycle: &[GroupId]) -> &[GroupId] {
-    // Unless the cycle begins inside that loop, its middle does. If it does, so does its start.
+    // The loop fills most of the cycle, so it covers the midpoint or the start. Look for a period
+    // at both.
     let starts = [cycle.len() / 2, 0];
     let repeats = |&period: &usize| {
         let alike = cycle.iter().zip(&cycle[period..]).filter(|(a, b)| a == b).count();

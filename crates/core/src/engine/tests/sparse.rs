@@ -1,4 +1,4 @@
-//! Groups that the data chooses.
+//! Sparse groups, which the data uses or not.
 
 use super::device::MIB;
 use super::host::{Command, Host, op, repeated, step};

@@ -27,7 +27,7 @@ const LINK_COPIES: f64 = 100.0;
 const LINK_SECONDS: f64 = 1.0;
 /// The weight that the latency's past keeps at each sample.
 const LATENCY_MEMORY: f64 = 0.95;
-/// Anything longer is work: many launches, or a kernel being compiled.
+/// A longer delay is not latency but work, such as many launches or a kernel's compilation.
 const MAX_LATENCY: Duration = Duration::from_millis(1);
 /// A stream that is never fenced must not pile up uses.
 const MAX_SPAN: usize = 1 << 16;
@@ -40,7 +40,7 @@ pub struct Span {
     pub start: Duration,
     /// The stream's use before these.
     after: Option<GroupId>,
-    /// When it began.
+    /// The last copy that had finished when the span began.
     last_finished_copy: CopyId,
 }
 
@@ -59,8 +59,8 @@ pub struct Timing {
     awaiting_fence: VecDeque<(FenceId, Span)>,
     link_bytes: f64,
     link_seconds: f64,
-    /// The latest copy that had to pin its memory. The driver holds launches up meanwhile, so a
-    /// span that began before it ended says little about compute.
+    /// The latest copy that had to pin its memory. The driver delays launches meanwhile, so a span
+    /// that began before that copy ended overstates its compute.
     last_pinning: CopyId,
     /// From a weight's arrival to its op's start on an idle device.
     latency: Duration,

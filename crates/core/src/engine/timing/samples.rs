@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use crate::engine::GroupId;
 
-/// Enough for their median to ignore a first run spent compiling kernels.
+/// How many of a group's first uses are timed by themselves. With two, the lower median ignores a
+/// first run that compiled kernels.
 const PROBES: usize = 2;
-/// A group that follows more groups than this is timed after the latest of them only.
+/// Times are kept for at most this many different groups before this one.
 const MAX_CONTEXTS: usize = 8;
-/// A sample that is both this many times the shortest and this much longer has a pause in it.
+/// A sample is taken to include a pause of the program if it is both this many times the shortest
+/// one and longer than it by this much.
 const PAUSE_FACTOR: u32 = 4;
 const MIN_PAUSE: Duration = Duration::from_millis(20);
 
@@ -39,7 +41,7 @@ impl Samples {
 /// lead into very different work, so its uses are told apart by the group before them.
 #[derive(Default)]
 pub(in crate::engine) struct UseTimes {
-    /// The latest last.
+    /// The samples for each preceding group, with the latest one last.
     contexts: Vec<(Option<GroupId>, Samples)>,
 }
 
@@ -54,7 +56,7 @@ impl UseTimes {
         self.contexts.push(context);
     }
 
-    /// The latest use went on after a fence.
+    /// Adds time to the latest sample, for a use that went on after a fence.
     pub fn prolong(&mut self, more: Duration) {
         if let Some((_, Samples { latest, count })) = self.contexts.last_mut() {
             latest[(*count - 1) % latest.len()] += more;

@@ -47,8 +47,8 @@ pub(super) enum Source<T> {
     Block(Arc<dyn Block<T>>),
 }
 
-/// Blocks that the engine has freed and the driver has not yet got back, each with its size
-/// if it may be reused.
+/// Blocks that the engine has freed but that have not gone back to the driver yet. One that may be
+/// reused has its size.
 type Freed<T> = Vec<(Arc<dyn Block<T>>, Option<u64>)>;
 
 impl<T: Tensor> Executor<T> {

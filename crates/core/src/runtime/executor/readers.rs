@@ -16,12 +16,13 @@ use crate::runtime::registry::{HostGroup, Member};
 use crate::storage::{Host, Pages, Pinning};
 
 /// A disk needs several requests at once, however few cores there are.
-const FEWEST_READERS: usize = 4;
+const MIN_READERS: usize = 4;
 
 /// A group's chunks, in the order in which they will be ready.
 pub(super) struct PendingChunks {
     parts: Vec<(u64, Part)>,
-    /// Some of the work is done only once, so its time says nothing about later copies.
+    /// Whether this copy includes work that is done only once, such as pinning. Its time then says
+    /// nothing about later copies.
     pub is_first: bool,
     pub is_from_file: bool,
 }
@@ -77,7 +78,7 @@ impl Readers {
         let (tasks, queue) = channel();
         let (queue, staging) = (Arc::new(Mutex::new(queue)), Arc::<Staging>::default());
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        for _ in 0..(cores * 3 / 4).clamp(FEWEST_READERS, Host::MAX_READERS) {
+        for _ in 0..(cores * 3 / 4).clamp(MIN_READERS, Host::MAX_READERS) {
             let (device, queue, staging) = (device.clone(), queue.clone(), staging.clone());
             let slot_bytes = host.reads.piece_bytes();
             readers
@@ -91,7 +92,8 @@ impl Readers {
         &self.staging
     }
 
-    /// A group that only goes to a block of its own, and so not `streams`, is not worth pinning.
+    /// Starts reading a group. Unless it `streams`, it is copied only once, and is not worth
+    /// pinning.
     pub fn request(&self, group: &HostGroup, streams: bool) -> PendingChunks {
         let mut pending = PendingChunks { parts: Vec::new(), is_first: false, is_from_file: false };
         for member in group.members() {

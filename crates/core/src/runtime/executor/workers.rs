@@ -23,7 +23,7 @@ pub(super) struct CopyJob<T: Tensor> {
     pub after: FenceId,
     pub name: Arc<str>,
     pub chunks: PendingChunks,
-    /// Absent if its allocation failed.
+    /// `None` if its allocation failed.
     pub block: Option<Arc<dyn Block<T>>>,
     pub offset: u64,
     pub times_the_link: bool,

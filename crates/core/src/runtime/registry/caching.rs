@@ -9,9 +9,10 @@ const HALF_LIFE: f64 = 64.0;
 const CLEARLY_MORE: f64 = 1.4;
 
 pub(super) struct Caching {
-    /// The count of plans when the caches last followed one.
+    /// The engine's count of plans when RAM was last divided. A higher count means a new plan.
     plans: u64,
-    /// Counts copies and not uses, since a group that stays on the device needs no RAM.
+    /// Ranks sparse groups by their copies and not their uses, since a group that stays on the
+    /// device needs no RAM.
     sparse: Ranking,
     room_for_sparse: u64,
 }
@@ -80,7 +81,8 @@ impl Caching {
         spread(&others, room - self.room_for_sparse);
     }
 
-    /// Drops the coldest sparse groups while `may_drop` allows it, and says whether `bytes` now fit.
+    /// Drops the coldest sparse groups while `may_drop` allows it, and says whether `bytes` now
+    /// fit.
     fn make_room(
         &mut self,
         bytes: u64,

@@ -53,7 +53,7 @@ impl Member {
         }
     }
 
-    /// Absent if its bytes must be read or gathered first.
+    /// Returns `None` if its bytes must be read or gathered first.
     pub fn in_memory(&self) -> Option<InMemory> {
         match &*self.cache.lock() {
             Cache::Held(pages) => Some((pages.clone(), vec![(0, pages.share())])),

@@ -44,19 +44,20 @@ struct ModelRecord {
     streamed_bytes: u64,
     has_native_storage: bool,
     unused_tensors: Vec<String>,
-    /// Like a group's `known_input`. One expert's first use is no new work after its neighbours'.
+    /// The largest input that each family's ops have had. With this, an expert's first use does not
+    /// count as new work if its siblings have had such inputs.
     known_inputs: HashMap<Option<Family>, u64>,
 }
 
 struct GroupRecord {
     model: ModelId,
-    /// A slice has its whole weight's.
+    /// For a slice, this is the family of its whole weight.
     family: Option<Family>,
     demand: Demand,
     /// Whether its bytes are those of another group too. A tile is a slice.
     is_slice: bool,
     on_host: Arc<HostGroup>,
-    /// The size of the inputs that its ops are known to get.
+    /// The largest input that its ops have had.
     known_input: Option<u64>,
 }
 
@@ -174,8 +175,8 @@ impl Registry {
         Requirements { budget, ..Requirements::default() }.and(self.kept_bytes, named)
     }
 
-    /// If an op's input is new work for one of its groups, returns the number of groups in that
-    /// group's model.
+    /// Records the size of an op's input. If that is new work for one of the op's groups, returns
+    /// the number of groups in that group's model.
     pub fn note_input(
         &mut self,
         groups: &[GroupId],
@@ -203,7 +204,8 @@ impl Registry {
         group_count
     }
 
-    /// Spends `capacity` bytes of RAM on copies of weights, ahead of a copy of `group` to the device.
+    /// Spends `capacity` bytes of RAM on copies of weights, ahead of a copy of `group` to the
+    /// device.
     pub fn plan_caches(&mut self, group: GroupId, engine: &Engine, capacity: u64) {
         self.caching.note_copy(group, &self.groups, engine, capacity);
     }

@@ -5,19 +5,19 @@ use crate::{Error, MemorySize};
 
 #[derive(Clone, Debug, Default)]
 pub struct Requirements {
-    /// Absent when it is automatic.
+    /// `None` when it is automatic.
     pub budget: Option<u64>,
     pub kept_bytes: u64,
     /// Enough for any one op, if large matrices run in tiles.
     pub minimum: Footprint,
     /// The same if none does.
     pub untiled: Footprint,
-    /// The name of the group that takes `least.bytes`.
+    /// The name of the group that needs `minimum.bytes`.
     pub largest: String,
 }
 
 impl Requirements {
-    /// The same with more kept weights, and more groups with their names.
+    /// These requirements with more kept weights, and with more groups, each with its name.
     pub fn and<'a>(
         &self,
         kept_bytes: u64,

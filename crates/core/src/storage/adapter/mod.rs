@@ -33,7 +33,8 @@ pub struct Adapter {
 
 impl Adapter {
     /// Opens a PEFT folder, a safetensors file in the style of PEFT, diffusers, kohya, ComfyUI or
-    /// XLabs, or a GGUF adapter. Any tensor or setting that cannot be applied is named in the error.
+    /// XLabs, or a GGUF adapter. Any tensor or setting that cannot be applied is named in the
+    /// error.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
         let default = DEFAULT_FILES.iter().map(|name| path.join(name)).find(|file| file.is_file());

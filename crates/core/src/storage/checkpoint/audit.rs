@@ -88,7 +88,7 @@ impl<'a> Audit<'a> {
         Some(scale)
     }
 
-    /// Holds the weights that the library expands against what the checkpoint says of them.
+    /// Checks the quantized weights against what the checkpoint's config declares.
     fn check_declaration(&mut self, taken: &[Taken<'a>]) {
         if (self.is_allowed)(DECLARATION) {
             return;
@@ -128,7 +128,7 @@ impl<'a> Audit<'a> {
                 "; {LOAD_INSTEAD}, or overrule that with `ModelOptions::allow_unused(\"{DECLARATION}\")`"
             );
         }
-        // The remedy must not be among those that a long list leaves out.
+        // These go first, so that a long list of problems that is cut short still has the remedy.
         self.problems.extend(objections.into_iter().rev());
     }
 

@@ -12,7 +12,7 @@ pub enum Element {
 }
 
 impl Element {
-    /// By safetensors' name for it, which is given back if it cannot be used.
+    /// Parses a type's name in safetensors. The error is that name, if the type cannot be used.
     pub(super) fn named(name: String) -> Result<Self, String> {
         use DType::{BF16, Bool, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
         let numbers = [F64, F32, F16, BF16, I64, I32, I16, I8, U64, U32, U16, U8];
@@ -33,7 +33,7 @@ impl Element {
         }
     }
 
-    /// The narrowest that holds `code`.
+    /// The narrowest type that holds `code`.
     pub fn of(code: Code) -> Self {
         match code {
             Code::E4M3 => Self::E4m3,
@@ -44,7 +44,7 @@ impl Element {
         }
     }
 
-    /// Present for the types that stand for floats only with a codec's help.
+    /// The code of a type that needs a codec to be read as floats.
     pub fn code(self) -> Option<Code> {
         match self {
             Self::E4m3 => Some(Code::E4M3),

@@ -7,7 +7,8 @@ use std::marker::PhantomData;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-/// Serde's own maps would keep the last of two equal names.
+/// A JSON object's entries in order. Serde's own maps would silently keep the last of two equal
+/// names.
 #[derive(Clone)]
 pub(in crate::storage) struct Entries<T>(pub Vec<(String, T)>);
 

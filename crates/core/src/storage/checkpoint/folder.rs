@@ -81,7 +81,7 @@ impl Candidate {
         Some(Self { stem, kind, file: file.to_owned() })
     }
 
-    /// The lowest is the folder's main checkpoint.
+    /// The candidate with the lowest rank is the folder's main checkpoint.
     fn rank(&self) -> u8 {
         let is_usual = DEFAULT_STEMS.contains(&&*self.stem);
         let is_variant = self.stem.split_once('.').is_some_and(|it| DEFAULT_STEMS.contains(&it.0));
@@ -154,7 +154,7 @@ impl<'a> Folder<'a> {
         Err(stale.unwrap_or_else(|| Error::checkpoint(self.path, cause)))
     }
 
-    /// Absent if the folder has neither the index's shards nor anything else of that stem.
+    /// Returns `None` if the folder has neither the index's shards nor anything else of that stem.
     fn indexed(
         &self,
         stem: &str,

@@ -58,7 +58,7 @@ pub struct Quantization {
     pub has_scales: bool,
     /// Why its quantized weights cannot be read.
     pub unsupported: Option<String>,
-    /// Why none of its weights can, even those in floats.
+    /// Why even its float weights cannot be used: they are stored rotated.
     pub rotation: Option<String>,
     /// Settings that mean nothing here.
     pub unknown: Vec<String>,

@@ -16,8 +16,8 @@ const OTHER_NAMES: [&str; 3] = ["scale", "scales", "SCB"];
 /// A tensor with its key, which is its name after any remapping.
 pub type Keyed<'a> = (&'a str, &'a StoredTensor);
 
-/// Looks both by names and by keys, as a remapping may rename a weight and not its scale, or give
-/// a scale a name that is known.
+/// Finds a weight's scales, by the file's names and by the remapped keys. A remapping may rename a
+/// weight and not its scale, or give a scale a name that is known.
 pub struct Scales<'a> {
     by_name: HashMap<&'a str, Keyed<'a>>,
     by_key: &'a HashMap<String, StoredTensor>,

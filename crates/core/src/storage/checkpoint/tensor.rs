@@ -15,10 +15,10 @@ use crate::tensor::{DType, Layout, Padding, QuantScheme, Shape};
 /// A tensor whose place in its file has been checked.
 #[derive(Clone)]
 pub struct StoredTensor {
-    /// As the file has it. The parts that a mapping cuts a tensor into all have its name.
+    /// Its name in the file. The parts that a mapping cuts a tensor into all share it.
     pub name: Arc<str>,
     pub shape: Shape,
-    /// Or the name of a type that cannot be used.
+    /// Its element type, or the name of a type that cannot be used.
     pub element: Result<Element, String>,
     pub(in crate::storage) region: Region,
     /// Present if a mapping has moved its rows, and its scale's with them.
@@ -52,8 +52,8 @@ impl StoredTensor {
         self.element.as_ref().is_ok_and(|element| element.code().is_some())
     }
 
-    /// A weight of as many elements, which is read as floats of `layout`. `blocks` are the sizes
-    /// that the checkpoint declares for scales. The error says what is wrong with this tensor.
+    /// Makes a weight of it, which is read as floats of `layout`. `blocks` are the sizes that the
+    /// checkpoint declares for scales. The error says what is wrong with this tensor.
     pub fn as_weight(
         &self,
         layout: Layout,
@@ -107,7 +107,7 @@ impl StoredTensor {
         Ok(Some(Arc::new(Scale { tensor: tensor.clone(), dtype, grid })))
     }
 
-    /// All of it, in `f32`.
+    /// Reads all its values as `f32`.
     pub(in crate::storage) fn values(
         &self,
         scale: Option<&Self>,

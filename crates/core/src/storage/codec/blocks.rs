@@ -28,8 +28,8 @@ pub struct BlockType {
     pub offset: Option<Term>,
 }
 
-/// Fields of `bits` bits from the byte `at` on. Each `span` bytes give first their lowest bits, byte
-/// by byte, and then their next.
+/// Bit fields of `bits` bits, from the byte `at` on. Within each run of `span` bytes, the fields
+/// are the lowest bits of each byte in turn, then the next bits of each, and so on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Plane {
     pub at: u32,

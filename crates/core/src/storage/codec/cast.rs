@@ -113,7 +113,7 @@ impl Cast {
         self.code_bytes().next_multiple_of(self.grid.map_or(1, |_| SECTION_ALIGNMENT))
     }
 
-    /// Absent if integers would have to stand for an infinity or a NaN.
+    /// Returns `None` if integers would have to stand for an infinity or a NaN.
     pub(super) fn scales_for(self, values: Values) -> Option<Vec<f32>> {
         let Some(grid) = self.grid else { return Some(Vec::new()) };
         let of_task = |first: usize| {

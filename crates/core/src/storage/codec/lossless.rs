@@ -21,7 +21,7 @@ use crate::tensor::DType;
 pub const ESCAPE: u8 = 15;
 /// Values that share an entry of the index.
 pub const SPAN: usize = 4096;
-/// The choice of exponents affects only the size, so a sample will do.
+/// How many values are sampled to choose the exponents. That choice affects only the size.
 const SAMPLED: usize = 1 << 14;
 /// The sizes that a dry run tells assume one escape in this many values, which is generous.
 const VALUES_TO_AN_ESCAPE: usize = 256;
@@ -54,7 +54,7 @@ impl Lossless {
         self.escapes_at() + 4 * self.escapes
     }
 
-    /// Also gives each span's escapes. Absent unless every value is a bf16 exactly.
+    /// Also gives each span's escapes. Returns `None` unless every value is a bf16 exactly.
     pub(super) fn survey(values: Values) -> Option<(Self, Vec<Vec<u32>>)> {
         let min_exponent = commonest_exponents(values);
         let escapes_in = |span: &[u8]| {
@@ -188,7 +188,7 @@ fn code_of(half: u16, min_exponent: u8) -> u8 {
     ((half >> 7) as u8).wrapping_sub(min_exponent).min(ESCAPE)
 }
 
-/// Absent if an `f32` has bits that a bf16 lacks.
+/// Returns `None` if an `f32` has bits that a bf16 lacks.
 fn upper_halves<'a>(span: &[u8], dtype: DType, halves: &'a mut [u16; SPAN]) -> Option<&'a [u16]> {
     let halves = &mut halves[..span.len() / dtype.size()];
     if dtype == DType::BF16 {
@@ -214,7 +214,8 @@ fn find_escapes(halves: &[u16], min_exponent: u8) -> Vec<u32> {
 /// The first of the fifteen consecutive exponents that cover the most values.
 fn commonest_exponents(values: Values) -> u8 {
     let (mut counts, size) = ([0u32; 256], values.dtype.size());
-    // An odd step does not keep to a few columns of the usual matrix.
+    // With an odd step, the sample does not keep to a few columns of a matrix whose width is a
+    // power of two.
     for value in values.bytes.chunks_exact(size).step_by((values.len() / SAMPLED) | 1) {
         counts[usize::from(value[size - 1] << 1 | value[size - 2] >> 7)] += 1;
     }

@@ -12,7 +12,7 @@ pub struct Minifloat {
     pub bias: u32,
     /// The magnitude of the largest finite value.
     pub largest: u32,
-    /// If so it follows `largest`. All other magnitudes beyond that are not numbers.
+    /// Whether the magnitude after `largest` is infinity. All others beyond `largest` are NaN.
     pub has_infinity: bool,
 }
 
@@ -40,7 +40,7 @@ impl Minifloat {
         (127 - self.bias) << 23
     }
 
-    /// As the bits of an `f32`.
+    /// The smallest normal value, as the bits of an `f32`.
     pub fn min_normal(self) -> u32 {
         self.rebias() + (1 << 23)
     }

@@ -61,7 +61,8 @@ impl Target {
         )
     }
 
-    /// Packs a weight's unpadded bytes on every core. Absent if they are better left as they are.
+    /// Packs a weight's unpadded bytes on every core. Returns `None` if they are better left as
+    /// they are.
     pub fn pack(self, layout: &Layout, bytes: &[u8]) -> io::Result<Option<Packed>> {
         let values = Values { bytes, dtype: layout.dtype };
         let Some(form) = self.expected_form(layout) else { return Ok(None) };
@@ -118,7 +119,7 @@ impl Codec {
     }
 }
 
-/// A packed weight's bytes, of which a few rows need only a few.
+/// Reads ranges of a packed weight's bytes, so that unpacking a few rows need not read them all.
 pub(super) trait Source: Sync {
     fn fetch(&self, range: Range<usize>) -> io::Result<Cow<'_, [u8]>>;
 }

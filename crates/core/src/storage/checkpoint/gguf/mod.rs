@@ -19,7 +19,7 @@ use reader::Reader;
 pub(super) use reader::read_value;
 
 pub(super) const MAGIC: &[u8] = b"GGUF";
-/// For tensors and for metadata, in each file.
+/// The limit for tensors, and for entries of metadata, in each file.
 const MAX_ENTRIES: u64 = 1 << 16;
 const MAX_AXES: u32 = 8;
 const DEFAULT_ALIGNMENT: u64 = 32;
@@ -30,7 +30,7 @@ pub(super) struct Set {
     pub metadata: Metadata,
 }
 
-/// Absent if `path` is no GGUF file.
+/// Returns `None` if `path` is no GGUF file.
 pub(super) fn open(path: &Path) -> Result<Option<Set>, Error> {
     let mut start = [0; MAGIC.len()];
     let opened = SourceFile::open(path).and_then(|file| file.read(0, &mut start));
@@ -160,7 +160,7 @@ fn entry(reader: &mut Reader) -> Result<Entry, String> {
 }
 
 impl Entry {
-    /// Absent if its type is unknown.
+    /// Returns `None` if its type is unknown.
     fn byte_len(&self) -> Result<Option<u64>, String> {
         let Self { name, shape, element, .. } = self;
         // Zeros count as ones here, so that the shape's strides cannot overflow either.
