@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use burn::module::Module;
 use burn_backend::{Backend, TensorPrimitive};
-use burn_offload_core::model::{FrontEnd, Parameter, Place, Progress, Registered, Targets};
+use burn_offload_core::model::{FrontEnd, Parameter, Place, Progress, Registered, Step, Targets};
 use burn_offload_core::runtime as core;
 use burn_offload_core::tensor::DType;
 
@@ -12,7 +12,7 @@ use super::inventory::{Entry, Holds, Inventory};
 use super::{packing, transfer};
 use crate::backend::OnProgress;
 use crate::runtime::Runtime;
-use crate::{Error, OffloadBackend, Refused};
+use crate::{Error, OffloadBackend};
 
 impl<B: Backend, M: Module<OffloadBackend<B>>> FrontEnd<M> for Runtime<B> {
     type Tensor = TensorPrimitive<B>;
@@ -45,21 +45,21 @@ impl<B: Backend, M: Module<OffloadBackend<B>>> FrontEnd<M> for Runtime<B> {
         progress
     }
 
-    fn move_to_host(&self, model: M, progress: &mut Progress) -> Result<M, Refused<M>> {
-        transfer::move_to_host(self, model, &mut counter(progress))
+    fn move_to_host(&self, model: Box<M>, progress: &mut Progress) -> Step<M> {
+        transfer::move_to_host(self, *model, &mut counter(progress)).map(Box::new)
     }
 
-    fn pack(&self, model: M, progress: &mut Progress, targets: &Targets) -> Result<M, Refused<M>> {
-        packing::pack(targets, self, model, progress.total(), &mut counter(progress))
+    fn pack(&self, model: Box<M>, progress: &mut Progress, targets: &Targets) -> Step<M> {
+        packing::pack(targets, self, *model, progress.total(), &mut counter(progress)).map(Box::new)
     }
 
     fn install(
         &self,
-        model: M,
+        model: Box<M>,
         _: &Progress,
         registered: Registered<Self::Tensor>,
-    ) -> Result<M, Refused<M>> {
-        let Inventory(entries) = Inventory::of(&model, self.padding());
+    ) -> Step<M> {
+        let Inventory(entries) = Inventory::of(&*model, self.padding());
         let has_matrices = entries.iter().any(|it| it.form.is_some() && it.shape.len() > 1);
         for (index, registration) in registered.weights {
             match &entries[index].holds {
@@ -68,7 +68,7 @@ impl<B: Backend, M: Module<OffloadBackend<B>>> FrontEnd<M> for Runtime<B> {
             }
         }
         drop(entries);
-        transfer::keep_the_rest(self, model, &registered.handle, has_matrices)
+        transfer::keep_the_rest(self, *model, &registered.handle, has_matrices).map(Box::new)
     }
 }
 

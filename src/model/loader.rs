@@ -7,7 +7,9 @@ use burn::module::Module;
 use burn_backend::Backend;
 use burn_offload_core::error::NewError;
 use burn_offload_core::grouping::Patterns;
-use burn_offload_core::model::{Filled, Load, Progress, ProgressCallback, Settings, refused};
+use burn_offload_core::model::{
+    Filled, Load, Loaded, Progress, ProgressCallback, Settings, refused,
+};
 
 use super::front_end::counter;
 use super::saving;
@@ -113,13 +115,13 @@ impl<B: Backend> Loader<B> {
     fn filling<M: Module<OffloadBackend<B>>>(
         &self,
         load: impl FnOnce(M) -> Result<(M, Filled), Error>,
-    ) -> impl FnOnce(M, Progress, &Patterns) -> Result<(M, Progress, Filled), Error> {
+    ) -> impl FnOnce(M, Progress, &Patterns) -> Loaded<M, Progress> {
         |model, progress, allowed_missing| {
             let (ties, store) =
                 (Ties::of(&model), self.runtime.core.weight_store(progress.total()));
             let (model, filled) = Capture::run(store, counter(&progress), || load(model))??;
             let (model, doubts) = ties.restore(model, allowed_missing)?;
-            Ok((model, progress, Filled { doubts, ..filled }))
+            Ok((Box::new(model), progress, Filled { doubts, ..filled }))
         }
     }
 }

@@ -1,6 +1,7 @@
 //! One revision of a repository on the hub, with its part of the cache.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::fs;
 use std::path::PathBuf;
 
@@ -24,8 +25,9 @@ pub struct Repository {
     on_download: Option<OnDownload>,
     has_answered: Cell<bool>,
     is_down: Cell<bool>,
-    /// The folders of the headers that have been fetched, which are deleted with this.
-    headers: RefCell<Vec<TempDir>>,
+    /// The folders of the headers that have been fetched, by their main file. They are deleted with
+    /// this.
+    headers: RefCell<HashMap<String, TempDir>>,
 }
 
 impl Repository {
@@ -113,6 +115,9 @@ impl Repository {
         if fetch == Fetch::Whole || self.is_offline() {
             return Ok(None);
         }
+        if let Some(folder) = self.headers.borrow().get(main) {
+            return Ok(Some(folder.path().join(main)));
+        }
         let mut found = Vec::new();
         for part in parts {
             found.extend(self.describe(part)?.map(|remote| (part, remote)));
@@ -134,7 +139,7 @@ impl Repository {
         }
         let path = headers::fetch(&self.client, folder.path(), main, &found)
             .with_context(|| format!("could not fetch the header of {main} of `{}`", self.id))?;
-        self.headers.borrow_mut().push(folder);
+        self.headers.borrow_mut().insert(main.to_owned(), folder);
         Ok(Some(path))
     }
 

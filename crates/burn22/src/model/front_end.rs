@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use burn::module::Module;
 use burn_offload_core::model::{
-    FrontEnd, Parameter, Place, Progress, Registered, Targets, refused,
+    FrontEnd, Parameter, Place, Progress, Registered, Step, Targets, refused,
 };
 use burn_offload_core::runtime::Runtime;
 use burn_offload_core::storage::SaveGuard;
@@ -16,7 +16,7 @@ use super::inventory::{Entry, Inventory};
 use super::values::Values;
 use crate::convert::to_core;
 use crate::device::Onloaded;
-use crate::{Error, Offload, Refused};
+use crate::{Error, Offload};
 
 /// Keeps these steps out of the public API of `Offload`.
 #[derive(Clone)]
@@ -30,11 +30,11 @@ impl Walker {
     /// Changes the values, which leaves the model as it is.
     fn change<M: Module>(
         &self,
-        model: M,
+        model: Box<M>,
         values: &mut Values,
         change: impl FnOnce(&mut Values, &Inventory) -> Result<(), Error>,
-    ) -> Result<M, Refused<M>> {
-        match Inventory::of(&model, &self.0, Some(values)).and_then(|it| change(values, &it)) {
+    ) -> Step<M> {
+        match Inventory::of(&*model, &self.0, Some(values)).and_then(|it| change(values, &it)) {
             Ok(()) => Ok(model),
             Err(error) => Err(refused(error, model)),
         }
@@ -69,21 +69,21 @@ impl<M: Module> FrontEnd<M> for Walker {
         Values::new(parameters, self.0.runtime.weight_store(progress.total()), progress)
     }
 
-    fn move_to_host(&self, model: M, values: &mut Values) -> Result<M, Refused<M>> {
-        self.change(values.take_the_rest(model)?, values, Values::join_ties)
+    fn move_to_host(&self, model: Box<M>, values: &mut Values) -> Step<M> {
+        self.change(Box::new(values.take_the_rest(*model)?), values, Values::join_ties)
     }
 
-    fn pack(&self, model: M, values: &mut Values, targets: &Targets) -> Result<M, Refused<M>> {
+    fn pack(&self, model: Box<M>, values: &mut Values, targets: &Targets) -> Step<M> {
         self.change(model, values, |values, inventory| values.pack(inventory, targets))
     }
 
     fn install(
         &self,
-        model: M,
+        model: Box<M>,
         values: &Values,
         Registered { handle, weights }: Registered<Onloaded>,
-    ) -> Result<M, Refused<M>> {
-        let inventory = match Inventory::of(&model, &self.0, Some(values)) {
+    ) -> Step<M> {
+        let inventory = match Inventory::of(&*model, &self.0, Some(values)) {
             Ok(inventory) => inventory,
             Err(error) => return Err(refused(error, model)),
         };
@@ -102,6 +102,7 @@ impl<M: Module> FrontEnd<M> for Walker {
         let guard = SaveGuard::of(&hosts, self.0.runtime.host()).map(Arc::new);
         let device = self.0.device.clone();
         Installer { device, values, registrations, model_handle: handle, guard, failure: None }
-            .install(model)
+            .install(*model)
+            .map(Box::new)
     }
 }

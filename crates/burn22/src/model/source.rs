@@ -19,7 +19,7 @@ use crate::{Checkpoint, Error, Loader};
 /// any of Burn's stores, with its remapping, adapters and filters. This trait is sealed.
 pub trait WeightSource: Sealed {}
 
-pub(super) type Loaded<M> = Result<(M, Values, Filled), Error>;
+pub(super) type Loaded<M> = burn_offload_core::model::Loaded<M, Values>;
 
 pub trait Sealed {
     fn fill<M: Module>(self, loader: &Loader, model: M, values: Values) -> Loaded<M>;
@@ -38,7 +38,7 @@ impl WeightSource for &Checkpoint {}
 impl Sealed for &Checkpoint {
     fn fill<M: Module>(self, loader: &Loader, model: M, mut values: Values) -> Loaded<M> {
         let (model, filled) = in_place::attach(loader, self, model, &mut values)?;
-        Ok((model, values, filled))
+        Ok((Box::new(model), values, filled))
     }
 }
 
@@ -74,7 +74,7 @@ pub(super) fn capture<M: Module>(
     let mut capture = Capture(Arc::new(Mutex::new(Some(Ok(values)))));
     let (model, filled) = load(walk(model, &mut capture))?;
     let values = capture.0.lock().take().expect("only this takes them");
-    Ok((model, values?, filled))
+    Ok((Box::new(model), values?, filled))
 }
 
 /// Empty once the load is over, after which the parameters' mappers change nothing.

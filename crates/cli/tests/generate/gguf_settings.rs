@@ -6,6 +6,7 @@ use burn_offload_support::testing::Gguf;
 use serde_json::{Value, json};
 
 use crate::gguf::{expected, saying, with_vocabulary};
+use crate::program::bare;
 use crate::{program, run};
 
 const CHAT: &str = "{{ messages[0].content }}<|im_end|>";
@@ -14,8 +15,17 @@ const NORMAL: u8 = 1;
 fn with_command<T>(file: &Gguf, flags: &[&str], work: impl FnOnce(&mut Command) -> T) -> T {
     let path = tempfile::Builder::new().suffix(".gguf").tempfile().unwrap();
     file.write(&path);
-    let mut command = Command::new(program("generate").get_program());
-    command.args(["--backend", "cpu", "--max-tokens", "12", "--prompt", "a", "--model"]);
+    let mut command = bare();
+    command.args([
+        "generate",
+        "--backend",
+        "cpu",
+        "--max-tokens",
+        "12",
+        "--prompt",
+        "a",
+        "--model",
+    ]);
     work(command.arg(path.path()).args(flags))
 }
 

@@ -82,7 +82,7 @@ fn a_revision_goes_in_the_name_or_in_a_flag() {
             user.run(model, &[flags, &["-p", PROMPT]].concat()).tokens(),
             Folder::new().tokens()
         );
-        user.run("owner/tiny", &[]).assert_fails(&["main"]);
+        user.run("owner/tiny", &[]).assert_fails(&["no config.json"]);
         user.run("owner/tiny@v2", &["--revision", "v3"]).assert_fails(&["two revisions"]);
     }
     Folder::new().run(PROMPT, &["--revision", "v2"]).assert_fails(&["no revisions"]);

@@ -42,7 +42,9 @@ fn scaled_fp8_and_adapters_give_the_pictures_of_diffusers() {
     ] {
         let outcome = user.run(&[&KITE, flags].concat());
         user.assert_drew_as_in(&outcome, &variant("pictures"), case);
-        assert!(!outcome.stderr.to_lowercase().contains("warn"), "{}", outcome.stderr);
+        // One of these files also holds a decoder, which must be reported.
+        let mut warnings = outcome.stderr.lines().filter(|it| it.to_lowercase().contains("warn"));
+        assert!(warnings.all(|it| it.contains("also has `vae`")), "{}", outcome.stderr);
     }
 }
 

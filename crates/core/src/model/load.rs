@@ -37,8 +37,14 @@ pub enum Place {
     Host(Arc<HostWeight>),
 }
 
+/// A step that fails gives the model back whole. The model is boxed because a module can take many
+/// kilobytes, and a debug build has a copy on the stack for each move.
+pub type Step<M> = Result<Box<M>, Refused<M>>;
+
+/// A model that has been given its source's weights, with the front end's state.
+pub type Loaded<M, S> = Result<(Box<M>, S, Filled), Error>;
+
 /// The steps of a load that walk a model of the type `M`, and so need Burn's own types.
-/// A step that fails gives the model back whole.
 pub trait FrontEnd<M> {
     type Tensor: Tensor;
     /// What the front end carries from one step of a load to the next.
@@ -56,17 +62,17 @@ pub trait FrontEnd<M> {
     fn start(&self, parameters: &[Parameter], progress: Progress) -> Self::State;
 
     /// Puts every float weight on the host, with tied ones stored once.
-    fn move_to_host(&self, model: M, state: &mut Self::State) -> Result<M, Refused<M>>;
+    fn move_to_host(&self, model: Box<M>, state: &mut Self::State) -> Step<M>;
 
-    fn pack(&self, model: M, state: &mut Self::State, targets: &Targets) -> Result<M, Refused<M>>;
+    fn pack(&self, model: Box<M>, state: &mut Self::State, targets: &Targets) -> Step<M>;
 
     /// Gives each weight its registration, or uploads it if it has none.
     fn install(
         &self,
-        model: M,
+        model: Box<M>,
         state: &Self::State,
         registered: Registered<Self::Tensor>,
-    ) -> Result<M, Refused<M>>;
+    ) -> Step<M>;
 }
 
 pub struct Load<'a, M, F> {
@@ -96,20 +102,23 @@ impl<'a, M: Clone, F: FrontEnd<M>> Load<'a, M, F> {
     pub fn load(
         &self,
         model: M,
-        fill: impl FnOnce(M, F::State, &Patterns) -> Result<(M, F::State, Filled), Error>,
+        fill: impl FnOnce(M, F::State, &Patterns) -> Loaded<M, F::State>,
     ) -> Result<M, Error> {
         let (model, pending) = self.fill(model, fill)?;
-        Ok(self.offload(model, pending, false)?)
+        Ok(*self.offload(model, pending, false)?)
     }
 
     /// For a model that has its weights already. If it is refused, it comes back unrounded.
     pub fn apply(&self, model: M) -> Result<M, Refused<M>> {
+        let model = Box::new(model);
         let checked = self.inspect(&model, None).and_then(|parameters| {
             self.joining(&parameters).check_budget()?;
             Ok(self.start(&parameters))
         });
         match checked {
-            Ok(pending) => self.offload(model, pending, self.settings.packing.rounds()),
+            Ok(pending) => {
+                self.offload(model, pending, self.settings.packing.rounds()).map(|it| *it)
+            }
             Err(error) => Err(refused(error, model)),
         }
     }
@@ -122,7 +131,7 @@ impl<'a, M: Clone, F: FrontEnd<M>> Load<'a, M, F> {
     pub fn dry_run_filled(
         &self,
         model: M,
-        fill: impl FnOnce(M, F::State, &Patterns) -> Result<(M, F::State, Filled), Error>,
+        fill: impl FnOnce(M, F::State, &Patterns) -> Loaded<M, F::State>,
     ) -> Result<DryRun, Error> {
         let (model, pending) = self.fill(model, fill)?;
         self.joining(&self.inspect(&model, Some(&pending.state))?).dry_run()
@@ -149,8 +158,8 @@ impl<'a, M: Clone, F: FrontEnd<M>> Load<'a, M, F> {
     fn fill(
         &self,
         model: M,
-        fill: impl FnOnce(M, F::State, &Patterns) -> Result<(M, F::State, Filled), Error>,
-    ) -> Result<(M, Pending<F::State>), Error> {
+        fill: impl FnOnce(M, F::State, &Patterns) -> Loaded<M, F::State>,
+    ) -> Result<(Box<M>, Pending<F::State>), Error> {
         // The budget is checked later, as only the source knows the weights' types.
         let parameters = self.inspect(&model, None)?;
         let (allowed, pending) = (self.allowed_missing(&parameters)?, self.start(&parameters));
@@ -175,10 +184,10 @@ impl<'a, M: Clone, F: FrontEnd<M>> Load<'a, M, F> {
     /// With `keeps_originals`, a refusal gives back the weights as they were before packing.
     fn offload(
         &self,
-        model: M,
+        model: Box<M>,
         Pending { mut state, progress, unused_tensors }: Pending<F::State>,
         keeps_originals: bool,
-    ) -> Result<M, Refused<M>> {
+    ) -> Step<M> {
         let model = self.front_end.move_to_host(model, &mut state)?;
         // Weights that return to the device would each keep a large page of the pool from being
         // freed.
@@ -192,7 +201,7 @@ impl<'a, M: Clone, F: FrontEnd<M>> Load<'a, M, F> {
         })
     }
 
-    fn pack(&self, model: M, state: &mut F::State) -> Result<M, Refused<M>> {
+    fn pack(&self, model: Box<M>, state: &mut F::State) -> Step<M> {
         if self.settings.packing == Packing::Native {
             return Ok(model);
         }
@@ -210,7 +219,7 @@ impl<'a, M: Clone, F: FrontEnd<M>> Load<'a, M, F> {
         }
     }
 
-    fn register(&self, model: M, state: &F::State, unused: Vec<String>) -> Result<M, Refused<M>> {
+    fn register(&self, model: Box<M>, state: &F::State, unused: Vec<String>) -> Step<M> {
         let registered = self.front_end.describe(&model, Some(state)).and_then(|parameters| {
             let host = |index: usize| match &parameters[index].place {
                 Place::Host(weight) => weight.clone(),

@@ -15,7 +15,7 @@ mod refused;
 
 pub use filled::Filled;
 pub use joining::Registered;
-pub use load::{FrontEnd, Load, Parameter, Place};
+pub use load::{FrontEnd, Load, Loaded, Parameter, Place, Step};
 pub use matching::{Matcher, pytorch_norm_key};
 pub use options::{ModelOptions, Settings};
 pub use packing::{Packing, Targets};

@@ -5,11 +5,11 @@ use std::fmt;
 use crate::Error;
 
 /// An [`Error`] together with the model that was passed in, which still works.
-pub struct Refused<M>(Box<(Error, M)>);
+pub struct Refused<M>(Box<(Error, Box<M>)>);
 
 /// A constructor for the front ends. It is no method, so that users do not see it.
-pub fn refused<M>(error: Error, model: M) -> Refused<M> {
-    Refused(Box::new((error, model)))
+pub fn refused<M>(error: Error, model: impl Into<Box<M>>) -> Refused<M> {
+    Refused(Box::new((error, model.into())))
 }
 
 impl<M> Refused<M> {
@@ -20,7 +20,7 @@ impl<M> Refused<M> {
 
     /// Takes the model back.
     pub fn into_model(self) -> M {
-        self.0.1
+        *self.0.1
     }
 }
 

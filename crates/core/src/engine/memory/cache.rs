@@ -7,8 +7,9 @@
 use super::ranking::Ranking;
 use crate::engine::GroupId;
 
-/// A use counts half as much after this many laps. That suits the routing of real language models.
-const HALF_LIFE: f64 = 16.0;
+/// A use counts half as much after this many laps. A real language model's routing misses least
+/// between 8 and 32, and a shorter half-life follows a change of topic sooner.
+const HALF_LIFE: f64 = 10.0;
 /// The weight that earlier misses keep at the end of a lap.
 const MISS_DECAY: f64 = 0.9;
 
