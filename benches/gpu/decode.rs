@@ -32,7 +32,7 @@ struct Text {
 
 impl Text {
     fn new<B: Backend>(model: &Decoder<B>, config: &DecoderConfig, first: u32) -> Self {
-        let sequence = Sequence::new(model.clone(), config, &Default::default());
+        let sequence = Sequence::new(model.clone(), config);
         Self { generator: Generator::new(sequence, Sampling::default()), tokens: vec![first] }
     }
 
@@ -183,7 +183,7 @@ pub fn llama(args: &Args, card: &Card) -> Result<Table> {
     let set_up = start.elapsed().as_secs_f64();
 
     let mut report = offload.report();
-    let mut checker = Sequence::new(model.clone(), &config, &device);
+    let mut checker = Sequence::new(model.clone(), &config);
     let mut time_tree = || {
         per_step(TOKENS, || {
             check_tree(&mut checker);
@@ -228,7 +228,7 @@ fn logit_difference(
     config: &DecoderConfig,
 ) -> f32 {
     fn logits<B: Backend>(model: &Decoder<B>, config: &DecoderConfig) -> TensorData {
-        let mut cache = KvCache::new(config, &Default::default());
+        let mut cache = KvCache::new(config);
         let steps = (1..=3).map(|token| model.forward(&[token], &mut cache).into_data());
         let values = steps.flat_map(|logits| logits.iter().collect::<Vec<f32>>());
         values.collect::<Vec<_>>()[..].into()

@@ -8,7 +8,7 @@ use burn_backend::{Backend, Slice, TensorMetadata};
 
 use super::tiles::{self, Outputs};
 use super::{OffloadBackend, OffloadTensor, Repr, View, matmul, with_kernel};
-use crate::kernels::{Call, describe};
+use crate::kernels::{self, describe};
 
 #[derive(Clone)]
 pub(crate) struct Adapted<B: Backend> {
@@ -134,8 +134,12 @@ impl<B: Backend> Adapted<B> {
             return None;
         }
         let operands = [x, &self.base, down, up];
-        let call = Call::of::<B>(&x.device(), || describe::adapted_linear(operands, bias, scale))?;
-        Some(with_kernel(call, operands.into_iter().chain(bias).cloned(), None))
+        let kernel = kernels::instead_of_burn::<B>(
+            &x.device(),
+            || describe::adapted_linear(operands, bias, scale),
+            false,
+        )?;
+        Some(with_kernel(kernel, operands.into_iter().chain(bias).cloned(), None))
     }
 
     /// The base with its terms, times `x`.

@@ -5,7 +5,7 @@ use burn_backend::ops::AttentionModuleOptions;
 use burn_backend::tensor::BoolTensor;
 
 use super::{Aliasing, LeasedOperands, OffloadTensor, Operand, with_kernel};
-use crate::kernels::{Call, describe};
+use crate::kernels::{self, describe};
 
 /// `inputs` has the queries, keys and values.
 pub(super) fn attention<B: Backend>(
@@ -15,10 +15,9 @@ pub(super) fn attention<B: Backend>(
     options: AttentionModuleOptions,
 ) -> OffloadTensor<B> {
     let (device, borrowed) = (inputs[0].device(), inputs.each_ref());
-    if let Some(call) = Call::of::<B>(&device, || {
-        describe::attention(borrowed, mask.as_ref(), bias.as_ref(), &options)
-    }) {
-        return with_kernel(call, inputs.into_iter().chain(bias), mask);
+    let op = || describe::attention(borrowed, mask.as_ref(), bias.as_ref(), &options);
+    if let Some(kernel) = kernels::instead_of_burn::<B>(&device, op, false) {
+        return with_kernel(kernel, inputs.into_iter().chain(bias), mask);
     }
     let operands =
         LeasedOperands::of(inputs.iter().chain(&bias).map(Operand::Float), Aliasing::Never);

@@ -7,7 +7,7 @@ use burn_backend::{Backend, DType, FloatDType, TensorMetadata};
 use super::workarounds::dense;
 use super::{Aliasing, LeasedOperands, OffloadTensor, Operand, with_kernel};
 use crate::device::health::Health;
-use crate::kernels::{Call, describe};
+use crate::kernels::{self, describe};
 
 /// Turns a table of signatures into methods that call [`burns`]. A row ends in the [`Sums`] that
 /// CubeCL has for it.
@@ -46,10 +46,12 @@ pub(super) fn conv2d<B: Backend>(
     bias: Option<OffloadTensor<B>>,
     options: ConvOptions<2>,
 ) -> OffloadTensor<B> {
-    if let Some(call) =
-        Call::of::<B>(&x.device(), || describe::conv2d([&x, &weight], bias.as_ref(), &options))
-    {
-        return with_kernel(call, [x, weight].into_iter().chain(bias), None);
+    if let Some(kernel) = kernels::instead_of_burn::<B>(
+        &x.device(),
+        || describe::conv2d([&x, &weight], bias.as_ref(), &options),
+        false,
+    ) {
+        return with_kernel(kernel, [x, weight].into_iter().chain(bias), None);
     }
     let sums = Sums::WideIfTuned.with_groups(options.groups);
     burns([x, weight], bias, sums, |[x, weight], bias| B::conv2d(x, weight, bias, options))

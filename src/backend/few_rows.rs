@@ -11,6 +11,7 @@ use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, DType, TensorMetadata};
 
 use super::{OffloadTensor, Origin};
+use crate::device::health::Health;
 
 /// With more rows, repacking the weight is a small part of the time.
 const ROWS: RangeInclusive<usize> = 2..=64;
@@ -31,7 +32,7 @@ pub(super) fn suits<B: Backend>(input: &OffloadTensor<B>, weight: &OffloadTensor
         && weight.rank() <= input.rank()
         && one_matrix(input).is_some_and(|[rows, _]| ROWS.contains(&rows))
         && one_matrix(weight).is_some_and(|[k, n]| k >= MIN_K && n >= MIN_COLUMNS)
-        && B::name(&weight.device()) == "flex"
+        && Health::of::<B>(&weight.device()).is_flex()
 }
 
 pub(super) fn matmul<B: Backend>(input: FloatTensor<B>, weight: FloatTensor<B>) -> FloatTensor<B> {

@@ -5,7 +5,7 @@ use burn_offload_core::device::{Fault, Stream};
 use burn_offload_core::runtime::{OpKind, Request, is_rayon_worker, run_on_op_pool};
 
 use crate::device::health::Health;
-use crate::runtime::Lease;
+use crate::runtime::{Lease, Registration};
 
 /// Brings one runtime's weights onto `device`, for an op whose other operands have `input_bytes`.
 ///
@@ -18,20 +18,44 @@ pub(super) fn take<B: Backend>(
     input_bytes: u64,
     kind: OpKind,
 ) -> (Lease<B>, Vec<TensorPrimitive<B>>) {
-    let try_take = || {
-        Health::of::<B>(device).check()?;
-        let mut lease =
-            Lease::<B>::take(requests, Stream(StreamId::current().value), input_bytes, kind)?;
-        let tensors = match lease.is_isolated() {
-            true => isolate(|| lease.tensors(requests)),
-            false => lease.tensors(requests),
-        };
-        Ok((lease, tensors?))
+    let mut lease = acquire::<B>(device, requests, input_bytes, kind);
+    let tensors = match lease.is_isolated() {
+        true => isolate(|| lease.tensors(requests)),
+        false => lease.tensors(requests),
     };
-    try_take().unwrap_or_else(|fault: Fault| {
-        let paths: Vec<_> = requests.iter().map(|request| &**request.weight.path()).collect();
-        panic!("could not bring `{}` onto the device: {fault}", paths.join("`, `"))
-    })
+    match tensors {
+        Ok(tensors) => (lease, tensors),
+        Err(fault) => {
+            drop(lease);
+            fail::<B>(requests, fault)
+        }
+    }
+}
+
+/// The same for one weight, which a kernel will read as it is stored.
+pub(super) fn take_stored<B: Backend>(
+    device: &B::Device,
+    weight: &Registration<B>,
+    input_bytes: u64,
+) -> Lease<B> {
+    acquire::<B>(device, &[Request { weight, axes: None }], input_bytes, OpKind::Builtin)
+}
+
+fn acquire<B: Backend>(
+    device: &B::Device,
+    requests: &[Request<TensorPrimitive<B>>],
+    input_bytes: u64,
+    kind: OpKind,
+) -> Lease<B> {
+    let take =
+        |()| Lease::<B>::take(requests, Stream(StreamId::current().value), input_bytes, kind);
+    let taken = Health::of::<B>(device).check().and_then(take);
+    taken.unwrap_or_else(|fault| fail::<B>(requests, fault))
+}
+
+fn fail<B: Backend>(requests: &[Request<TensorPrimitive<B>>], fault: Fault) -> ! {
+    let paths: Vec<_> = requests.iter().map(|request| &**request.weight.path()).collect();
+    panic!("could not bring `{}` onto the device: {fault}", paths.join("`, `"))
 }
 
 /// Runs `work` on the core's thread pool for ops, and on the caller's stream.

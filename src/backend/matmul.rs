@@ -5,12 +5,13 @@ use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, Slice, TensorMetadata, TensorPrimitive};
 
 use super::few_rows;
+use super::own_kernels::{Product, is_rounded};
 use super::tiles::{self, Outputs};
 use super::{
     Aliasing, LeasedOperands, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, Operand,
-    Origin, View, with_floats, with_kernel,
+    Origin, View, with_floats,
 };
-use crate::kernels::{self, Call, describe};
+use crate::kernels;
 
 type Primitive<B> = TensorPrimitive<OffloadBackend<B>>;
 
@@ -35,8 +36,15 @@ pub(super) fn matmul<B: Backend>(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -
     if let Some(tiles) = tiles::of(&lhs, Outputs::Rows) {
         return join(tiles.into_iter().map(|(_, tile)| matmul(tile, rhs.clone())), Outputs::Rows);
     }
-    if let Some(call) = Call::of::<B>(&lhs.device(), || describe::linear([&lhs, &rhs], None)) {
-        return with_kernel(call, [lhs, rhs], None);
+    if is_rounded(&lhs) && rhs.as_lazy().is_none() {
+        // A packed weight times a few columns is the transpose of a few rows times that weight.
+        let [x, weight] = [rhs.clone(), lhs.clone()].map(OffloadBackend::float_transpose);
+        if let Some(product) = Product::of(&x, &weight, None).filter(Product::reads_packed) {
+            return OffloadBackend::float_transpose(product.run(x, weight, None));
+        }
+    }
+    if let Some(product) = Product::of(&lhs, &rhs, None) {
+        return product.run(lhs, rhs, None);
     }
     let operands =
         LeasedOperands::of([&lhs, &rhs].into_iter().map(Operand::Float), Aliasing::Never);
@@ -88,10 +96,8 @@ pub(super) fn linear<B: Backend>(
         });
         return join(outputs, Outputs::Columns);
     }
-    if let Some(call) =
-        Call::of::<B>(&x.device(), || describe::linear([&x, &weight], bias.as_ref()))
-    {
-        return with_kernel(call, [x, weight].into_iter().chain(bias), None);
+    if let Some(product) = Product::of(&x, &weight, bias.as_ref()) {
+        return product.run(x, weight, bias);
     }
     let operands = LeasedOperands::of(
         [&x, &weight].into_iter().chain(&bias).map(Operand::Float),

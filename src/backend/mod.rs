@@ -2,9 +2,11 @@
 
 mod adapted;
 mod attention;
+mod banks;
 mod capture;
 #[macro_use]
 mod conv;
+mod explicit;
 mod few_rows;
 mod lazy;
 mod lease;
@@ -14,8 +16,10 @@ mod norm;
 mod operands;
 #[deny(clippy::missing_trait_methods)]
 mod ops;
+mod own_kernels;
 mod quantized;
 mod slices;
+mod stored;
 mod tensor;
 mod tiles;
 mod view;
@@ -41,12 +45,13 @@ pub(crate) use weight::Weight;
 
 use crate::device::health;
 use crate::kernels::{self, Kernels};
-use operands::{LeasedOperands, Operand, with_floats, with_kernel};
+use operands::{LeasedOperands, Operand, with_floats};
+use own_kernels::with_kernel;
 use tensor::Origin;
 
 /// Decorates the backend `B` so that its models can be offloaded.
 ///
-/// On its own it behaves as `B` does, but for [some kernels](Kernels) on CUDA. An
+/// On its own it behaves as `B` does, but for [some kernels](Kernels). An
 /// [`Offload`](crate::Offload) turns a model's weights into handles, and an op on a handle then
 /// brings that weight onto the device.
 #[derive(Clone, Copy, Debug, Default)]
@@ -56,7 +61,7 @@ pub struct OffloadBackend<B> {
 
 impl<B: Backend> OffloadBackend<B> {
     /// Chooses whose kernels run on `device` from now on, for every thread, model and `Offload`.
-    /// It changes nothing on a backend other than CUDA.
+    /// It changes nothing on a backend other than CUDA or Flex.
     pub fn set_kernels(device: &B::Device, kernels: Kernels) {
         kernels::set_choice::<B>(device, kernels);
     }
@@ -133,6 +138,8 @@ impl<B: Backend> Backend for OffloadBackend<B> {
     }
 
     fn name(device: &Self::Device) -> String {
+        // This is how the explicit ops, which are generic over their backend, find its kernels.
+        burn_offload_ops::launcher::register::<Self>(explicit::OwnKernels);
         format!("offload<{}>", B::name(device))
     }
 

@@ -3,7 +3,7 @@
 use burn_backend::Backend;
 
 use super::{Aliasing, LeasedOperands, OffloadTensor, Operand, with_kernel};
-use crate::kernels::{Call, describe};
+use crate::kernels::{self, describe};
 
 pub(super) fn layer_norm<B: Backend>(
     x: OffloadTensor<B>,
@@ -11,10 +11,12 @@ pub(super) fn layer_norm<B: Backend>(
     bias: Option<OffloadTensor<B>>,
     epsilon: f64,
 ) -> OffloadTensor<B> {
-    if let Some(call) =
-        Call::of::<B>(&x.device(), || describe::layer_norm([&x, &gain], bias.as_ref(), epsilon))
-    {
-        return with_kernel(call, [x, gain].into_iter().chain(bias), None);
+    if let Some(kernel) = kernels::instead_of_burn::<B>(
+        &x.device(),
+        || describe::layer_norm([&x, &gain], bias.as_ref(), epsilon),
+        false,
+    ) {
+        return with_kernel(kernel, [x, gain].into_iter().chain(bias), None);
     }
     let operands = LeasedOperands::of(
         [&x, &gain].into_iter().chain(&bias).map(Operand::Float),

@@ -1,6 +1,6 @@
 //! Turns an op's operands into tensors of the inner backend, leasing all its weights at once.
 
-use burn_backend::tensor::{BoolTensor, FloatTensor, QuantizedTensor};
+use burn_backend::tensor::{FloatTensor, QuantizedTensor};
 use burn_backend::{Backend, Slice, TensorMetadata, TensorPrimitive};
 use burn_offload_core::runtime::{OpKind, Request};
 use burn_offload_core::tensor::Axes;
@@ -9,7 +9,6 @@ use super::lease::{self, isolate};
 use super::slices::{self, Narrowed};
 use super::{Lazy, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, QuantizedRepr, Repr};
 use crate::device::arrange;
-use crate::kernels::Call;
 use crate::runtime::{Lease, Registration};
 
 /// Whether anything that outlives an op can share memory with its operands.
@@ -45,10 +44,10 @@ impl<'a, B: Backend> Operand<'a, B> {
         }
     }
 
-    fn bytes(&self) -> usize {
+    fn bytes(&self) -> u64 {
         match self {
-            Self::Float(float) => float.shape().num_elements() * float.dtype().size(),
-            Self::Quantized(quantized) => quantized.shape().num_elements(),
+            Self::Float(float) => float.bytes(),
+            Self::Quantized(quantized) => quantized.shape().num_elements() as u64,
         }
     }
 }
@@ -139,7 +138,7 @@ impl<B: Backend> LeasedOperands<B> {
             }
         }
         let inputs = operands.iter().filter(|operand| operand.as_lazy().is_none());
-        let input_bytes = inputs.map(Operand::bytes).sum::<usize>();
+        let input_bytes = inputs.map(Operand::bytes).sum();
 
         // An expansion is new memory already.
         let needs_copy = |handle: &Lazy<B>| {
@@ -176,10 +175,10 @@ impl<B: Backend> LeasedOperands<B> {
                     let axes = if needs_copy(handle) { &stored_order } else { &handle.axes };
                     other
                         .shares_runtime_with(registered)
-                        .then_some((index, Request { weight: other, axes }))
+                        .then_some((index, Request { weight: other, axes: Some(axes) }))
                 })
                 .unzip();
-            let (lease, tensors) = lease::take::<B>(device, &requests, input_bytes as u64, kind);
+            let (lease, tensors) = lease::take::<B>(device, &requests, input_bytes, kind);
             leases.push(lease);
             for (index, tensor) in indices.into_iter().zip(tensors) {
                 if needs_copy(handles[index]) {
@@ -216,19 +215,6 @@ pub(super) fn with_floats<B: Backend, const N: usize, T: Send>(
 ) -> T {
     let operands = LeasedOperands::of(tensors.iter().map(Operand::Float), aliasing);
     operands.run(|operands| op(tensors.map(|tensor| operands.take(tensor))))
-}
-
-/// Runs one of this crate's kernels.
-pub(super) fn with_kernel<B: Backend>(
-    call: Call,
-    floats: impl IntoIterator<Item = OffloadTensor<B>>,
-    mask: Option<BoolTensor<B>>,
-) -> OffloadTensor<B> {
-    let floats: Vec<_> = floats.into_iter().collect();
-    let mut operands = LeasedOperands::of(floats.iter().map(Operand::Float), Aliasing::Never);
-    OffloadTensor::from_inner(
-        call.run::<B>(floats.into_iter().map(|it| operands.take(it)).collect(), mask),
-    )
 }
 
 /// A copy in rows, bit for bit.

@@ -114,6 +114,10 @@ impl<B: Backend> OffloadTensor<B> {
         }
     }
 
+    pub(super) fn bytes(&self) -> u64 {
+        (self.shape().num_elements() * self.dtype().size()) as u64
+    }
+
     pub(super) fn device(&self) -> B::Device {
         match &self.0 {
             Repr::Resident(resident) => B::float_device(&resident.inner),

@@ -1,12 +1,17 @@
-//! Cuts a matrix that is larger than the budget into tiles, for a matmul that takes one at a time.
+//! Cuts a matrix that is too large for the budget, or to be expanded at once, into tiles for a matmul
+//! that takes one at a time.
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use burn_backend::{Backend, Shape};
+use burn_offload_core::grouping::MAX_EXPANSION;
 use parking_lot::Mutex;
 
+use super::own_kernels::is_rounded;
 use super::{Lazy, OffloadTensor, View, Weight};
+use crate::kernels;
 
 /// The axis of a matmul's operand that its output has too.
 #[derive(Clone, Copy)]
@@ -16,11 +21,15 @@ pub(super) enum Outputs {
 }
 
 /// A matrix's tiles along each stored axis, once a matmul has wanted them.
-pub(super) struct Tiles<B: Backend>(Mutex<[Vec<Arc<Weight<B>>>; 2]>);
+pub(super) struct Tiles<B: Backend> {
+    by_axis: Mutex<[Vec<Arc<Weight<B>>>; 2]>,
+    /// Whether the runtime has been told to cut it whatever the budget.
+    are_preferred: AtomicBool,
+}
 
 impl<B: Backend> Default for Tiles<B> {
     fn default() -> Self {
-        Self(Mutex::default())
+        Self { by_axis: Mutex::default(), are_preferred: false.into() }
     }
 }
 
@@ -31,15 +40,23 @@ pub(super) fn of<B: Backend>(
 ) -> Option<Vec<(Range<usize>, OffloadTensor<B>)>> {
     let handle = operand.as_lazy().filter(|handle| !handle.has_moved())?;
     let (weight, registration) = (&handle.weight, handle.weight.registration()?);
+    if weight.host().layout().device_bytes() > MAX_EXPANSION && is_rounded(operand) {
+        // Burn's kernels can round tiles differently, so under them a matrix that fits stays whole.
+        let are_preferred =
+            kernels::reads_rounded::<B>(&handle.device) && stored_axes(handle).is_some();
+        if weight.tiles.are_preferred.swap(are_preferred, Relaxed) != are_preferred {
+            registration.prefer_tiles(are_preferred);
+        }
+    }
     if !registration.is_in_oversized_group() {
         // The budget may have grown.
-        *weight.tiles.0.lock() = Default::default();
+        *weight.tiles.by_axis.lock() = Default::default();
         return None;
     }
     let axis = stored_axes(handle)?[outputs as usize];
     let (length, length_of) =
         (registration.tile_length(axis)?, |it: &Weight<B>| it.host().layout().shape[axis]);
-    let tiles = &mut weight.tiles.0.lock()[axis];
+    let tiles = &mut weight.tiles.by_axis.lock()[axis];
     if tiles.first().is_none_or(|first| length_of(first) != length) {
         let made = registration.tiles(axis, length);
         let made = made.unwrap_or_else(|error| {

@@ -60,6 +60,15 @@ impl View {
         strided.shape().to_burn()
     }
 
+    /// Returns `None` if the view may have to copy the elements.
+    pub fn without_copying(&self, mut strided: Strided) -> Option<Strided> {
+        if let Self::Reshape(shape) = self {
+            return strided.reshaped(shape);
+        }
+        self.apply(&mut strided);
+        Some(strided)
+    }
+
     /// A reshape takes the buffer to be dense.
     fn apply(&self, strided: &mut Strided) {
         match self {

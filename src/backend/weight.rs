@@ -8,6 +8,7 @@ use burn_offload_core::storage::{HostWeight, WeightStore};
 use burn_offload_core::tensor::Axes;
 use parking_lot::Mutex;
 
+use super::banks::BankSlot;
 use super::lease::without_stealing;
 use super::slices::Slices;
 use super::tiles::Tiles;
@@ -27,6 +28,7 @@ pub(crate) struct Weight<B: Backend> {
     unregistered_copy: Mutex<Option<TensorPrimitive<B>>>,
     pub(super) slices: Slices<B>,
     pub(super) tiles: Tiles<B>,
+    pub(super) bank: BankSlot<B>,
 }
 
 impl<B: Backend> Weight<B> {
@@ -41,6 +43,7 @@ impl<B: Backend> Weight<B> {
             unregistered_copy: Mutex::new(None),
             slices: Slices::default(),
             tiles: Tiles::default(),
+            bank: BankSlot::default(),
         }
     }
 

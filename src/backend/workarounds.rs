@@ -34,7 +34,7 @@ pub(super) fn sum_along<B: Backend>(
         && views.is_strided
         && dim + 2 == tensor.rank()
         && tensor.shape()[..dim].iter().all(|&len| len == 1)
-        && B::name(&tensor.device()) == "flex";
+        && Health::of::<B>(&tensor.device()).is_flex();
     OffloadTensor::from_inner(with_floats([tensor], Aliasing::Possible, |[mut tensor]| {
         if is_misread {
             // The copy is transposed too, so that its sums run in the same order.

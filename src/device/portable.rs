@@ -6,12 +6,14 @@ use std::time::Instant;
 use burn_backend::{Backend, TensorPrimitive};
 use burn_offload_core::device::table::Table;
 use burn_offload_core::device::{
-    Block, Capabilities, Chunk, Device, DeviceMemory, Fault, Signal, Stream, signalled,
+    Block, Capabilities, Chunk, Device, DeviceMemory, Fault, Signal, Stored, Stream, signalled,
 };
 use burn_offload_core::storage::{Form, Pages, Pinning};
 use burn_offload_core::tensor::Axes;
+use bytes::Bytes;
 use derive_new::new;
 
+use super::health::Health;
 use super::sharing::Sharing;
 use super::{arrange, free_pool, stream_id, upload};
 
@@ -66,8 +68,9 @@ impl<B: Backend> Device<TensorPrimitive<B>> for Portable<B> {
 }
 
 enum Uploaded<B: Backend> {
-    /// Holding a reference also keeps ops from working in place.
-    Tensor(TensorPrimitive<B>),
+    /// Holding a reference also keeps ops from working in place. On Flex a plain tensor shares the
+    /// stored bytes, which are then kept too.
+    Tensor(TensorPrimitive<B>, Option<Bytes>),
     Packed(Expand<B>),
 }
 
@@ -101,11 +104,25 @@ impl<B: Backend> Block<TensorPrimitive<B>> for TensorTable<B> {
             (Some(_), Some(upload)) => {
                 slot.uploaded(|bytes| Uploaded::Packed(upload(&bytes, form)))
             }
-            (None, _) => slot.uploaded(|bytes| Uploaded::Tensor(tensor(bytes))),
+            (None, _) => slot.uploaded(|bytes| {
+                let is_shared = form.is_plain() && Health::of::<B>(device).is_flex();
+                Uploaded::Tensor(tensor(bytes.clone()), is_shared.then_some(bytes))
+            }),
         };
         match uploaded {
-            Uploaded::Tensor(tensor) => arrange(tensor.clone(), axes),
+            Uploaded::Tensor(tensor, _) => arrange(tensor.clone(), axes),
             Uploaded::Packed(expand) => expand(axes, path),
+        }
+    }
+
+    fn stored(&self, offset: u64, _: usize) -> Option<Stored> {
+        let slot = self.table.slot(offset);
+        // In this order, since another thread may upload the weight meanwhile.
+        let (bytes, uploaded) = (slot.bytes(), slot.get());
+        match uploaded {
+            None => Some(Stored::Host(bytes)),
+            Some(Uploaded::Tensor(_, shared)) => shared.clone().map(Stored::Host),
+            Some(Uploaded::Packed(_)) => None,
         }
     }
 }

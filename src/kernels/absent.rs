@@ -1,35 +1,28 @@
-//! Without the `cuda` feature, no op has a kernel of ours.
-
-use std::collections::BTreeMap;
+//! Without the `cuda` feature, no op has a CUDA kernel.
 
 use burn_backend::Backend;
 use burn_backend::tensor::{BoolTensor, FloatTensor};
-use burn_offload_kernels::Op;
+use burn_offload_kernels::{Card, Kernel};
 
-use super::Kernels;
+use super::StoredOperand;
 
-pub(crate) fn set_choice<B: Backend>(_: &B::Device, _: Kernels) {}
+pub(super) fn is_cuda<B: Backend>(_: &B::Device) -> bool {
+    false
+}
 
-pub(crate) fn launches<B: Backend>(_: &B::Device) -> BTreeMap<String, u64> {
-    BTreeMap::new()
+pub(super) fn card<B: Backend>(_: &B::Device) -> Option<Card> {
+    None
 }
 
 pub(crate) fn are_burns_matmuls_faster_unfused<B: Backend>(_: &B::Device) -> bool {
     false
 }
 
-pub(crate) enum Call {}
-
-impl Call {
-    pub fn of<B: Backend>(_: &B::Device, _: impl FnOnce() -> Op) -> Option<Self> {
-        None
-    }
-
-    pub fn run<B: Backend>(
-        self,
-        _: Vec<FloatTensor<B>>,
-        _: Option<BoolTensor<B>>,
-    ) -> FloatTensor<B> {
-        match self {}
-    }
+pub(crate) fn run<B: Backend>(
+    _: Kernel,
+    _: Vec<FloatTensor<B>>,
+    _: Option<BoolTensor<B>>,
+    _: Option<StoredOperand>,
+) -> Vec<FloatTensor<B>> {
+    unreachable!("no kernel is chosen without a card")
 }

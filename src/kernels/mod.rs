@@ -1,7 +1,6 @@
 //! Hands ops to the kernels of `burn-offload-kernels`, and expands packed weights on a device.
 //!
-//! The decorator asks for a [`Call`] with a description of its op, and runs Burn's op if it gets
-//! none.
+//! The decorator asks for a kernel with a description of its op, and runs Burn's op if it gets none.
 
 #[cfg(not(feature = "cuda"))]
 mod absent;
@@ -10,29 +9,84 @@ mod cuda;
 pub(crate) mod describe;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) mod expansion;
+mod state;
 
+use burn_backend::Backend;
+use burn_offload_core::device::Stored;
+use burn_offload_core::tensor::DType;
+use burn_offload_kernels::{Kernel, Op, WeightLayout};
 use serde::{Deserialize, Serialize};
 
 #[cfg(not(feature = "cuda"))]
-pub(crate) use absent::{Call, are_burns_matmuls_faster_unfused, launches, set_choice};
-#[cfg(feature = "cuda")]
-pub(crate) use cuda::{Call, are_burns_matmuls_faster_unfused, launches, set_choice};
+use absent as cuda;
+pub(crate) use cuda::{are_burns_matmuls_faster_unfused, run};
+pub(crate) use state::{count, launches, set_choice};
 
-/// Whose kernels a CUDA device runs for attention, matmuls, 2D convolutions and layer norms in
-/// bf16 and f16. Pass it to [`OffloadBackend::set_kernels`](crate::OffloadBackend::set_kernels).
+use crate::device::health::Health;
+
+/// A weight as it is stored, or without a layout the memory of a bank.
+pub(crate) type StoredOperand = (Stored, Option<WeightLayout>);
+
+/// Whose kernels a CUDA device or the CPU runs. Pass it to
+/// [`OffloadBackend::set_kernels`](crate::OffloadBackend::set_kernels).
 ///
 /// Whatever this crate's kernels do not cover goes to Burn's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Kernels {
-    /// This crate's under Fusion, and Burn's without it.
+    /// On CUDA, this crate's under Fusion and Burn's without it. On the CPU, and for products in
+    /// f32, this crate's only where the weight is in a format that rounds.
     #[default]
     Auto,
     /// Burn's, for the numbers of the plain backend.
     Burn,
-    /// This crate's, with Fusion or without.
+    /// This crate's wherever it has one.
     Own,
     /// This crate's as an RTX card runs them, even on a Hopper card: with no `wgmma`.
     Ampere,
+}
+
+/// The CUDA kernel for an op, if the device has one and is set to use it.
+pub(crate) fn choose<B: Backend>(device: &B::Device, op: &Op) -> Option<Kernel> {
+    burn_offload_kernels::choose(cuda::card::<B>(device)?, op)
+}
+
+/// The same for one of Burn's ops, which is counted for the report if it is left to Burn.
+/// `is_rounded` says that it is a product with a weight in a format that rounds.
+pub(crate) fn instead_of_burn<B: Backend>(
+    device: &B::Device,
+    op: impl FnOnce() -> Op,
+    is_rounded: bool,
+) -> Option<Kernel> {
+    let op = cuda::is_cuda::<B>(device).then(op)?;
+    let keeps_burns_bits =
+        op.dtype() == DType::F32 && !is_rounded && state::choice::<B>(device) == Kernels::Auto;
+    let kernel = choose::<B>(device, &op).filter(|_| !keeps_burns_bits);
+    let left_to_burn = match op {
+        _ if kernel.is_some() => return kernel,
+        // The caller then asks again, without the adapter.
+        Op::Linear(linear) if linear.lora.is_some() => return None,
+        Op::Attention(_) => "burn_attention",
+        Op::LayerNorm(_) => "burn_layer_norm",
+        Op::Conv2d(_) => "burn_conv2d",
+        _ => "burn_linear",
+    };
+    count::<B>(device, left_to_burn);
+    None
+}
+
+/// Whether the device is the CPU, and is set to this crate's kernel for such a weight.
+pub(crate) fn serves_cpu<B: Backend>(device: &B::Device, is_rounded: bool) -> bool {
+    Health::of::<B>(device).is_flex()
+        && match state::choice::<B>(device) {
+            Kernels::Auto => is_rounded,
+            Kernels::Burn => false,
+            Kernels::Own | Kernels::Ampere => true,
+        }
+}
+
+/// Whether a product of few rows reads a weight in a format that rounds as it is stored.
+pub(crate) fn reads_rounded<B: Backend>(device: &B::Device) -> bool {
+    serves_cpu::<B>(device, true) || cuda::card::<B>(device).is_some()
 }

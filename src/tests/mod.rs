@@ -5,6 +5,7 @@ mod abuse;
 mod adapters;
 mod aliases;
 mod budgets;
+pub(crate) mod explicit;
 mod failures;
 mod foreign;
 #[cfg(feature = "cuda")]
@@ -16,6 +17,7 @@ mod simulated;
 mod soak;
 #[cfg(all(feature = "cuda", target_os = "linux"))]
 mod stand_in;
+pub(crate) mod stored;
 mod subjects;
 mod tiers;
 mod training;

@@ -12,7 +12,7 @@ use burn_backend::tensor::FloatTensor;
 use burn_backend::{StreamId, TensorPrimitive};
 use burn_flex::Flex;
 use burn_offload_core::device::{
-    Block, Capabilities, Chunk, Device, DeviceMemory, Fault, Signal, Stream, TransportKind,
+    Block, Capabilities, Chunk, Device, DeviceMemory, Fault, Signal, Stored, Stream, TransportKind,
     signalled,
 };
 use burn_offload_core::storage::{Form, Pages, Pinning};
@@ -139,6 +139,7 @@ impl Device<TensorPrimitive<Flex>> for Simulated {
             padding: Padding::Pitched(64),
             copies_in_place: true,
             tensors_outlive_leases: false,
+            maps_host_memory: false,
             may_compute_on_host: true,
             lookup_latency_bytes: 0,
             lookup_slowdown: 2,
@@ -267,9 +268,22 @@ impl Block<TensorPrimitive<Flex>> for SimulatedBlock {
         };
         self.memory.lock().tensors.extend(alias.map(|alias| (place.clone(), alias.clone())));
 
+        self.queue_read(place, bytes);
+        arrange::<Flex>(tensor, axes)
+    }
+
+    fn stored(&self, offset: u64, len: usize) -> Option<Stored> {
+        let place = offset as usize..offset as usize + len;
+        let bytes = self.memory.lock().bytes[place.clone()].to_vec();
+        self.queue_read(place, bytes.clone());
+        Some(Stored::Host(bytes.into()))
+    }
+}
+
+impl SimulatedBlock {
+    fn queue_read(&self, place: Range<usize>, bytes: Vec<u8>) {
         let read = Read { memory: Arc::downgrade(&self.memory), place, bytes };
         let stream = StreamId::current().value;
         self.device.usage.lock().queued_reads.entry(stream).or_default().push(read);
-        arrange::<Flex>(tensor, axes)
     }
 }

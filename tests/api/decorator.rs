@@ -71,7 +71,7 @@ fn decoding_past_a_growing_cache_is_identical() {
     let weights = Weights::of(&Decoder::<Flex>::new(&config, &CPU));
     let reference = weights.fill(Decoder::<Flex>::new(&config, &CPU));
     let model = offload(8000).load(Decoder::new(&config, &CPU), &mut weights.store()).unwrap();
-    let mut caches = (KvCache::new(&config, &CPU), KvCache::new(&config, &CPU));
+    let mut caches = (KvCache::new(&config), KvCache::new(&config));
     let prompt = (0..120).map(|index| index % 64).collect();
     for tokens in [prompt].into_iter().chain((0..20).map(|token| vec![token])) {
         let expected = reference.forward(&tokens, &mut caches.1);

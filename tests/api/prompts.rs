@@ -23,15 +23,14 @@ fn chunks_and_blocks_of_queries_give_the_logits_of_one_pass() {
     let bounded = DecoderConfig { activation_bytes: 72 << 10, ..whole.clone() };
     let model = offload(8000).apply(Decoder::new(&whole, &CPU)).unwrap();
     let prompt = Vec::from_iter((0..150).map(|index| index * index % 61));
-    let expected = model.forward(&prompt, &mut KvCache::new(&whole, &CPU));
+    let expected = model.forward(&prompt, &mut KvCache::new(&whole));
 
-    let mut sequence = Sequence::new(model.clone(), &bounded, &CPU);
+    let mut sequence = Sequence::new(model.clone(), &bounded);
     Node::chain(0, &prompt).chunks(32).for_each(|chunk| sequence.read(chunk, 1));
     TensorData::from(&sequence.logits(0..1)[..])
         .assert_approx_eq::<f32>(&expected.clone().into_data(), Tolerance::rel_abs(1e-4, 1e-5));
 
-    let mut generator =
-        Generator::new(Sequence::new(model.clone(), &bounded, &CPU), Sampling::default());
+    let mut generator = Generator::new(Sequence::new(model.clone(), &bounded), Sampling::default());
     assert_eq!(generator.advance(&prompt, 1), Ok(vec![expected.argmax(0).into_scalar() as u32]));
     assert_eq!(generator.passes(), 5);
 }

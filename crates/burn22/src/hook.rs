@@ -84,7 +84,7 @@ impl<const D: usize> Hook<D> {
 impl<const D: usize> Shared<D> {
     /// The lease can end at once, as the tensor keeps its own memory alive.
     fn onload(&self) -> Result<Onloaded, Fault> {
-        let requests = [Request { weight: &self.registration, axes: &self.value.axes }];
+        let requests = [Request { weight: &self.registration, axes: Some(&self.value.axes) }];
         let mut lease =
             Lease::take(&requests, Stream(StreamId::current().value), 0, OpKind::Builtin)?;
         let (is_isolated, mut tensors) = (lease.is_isolated(), Ok(Vec::new()));

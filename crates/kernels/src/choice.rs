@@ -1,10 +1,11 @@
-//! The one place that chooses a kernel for an op.
+//! The one place that chooses a CUDA kernel for an op.
 
-use burn_offload_core::tensor::Shape;
+use burn_offload_core::tensor::DType;
 
 use crate::Op;
 use crate::cuda::{
-    AdaptedLinear, Attention, Buffer, Conv, LayerNorm, Linear, TILES, Tensor, padded_strides,
+    AdaptedLinear, Attention, Buffer, CachedAttention, Conv, Described, Experts, LayerNorm, Linear,
+    Matvec, Output, RmsNorm, SwiGlu, TILES, Tensor,
 };
 
 /// The shared memory of an RTX card's multiprocessor.
@@ -27,81 +28,94 @@ impl Card {
     }
 }
 
-/// A kernel, with the sizes of the op that it was chosen for.
+/// A kernel, with the sizes of the op that it was chosen for. It may take several launches.
 #[derive(Clone, Debug)]
-pub struct Kernel(Variant);
+pub struct Kernel {
+    variant: Variant,
+    dtype: DType,
+}
 
 #[derive(Clone, Debug)]
 enum Variant {
+    Matvec(Matvec),
     Linear(Linear),
     AdaptedLinear(AdaptedLinear),
     Attention(Attention),
     LayerNorm(LayerNorm),
     Conv(Conv),
+    RmsNorm(RmsNorm),
+    SwiGlu(SwiGlu),
+    CachedAttention(CachedAttention),
+    Experts(Experts),
 }
 
 /// Returns `None` if no kernel covers the op on this card. The front end then runs its own.
 pub fn choose(card: Card, op: &Op) -> Option<Kernel> {
     let variant = match op {
-        Op::Linear(_) if !card.has_wgmma => return None,
-        Op::Linear(op) => match &op.lora {
-            None => Variant::Linear(Linear::new(card, &op.input, &op.weight, op.bias.as_ref())?),
-            Some(lora) => Variant::AdaptedLinear(AdaptedLinear::new(card, op, lora)?),
+        Op::Linear(op) => match (Matvec::new(op), &op.lora) {
+            (Some(matvec), None) => Variant::Matvec(matvec),
+            // With few rows, the base and each factor are a `matvec` of their own.
+            (Some(_), Some(_)) => return None,
+            _ if !card.has_wgmma => return None,
+            (_, None) => {
+                Variant::Linear(Linear::new(card, &op.input, &op.weight, op.bias.as_ref())?)
+            }
+            (_, Some(lora)) => Variant::AdaptedLinear(AdaptedLinear::new(card, op, lora)?),
         },
         Op::Attention(op) => Variant::Attention(Attention::new(card, op)?),
         Op::LayerNorm(op) => Variant::LayerNorm(LayerNorm::new(op)?),
         Op::Conv2d(op) => Variant::Conv(Conv::new(op)?),
+        Op::RmsNorm(op) => Variant::RmsNorm(RmsNorm::new(op)?),
+        Op::SwiGlu(input) => Variant::SwiGlu(SwiGlu::new(input)?),
+        Op::CachedAttention(op) => Variant::CachedAttention(CachedAttention::new(card, op)?),
+        Op::Experts(op, step) => Variant::Experts(Experts::new(card, op, step)?),
     };
-    Some(Kernel(variant))
+    Some(Kernel { variant, dtype: op.dtype() })
 }
 
 impl Kernel {
     /// Its name in reports.
     pub fn name(&self) -> &'static str {
-        match &self.0 {
-            Variant::Linear(_) => Linear::NAME,
-            Variant::AdaptedLinear(_) => AdaptedLinear::NAME,
-            Variant::Attention(it) => it.name(),
-            Variant::LayerNorm(_) => LayerNorm::NAME,
-            Variant::Conv(_) => Conv::NAME,
+        self.described().name()
+    }
+
+    pub fn outputs(&self) -> Vec<Output> {
+        self.described().outputs(self.dtype)
+    }
+
+    /// Whether its second operand is a weight that it can read as it is stored.
+    pub fn reads_packed(&self) -> bool {
+        match &self.variant {
+            Variant::Matvec(_) => true,
+            Variant::Experts(it) => it.reads_packed(),
+            _ => false,
         }
     }
 
-    pub fn output_shape(&self) -> Shape {
-        match &self.0 {
-            Variant::Linear(it) | Variant::AdaptedLinear(AdaptedLinear { base: it, .. }) => {
-                it.output.clone()
-            }
-            Variant::Attention(it) => it.output.into(),
-            Variant::LayerNorm(it) => it.shape.clone(),
-            Variant::Conv(it) => it.output_shape(),
-        }
+    /// Allocates the outputs, and queues the launches that fill them.
+    pub fn run<B: Buffer>(&self, inputs: Vec<Tensor<B>>) -> Vec<Tensor<B>> {
+        let output = |output| match output {
+            Output::InPlace(input) => Tensor::clone(&inputs[input]),
+            Output::New { spec, strides } => inputs[0].beside(spec, strides, self.name()),
+        };
+        let outputs = Vec::from_iter(self.outputs().into_iter().map(output));
+        self.run_into(inputs, &outputs);
+        outputs
     }
 
-    /// The strides that the output must have, in elements.
-    pub fn output_strides(&self) -> Vec<usize> {
-        match &self.0 {
-            Variant::Attention(it) => it.output_strides(),
-            Variant::Conv(it) => it.output_strides(),
-            _ => padded_strides(self.output_shape()),
-        }
-    }
-
-    /// Allocates the output, and queues the launches that fill it.
-    pub fn run<B: Buffer>(&self, inputs: Vec<Tensor<B>>) -> Tensor<B> {
-        let output = inputs[0].empty_like(self.output_shape(), self.output_strides(), self.name());
-        self.run_into(inputs, &output);
-        output
-    }
-
-    pub fn run_into<B: Buffer>(&self, inputs: Vec<Tensor<B>>, output: &Tensor<B>) {
-        let inputs = inputs.into_iter();
-        match &self.0 {
+    pub fn run_into<B: Buffer>(&self, inputs: Vec<Tensor<B>>, outputs: &[Tensor<B>]) {
+        let (inputs, output) = (inputs.into_iter(), &outputs[0]);
+        match &self.variant {
+            Variant::Matvec(it) => it.launch(inputs, output),
             Variant::Linear(it) => it.launch(inputs, output),
             Variant::AdaptedLinear(it) => it.launch(inputs, output),
             Variant::Attention(it) => it.launch(inputs, output),
             Variant::LayerNorm(it) => it.launch(inputs, output),
             Variant::Conv(it) => it.launch(inputs, output),
+            Variant::RmsNorm(it) => it.launch(inputs, outputs),
+            Variant::SwiGlu(it) => it.launch(inputs, output),
+            Variant::CachedAttention(it) => it.launch(inputs, output),
+            Variant::Experts(it) => it.launch(inputs, outputs),
         }
     }
 
@@ -109,7 +123,7 @@ impl Kernel {
     pub fn in_each_tile_size(&self) -> Vec<Self> {
         let with = |tile| {
             let mut kernel = self.clone();
-            match &mut kernel.0 {
+            match &mut kernel.variant {
                 Variant::Linear(it) => it.tile = tile,
                 Variant::AdaptedLinear(it) => (it.down.tile, it.base.tile) = (tile, tile),
                 _ => {}
@@ -117,5 +131,20 @@ impl Kernel {
             kernel
         };
         TILES.map(with).into()
+    }
+
+    fn described(&self) -> &dyn Described {
+        match &self.variant {
+            Variant::Matvec(it) => it,
+            Variant::Linear(it) => it,
+            Variant::AdaptedLinear(it) => it,
+            Variant::Attention(it) => it,
+            Variant::LayerNorm(it) => it,
+            Variant::Conv(it) => it,
+            Variant::RmsNorm(it) => it,
+            Variant::SwiGlu(it) => it,
+            Variant::CachedAttention(it) => it,
+            Variant::Experts(it) => it,
+        }
     }
 }

@@ -1,13 +1,19 @@
-//! CUDA kernels for attention, matmuls, convolutions and layer norms in bf16 and f16.
+//! burn-offload's kernels: CUDA C for the ops in [`Op`], and a product of a few rows for the CPU.
 //!
 //! This package knows no tensor library. A front end describes an [`Op`], asks [`choose`] for a
 //! [`Kernel`], and launches it on device memory that it wraps in a [`cuda::Buffer`].
 
 mod choice;
+pub mod cpu;
 pub mod cuda;
 mod op;
 #[cfg(test)]
 mod tests;
+mod weight;
 
 pub use choice::{Card, Kernel, choose};
-pub use op::{AttentionOp, ConvOp, LayerNormOp, LinearOp, LoraFactors, Op, Spec};
+pub use op::{
+    AttentionOp, BankLayout, CachedAttentionOp, ConvOp, ExpertsOp, ExpertsStep, LayerNormOp,
+    LinearOp, LoraFactors, Op, Projection, RmsNormOp, Spec, VisibleKeys,
+};
+pub use weight::WeightLayout;

@@ -3,7 +3,11 @@
 //! Burn's Fusion does not know a tensor's strides when an op is queued, so they play no part in the
 //! choice of a kernel. An operand whose strides do not suit is copied at the launch.
 
+use std::ops::Range;
+
 use burn_offload_core::tensor::{DType, Shape};
+
+use crate::WeightLayout;
 
 /// The most axes that an operand may have.
 pub(crate) const MAX_RANK: usize = 8;
@@ -22,6 +26,27 @@ pub enum Op {
     Attention(AttentionOp),
     LayerNorm(LayerNormOp),
     Conv2d(ConvOp),
+    RmsNorm(RmsNormOp),
+    /// `silu(gate) × up`, for two operands like this.
+    SwiGlu(Spec),
+    CachedAttention(CachedAttentionOp),
+    Experts(ExpertsOp, ExpertsStep),
+}
+
+impl Op {
+    /// The type of its activations.
+    pub fn dtype(&self) -> DType {
+        match self {
+            Self::Linear(LinearOp { input, .. })
+            | Self::Attention(AttentionOp { query: input, .. })
+            | Self::LayerNorm(LayerNormOp { input, .. })
+            | Self::Conv2d(ConvOp { input, .. })
+            | Self::RmsNorm(RmsNormOp { input, .. })
+            | Self::SwiGlu(input) => input.dtype,
+            Self::CachedAttention(op) => op.dtype,
+            Self::Experts(op, _) => op.dtype,
+        }
+    }
 }
 
 /// `input × weight + bias`, with `weight` as `[inputs, outputs]`.
@@ -31,6 +56,22 @@ pub struct LinearOp {
     pub weight: Spec,
     pub lora: Option<LoraFactors>,
     pub bias: Option<Spec>,
+}
+
+impl LinearOp {
+    /// The output's shape, if this is at most `max_rows` rows times one matrix.
+    pub(crate) fn few_rows(&self, max_rows: usize) -> Option<Shape> {
+        let Self { input, weight, bias, .. } = self;
+        let (batch, &[k, columns]) = weight.shape.split_last_chunk()?;
+        let is_covered = are_floats([input, weight].into_iter().chain(bias))
+            && input.shape.len() >= weight.shape.len()
+            && input.shape.last() == Some(&k)
+            && input.shape.num_elements() <= max_rows * k
+            && batch.iter().all(|&len| len == 1)
+            && bias.iter().all(|bias| *bias.shape == [columns])
+            && k.min(columns) > 1;
+        is_covered.then(|| [&input.shape[..input.shape.len() - 1], &[columns]].concat().into())
+    }
 }
 
 /// Adds `scale × down × up` to a weight.
@@ -76,13 +117,120 @@ pub struct ConvOp {
     pub groups: usize,
 }
 
-/// Whether the operands are all bf16 or all f16, and have shapes that a kernel can index.
-pub(crate) fn are_half_precision<'a>(operands: impl IntoIterator<Item = &'a Spec>) -> bool {
+/// Normalizes along the last axis. With an addend, the sum is normalized, and is a second output.
+#[derive(Clone, Debug)]
+pub struct RmsNormOp {
+    pub input: Spec,
+    pub gain: Spec,
+    pub addend: Option<Spec>,
+    pub epsilon: f64,
+}
+
+/// Stores a pass's keys and values in a KV cache, and attends over it.
+///
+/// The operands are queries, keys and values, each `[tokens, heads × head_size]`; the cached keys
+/// and values, each `[kv_heads, capacity, head_size]`; the gains of the queries and of the keys; the
+/// rotation, as `[tokens, head_size]` in f32; and the visibility that [`VisibleKeys`] describes. The
+/// outputs are the attention's result and the two caches.
+#[derive(Clone, Debug)]
+pub struct CachedAttentionOp {
+    pub dtype: DType,
+    pub tokens: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    /// Where the first token goes in the caches.
+    pub first_slot: usize,
+    /// Present if queries and keys have an RMS norm.
+    pub norm_epsilon: Option<f64>,
+    pub has_rotation: bool,
+    /// Without it nothing attends, and the first output is the rotated queries.
+    pub visible: Option<VisibleKeys>,
+}
+
+/// The keys that a pass's tokens may see. Each token has a row of f32 in the visibility: the start
+/// and the end of a range that it sees, and then a flag for each key from `branch_start` on.
+#[derive(Clone, Debug)]
+pub struct VisibleKeys {
+    /// All other places count from the start of this range of the caches.
+    pub slots: Range<usize>,
+    pub branch_start: usize,
+    pub scale: f64,
+}
+
+/// A mixture of gated feed-forward layers, of which each token takes those with the best scores.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertsOp {
+    pub dtype: DType,
+    pub tokens: usize,
+    pub width: usize,
+    pub hidden: usize,
+    pub experts: usize,
+    pub per_token: usize,
+    /// Whether the softmax runs over the chosen experts alone.
+    pub is_normalized: bool,
+}
+
+/// All of the op, or a step of it for a front end that brings each expert to the device itself.
+#[derive(Clone, Debug)]
+pub enum ExpertsStep {
+    /// Takes the input, the bank's memory and the scores.
+    All(Box<BankLayout>),
+    /// Takes the scores. Gives the plan, room for the hidden values and for the results, and each
+    /// expert's load: the number of tokens that chose it, in f32.
+    Route,
+    /// One matrix of one expert. Takes the input or the hidden values, the matrix, the plan, and
+    /// the hidden values or the results, which it changes.
+    Project { projection: Projection, tiles: Range<usize> },
+    /// Takes the results and the plan.
+    Mix,
+}
+
+/// An expert's matrices, in the order in which they run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Projection {
+    Gate,
+    Up,
+    Down,
+}
+
+impl Projection {
+    pub const ALL: [Self; 3] = [Self::Gate, Self::Up, Self::Down];
+}
+
+/// A layer's experts in a bank of the core's.
+#[derive(Clone, Debug)]
+pub struct BankLayout {
+    pub slots: usize,
+    pub slots_at: usize,
+    pub slot_bytes: usize,
+    /// How many more experts the op may hold in memory of its own.
+    pub staging_slots: usize,
+    /// Where kernels find every expert on the host. It is not used if each has a slot.
+    pub host_address: u64,
+    /// For each [`Projection`], where its weight starts in a slot.
+    pub matrices: [(usize, WeightLayout); 3],
+}
+
+/// Whether the operands are all f32, all bf16 or all f16, and have shapes that a kernel can index.
+pub(crate) fn are_floats<'a>(operands: impl IntoIterator<Item = &'a Spec>) -> bool {
     let mut operands = operands.into_iter().peekable();
     let dtype = operands.peek().map(|first| first.dtype);
     let can_index = |it: &Shape| it.len() <= MAX_RANK && it.iter().all(|&len| fits_an_int(len));
-    matches!(dtype, Some(DType::BF16 | DType::F16))
+    matches!(dtype, Some(DType::F32 | DType::BF16 | DType::F16))
         && operands.all(|it| Some(it.dtype) == dtype && can_index(&it.shape))
+}
+
+/// The same without f32.
+pub(crate) fn are_half_precision<'a>(operands: impl IntoIterator<Item = &'a Spec>) -> bool {
+    let mut operands = operands.into_iter().peekable();
+    operands.peek().is_some_and(|first| first.dtype != DType::F32) && are_floats(operands)
+}
+
+/// Whether a new tensor of this shape has aligned rows, and few enough for a block each. CubeCL does
+/// not pad rows of one element.
+pub(crate) fn has_padded_rows(shape: &Shape) -> bool {
+    shape.last().is_some_and(|&width| width > 1 && fits_an_int(shape.num_elements() / width))
 }
 
 /// Whether a count is above zero, and still fits a kernel's `int` when it is rounded up to a tile.

@@ -2,7 +2,7 @@
 
 use burn_offload_core::tensor::DType;
 
-use crate::cuda::Attention;
+use crate::cuda::{Attention, Output};
 use crate::{AttentionOp, Card, ConvOp, LinearOp, Op, Spec, choose};
 
 const HOPPER: Card = Card { has_wgmma: true, multiprocessors: 132, shared_bytes: 228 << 10 };
@@ -18,25 +18,34 @@ fn attention(shapes: [[usize; 4]; 4], softcap: Option<f64>) -> AttentionOp {
 }
 
 #[test]
-fn a_matmul_needs_hopper_and_one_matrix() {
-    let is_chosen = |card, input, weight, bias| {
-        choose(card, &Op::Linear(LinearOp { input, weight, lora: None, bias })).is_some()
+fn a_matmul_needs_one_matrix_and_for_many_rows_hopper() {
+    let name = |card, input, weight, bias| {
+        choose(card, &Op::Linear(LinearOp { input, weight, lora: None, bias })).map(|it| it.name())
     };
     let covers = |input: &[usize], weight: &[usize], bias: Option<&[usize]>| {
-        is_chosen(HOPPER, bf16(input), bf16(weight), bias.map(bf16))
+        name(HOPPER, bf16(input), bf16(weight), bias.map(bf16)).is_some()
     };
-    assert!(covers(&[2, 5, 7], &[1, 7, 3], Some(&[3])));
-    assert!(!is_chosen(HOPPER.as_rtx(), bf16(&[5, 7]), bf16(&[7, 3]), None));
-    assert!(!covers(&[2, 5, 7], &[2, 7, 3], None));
-    assert!(!covers(&[5, 8], &[7, 3], None));
-    assert!(!covers(&[5, 7], &[7, 3], Some(&[1])));
-    assert!(!covers(&[0, 7], &[7, 3], None));
-    assert!(!covers(&[5, 0], &[0, 3], None));
-    assert!(!covers(&[5, 7], &[7, 1], None));
-    assert!(covers(&[2; 8], &[2, 3], None) && !covers(&[2; 9], &[2, 3], None));
-    for dtype in [DType::F32, DType::F16] {
-        assert!(!is_chosen(HOPPER, bf16(&[5, 7]), Spec { dtype, ..bf16(&[7, 3]) }, None));
+    for (card, rows, expected) in [
+        (HOPPER, 8, Some("matvec")),
+        (HOPPER.as_rtx(), 8, Some("matvec")),
+        (HOPPER, 9, Some("linear_wgmma")),
+        (HOPPER.as_rtx(), 9, None),
+    ] {
+        assert_eq!(name(card, bf16(&[rows, 7]), bf16(&[7, 3]), None), expected);
     }
+    for rows in [2, 50] {
+        assert!(covers(&[2, rows, 7], &[1, 7, 3], Some(&[3])));
+        assert!(!covers(&[2, rows, 7], &[2, 7, 3], None));
+        assert!(!covers(&[rows, 8], &[7, 3], None));
+        assert!(!covers(&[rows, 7], &[7, 3], Some(&[1])));
+        assert!(!covers(&[rows, 0], &[0, 3], None));
+        assert!(!covers(&[rows, 7], &[7, 1], None));
+        for dtype in [DType::F32, DType::F16] {
+            assert_eq!(name(HOPPER, bf16(&[rows, 7]), Spec { dtype, ..bf16(&[7, 3]) }, None), None);
+        }
+    }
+    assert!(!covers(&[0, 7], &[7, 3], None));
+    assert!(covers(&[2; 8], &[2, 3], None) && !covers(&[2; 9], &[2, 3], None));
 }
 
 #[test]
@@ -71,7 +80,10 @@ fn a_convolution_needs_one_group_and_enough_channels() {
     let output = |input: &[usize], weight: &[usize], groups| {
         let (input, weight, stride, padding) = (bf16(input), bf16(weight), [2, 1], [1, 0]);
         let op = ConvOp { input, weight, bias: None, stride, padding, dilation: [1, 2], groups };
-        choose(HOPPER, &Op::Conv2d(op)).map(|it| it.output_shape())
+        match choose(HOPPER, &Op::Conv2d(op))?.outputs().remove(0) {
+            Output::New { spec, .. } => Some(spec.shape),
+            Output::InPlace(_) => None,
+        }
     };
     assert_eq!(output(&[2, 16, 8, 7], &[5, 16, 3, 3], 1), Some([2, 5, 4, 3].into()));
     assert_eq!(output(&[2, 3, 8, 7], &[5, 3, 3, 3], 1), None);

@@ -10,22 +10,22 @@ use burn_cubecl::fusion::FusionCubeRuntime;
 use burn_cubecl::tensor::CubeTensor;
 use burn_fusion::stream::{Operation, OperationStreams};
 use burn_fusion::{FusionHandle, FusionTensor};
-use burn_ir::{CustomOpIr, HandleContainer, OperationIr, OperationOutput, TensorId, TensorIr};
+use burn_ir::{CustomOpIr, HandleContainer, OperationIr, TensorId, TensorIr};
 
 use super::BackendKind;
 
 type Fused<R> = FusionCubeRuntime<R>;
-type Launch<R> = Box<dyn Fn(Vec<CubeTensor<R>>) -> CubeTensor<R> + Send + Sync>;
+type Launch<R> = Box<dyn Fn(Vec<CubeTensor<R>>) -> Vec<CubeTensor<R>> + Send + Sync>;
 
-/// `launch` gets the floats and then the mask, and must give new memory with the shape and type
-/// of `output`. `B` must be one of `R`'s two backends.
+/// `launch` gets the floats and then the mask, and must give tensors with the shapes and types of
+/// `outputs`. `B` must be one of `R`'s two backends.
 pub(crate) fn custom_op<B: Backend, R: CubeRuntime>(
     name: &'static str,
     floats: Vec<FloatTensor<B>>,
     mask: Option<BoolTensor<B>>,
-    output: (Shape, DType),
-    launch: impl Fn(Vec<CubeTensor<R>>) -> CubeTensor<R> + Send + Sync + 'static,
-) -> FloatTensor<B> {
+    outputs: Vec<(Shape, DType)>,
+    launch: impl Fn(Vec<CubeTensor<R>>) -> Vec<CubeTensor<R>> + Send + Sync + 'static,
+) -> Vec<FloatTensor<B>> {
     if !BackendKind::<R>::is_fused::<B>() {
         let mut inputs: Vec<CubeTensor<R>> = same(floats);
         inputs.extend(same::<_, Option<CubeTensor<R>>>(mask));
@@ -33,27 +33,28 @@ pub(crate) fn custom_op<B: Backend, R: CubeRuntime>(
     }
     let mut inputs: Vec<FusionTensor<Fused<R>>> = same(floats);
     inputs.extend(same::<_, Option<FusionTensor<Fused<R>>>>(mask));
-    same(queue(name, inputs, output, Box::new(launch)))
+    same(queue(name, inputs, outputs, Box::new(launch)))
 }
 
 fn queue<R: CubeRuntime>(
     name: &'static str,
     inputs: Vec<FusionTensor<Fused<R>>>,
-    (shape, dtype): (Shape, DType),
+    outputs: Vec<(Shape, DType)>,
     launch: Launch<R>,
-) -> FusionTensor<Fused<R>> {
+) -> Vec<FusionTensor<Fused<R>>> {
     let (client, streams) = (inputs[0].client.clone(), OperationStreams::with_inputs(&inputs));
     let inputs: Vec<_> = inputs.into_iter().map(FusionTensor::into_ir).collect();
-    let output = TensorIr::uninit(client.create_empty_handle(), shape, dtype);
-    let described =
-        OperationIr::Custom(CustomOpIr::new(name, &inputs, std::slice::from_ref(&output)));
-    client.register(streams, described, Queued { name, inputs, output: output.id, launch }).output()
+    let uninit = |(shape, dtype)| TensorIr::uninit(client.create_empty_handle(), shape, dtype);
+    let outputs: Vec<_> = outputs.into_iter().map(uninit).collect();
+    let described = OperationIr::Custom(CustomOpIr::new(name, &inputs, &outputs));
+    let outputs = outputs.iter().map(|output| output.id).collect();
+    client.register(streams, described, Queued { name, inputs, outputs, launch })
 }
 
 struct Queued<R: CubeRuntime> {
     name: &'static str,
     inputs: Vec<TensorIr>,
-    output: TensorId,
+    outputs: Vec<TensorId>,
     launch: Launch<R>,
 }
 
@@ -64,8 +65,10 @@ impl<R: CubeRuntime> Operation<Fused<R>> for Queued<R> {
             let metadata = burn_std::Metadata::new(input.shape.clone(), handle.strides);
             CubeTensor::new(handle.client, handle.handle, metadata, handle.device, handle.dtype)
         };
-        let output = (self.launch)(self.inputs.iter().map(tensor).collect());
-        handles.register_handle(self.output, output.into());
+        let outputs = (self.launch)(self.inputs.iter().map(tensor).collect());
+        for (&id, output) in self.outputs.iter().zip(outputs) {
+            handles.register_handle(id, output.into());
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use burn_backend::quantization::QParamTensor;
 use burn_backend::{Backend, TensorPrimitive};
 use burn_cubecl::tensor::{CubeTensor, QParams};
 use burn_offload_core::device::cuda::DeviceSpan;
-use burn_offload_core::device::{Block, Chunk, Fault, Signal};
+use burn_offload_core::device::{Block, Chunk, Fault, Signal, Stored};
 use burn_offload_core::size::Rounded;
 use burn_offload_core::storage::Form;
 use burn_offload_core::tensor::Axes;
@@ -98,6 +98,14 @@ impl<B: Backend> Block<TensorPrimitive<B>> for CudaBlock {
             QParams { scales }
         });
         kind.wrap(tensor)
+    }
+
+    fn stored(&self, offset: u64, len: usize) -> Option<Stored> {
+        Some(Stored::Device(Box::new(self.view(offset, 0..len))))
+    }
+
+    fn read(&self, len: usize) -> Option<Vec<u8>> {
+        self.cuda.copies.read(self, len).ok()
     }
 }
 

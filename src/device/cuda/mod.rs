@@ -94,6 +94,7 @@ impl<B: Backend> Device<TensorPrimitive<B>> for Cuda {
             padding: Padding::CUDA,
             copies_in_place: true,
             tensors_outlive_leases: false,
+            maps_host_memory: true,
             may_compute_on_host: false,
             lookup_latency_bytes: LOOKUP_WAIT_BYTES,
             lookup_slowdown: LOOKUP_SLOWDOWN,
@@ -106,6 +107,10 @@ impl<B: Backend> Device<TensorPrimitive<B>> for Cuda {
 
     fn pin(&self, pages: &Pages) {
         self.copies.pin(pages);
+    }
+
+    fn map(&self, pages: &Pages) -> Option<u64> {
+        self.copies.map(pages)
     }
 
     fn allocate(&self, bytes: u64) -> Result<Arc<dyn Block<TensorPrimitive<B>>>, Fault> {

@@ -32,6 +32,7 @@ pub(crate) struct Health {
     /// Ids alone do not tell the CPU from the first GPU.
     key: (TypeId, DeviceId),
     is_cubecl: bool,
+    is_flex: bool,
     /// Spares each lease the lock.
     has_failed: AtomicBool,
     state: Mutex<State>,
@@ -54,7 +55,8 @@ impl Health {
 
     fn find_or_add<B: Backend>(device: &B::Device) -> &'static Self {
         // Asked before the lock is taken, as this may start CubeCL's thread and wait for it.
-        let (key, is_cubecl) = (key_of(device), B::name(device).contains("cubecl"));
+        let (key, name) = (key_of(device), B::name(device));
+        let (is_cubecl, is_flex) = (name.contains("cubecl"), name == "flex");
         if is_cubecl {
             panics::watch();
         }
@@ -63,13 +65,18 @@ impl Health {
             return known;
         }
         let (has_failed, state, recoveries) = Default::default();
-        let health = Box::leak(Box::new(Self { key, is_cubecl, has_failed, state, recoveries }));
+        let health =
+            Box::leak(Box::new(Self { key, is_cubecl, is_flex, has_failed, state, recoveries }));
         devices.push(health);
         health
     }
 
     pub fn is_cubecl(&self) -> bool {
         self.is_cubecl
+    }
+
+    pub fn is_flex(&self) -> bool {
+        self.is_flex
     }
 
     /// Fails if the device is known to have failed.

@@ -1,4 +1,4 @@
-//! What each CUDA device can run, which kernels it is set to, and which have run on it.
+//! What each CUDA device can run.
 
 use std::collections::BTreeMap;
 
@@ -11,26 +11,43 @@ use parking_lot::Mutex;
 
 use crate::Kernels;
 use crate::device::cube::BackendKind;
+use crate::kernels::state;
 
 /// Major numbers of compute capabilities.
 const AMPERE: i32 = 8;
 const HOPPER: i32 = 9;
 
-static DEVICES: Mutex<BTreeMap<usize, DeviceState>> = Mutex::new(BTreeMap::new());
+type Kind = BackendKind<CudaRuntime>;
 
-#[derive(Default)]
-struct DeviceState {
-    choice: Kernels,
-    /// Filled at the first op. The inner value is absent if the card is too old for these kernels.
-    card: Option<Option<Card>>,
-    launches: BTreeMap<&'static str, u64>,
+/// By the device's index. A card that is too old for these kernels has `None`.
+static CARDS: Mutex<BTreeMap<usize, Option<Card>>> = Mutex::new(BTreeMap::new());
+
+pub(in crate::kernels) fn is_cuda<B: Backend>(device: &B::Device) -> bool {
+    Kind::device_of::<B>(device).is_some()
 }
 
-impl DeviceState {
-    fn card(&mut self, device: &CudaDevice) -> Option<Card> {
-        let warn = |error: &_| tracing::warn!(%error, "could not identify the card, so it runs Burn's kernels");
-        *self.card.get_or_insert_with(|| query(device).inspect_err(warn).ok().flatten())
+/// The card as the device is set to use it. Returns `None` if ops are to be left to Burn.
+pub(in crate::kernels) fn card<B: Backend>(of_backend: &B::Device) -> Option<Card> {
+    let device = Kind::device_of::<B>(of_backend)?;
+    match state::choice::<B>(of_backend) {
+        Kernels::Auto if Kind::is_fused::<B>() => identify(device),
+        Kernels::Own => identify(device),
+        Kernels::Ampere => identify(device).map(Card::as_rtx),
+        Kernels::Auto | Kernels::Burn => None,
     }
+}
+
+/// On Hopper, Burn's fastest matmuls load through the tensor memory accelerator, and those cannot
+/// be fused. Other cards have not been measured, and are left to Burn.
+pub(crate) fn are_burns_matmuls_faster_unfused<B: Backend>(device: &B::Device) -> bool {
+    let device = Kind::device_of::<B>(device).filter(|_| Kind::is_fused::<B>());
+    device.and_then(identify).is_some_and(|card| card.has_wgmma)
+}
+
+fn identify(device: &CudaDevice) -> Option<Card> {
+    let warn = |error: &_| tracing::warn!(%error, "could not identify the card, so it runs Burn's kernels");
+    let query = || query(device).inspect_err(warn).ok().flatten();
+    *CARDS.lock().entry(device.index).or_insert_with(query)
 }
 
 /// Returns `None` for a card that is older than Ampere.
@@ -45,42 +62,4 @@ pub(super) fn query(device: &CudaDevice) -> Result<Option<Card>, DriverError> {
         shared_bytes: number(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
     };
     Ok((generation >= AMPERE).then_some(card))
-}
-
-pub(crate) fn set_choice<B: Backend>(device: &B::Device, choice: Kernels) {
-    if let Some(device) = BackendKind::<CudaRuntime>::device_of::<B>(device) {
-        DEVICES.lock().entry(device.index).or_default().choice = choice;
-    }
-}
-
-pub(crate) fn launches<B: Backend>(device: &B::Device) -> BTreeMap<String, u64> {
-    let (devices, device) = (DEVICES.lock(), BackendKind::<CudaRuntime>::device_of::<B>(device));
-    let launches =
-        device.and_then(|it| devices.get(&it.index)).into_iter().flat_map(|it| &it.launches);
-    launches.map(|(name, &count)| ((*name).to_owned(), count)).collect()
-}
-
-/// On Hopper, Burn's fastest matmuls load through the tensor memory accelerator, and those cannot
-/// be fused. Other cards have not been measured, and are left to Burn.
-pub(crate) fn are_burns_matmuls_faster_unfused<B: Backend>(device: &B::Device) -> bool {
-    let device = BackendKind::<CudaRuntime>::device_of::<B>(device)
-        .filter(|_| BackendKind::<CudaRuntime>::is_fused::<B>());
-    let card = device.and_then(|it| DEVICES.lock().entry(it.index).or_default().card(it));
-    card.is_some_and(|card| card.has_wgmma)
-}
-
-/// Returns `None` if ops are to be left to Burn.
-pub(super) fn for_op(device: &CudaDevice, is_fused: bool) -> Option<Card> {
-    let mut devices = DEVICES.lock();
-    let state = devices.entry(device.index).or_default();
-    match state.choice {
-        Kernels::Auto if is_fused => state.card(device),
-        Kernels::Own => state.card(device),
-        Kernels::Ampere => state.card(device).map(Card::as_rtx),
-        Kernels::Auto | Kernels::Burn => None,
-    }
-}
-
-pub(super) fn count(device: &CudaDevice, kernel: &'static str) {
-    *DEVICES.lock().entry(device.index).or_default().launches.entry(kernel).or_default() += 1;
 }

@@ -4,7 +4,8 @@
 //! lifetimes of its buffers as for any kernel of its own.
 
 use burn_cubecl::tensor::CubeTensor;
-use burn_offload_kernels::cuda::{self as kernels, Launch, Program};
+use burn_offload_kernels::WeightLayout;
+use burn_offload_kernels::cuda::{self as kernels, Defines, Launch, Program};
 use burn_std::Metadata;
 use cubecl::cuda::{CudaDevice, CudaRuntime};
 use cubecl::prelude::*;
@@ -27,7 +28,18 @@ pub(super) fn from_burn(tensor: CubeTensor<CudaRuntime>) -> kernels::Tensor<Buff
     let CubeTensor { client, handle, meta, device, dtype, .. } = tensor;
     let (shape, strides) = (meta.shape().to_core(), meta.strides().to_vec());
     let buffer = Buffer { client, device, handle };
-    kernels::Tensor { buffer, dtype: dtype.to_core(), shape, strides }
+    kernels::Tensor { buffer, dtype: dtype.to_core(), shape, strides, stored: None }
+}
+
+/// Stored bytes as an operand, on the device of `input`.
+pub(super) fn over_stored(
+    handle: Handle,
+    stored: Option<WeightLayout>,
+    input: &kernels::Tensor<Buffer>,
+) -> kernels::Tensor<Buffer> {
+    let (client, device) = (input.buffer.client.clone(), input.buffer.device.clone());
+    let (buffer, shape) = (Buffer { client, device, handle }, Vec::new().into());
+    kernels::Tensor { buffer, dtype: input.dtype, shape, strides: Vec::new(), stored }
 }
 
 pub(super) fn to_burn(tensor: kernels::Tensor<Buffer>) -> CubeTensor<CudaRuntime> {
@@ -79,7 +91,7 @@ fn bind_map(map: kernels::TensorMap<Buffer>) -> TensorMapBinding {
 
 struct Task {
     program: &'static Program,
-    defines: Vec<(&'static str, usize)>,
+    defines: Defines,
     cube_dim: CubeDim,
     shared_bytes: usize,
     client: ComputeClient<CudaRuntime>,

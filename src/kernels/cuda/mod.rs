@@ -7,45 +7,45 @@ mod tests;
 
 use burn_backend::tensor::{BoolTensor, FloatTensor};
 use burn_backend::{Backend, TensorMetadata};
-use burn_offload_kernels::{Kernel, Op, choose};
+use burn_offload_core::device::Stored;
+use burn_offload_kernels::Kernel;
+use burn_offload_kernels::cuda::Output;
 use cubecl::cuda::CudaRuntime;
+use cubecl::server::Handle;
 
-pub(crate) use card::{are_burns_matmuls_faster_unfused, launches, set_choice};
+pub(crate) use card::are_burns_matmuls_faster_unfused;
+pub(super) use card::{card, is_cuda};
 
+use super::{StoredOperand, count};
 use crate::convert::ToBurn;
-use crate::device::cube::{self, BackendKind};
-use launch::{from_burn, to_burn};
+use crate::device::cube;
+use launch::{from_burn, over_stored, to_burn};
 
-pub(crate) struct Call(Kernel);
-
-impl Call {
-    /// Returns `None` if the op is left to Burn. Either way it is counted for the report.
-    pub fn of<B: Backend>(device: &B::Device, op: impl FnOnce() -> Op) -> Option<Self> {
-        let device = BackendKind::<CudaRuntime>::device_of::<B>(device)?;
-        let (op, card) = (op(), card::for_op(device, BackendKind::<CudaRuntime>::is_fused::<B>()));
-        let kernel = card.and_then(|card| choose(card, &op));
-        let name = match (&kernel, op) {
-            (Some(kernel), _) => kernel.name(),
-            // The caller then asks again, without the adapter.
-            (None, Op::Linear(linear)) if linear.lora.is_some() => return None,
-            (None, Op::Linear(_)) => "burn_linear",
-            (None, Op::Attention(_)) => "burn_attention",
-            (None, Op::LayerNorm(_)) => "burn_layer_norm",
-            (None, Op::Conv2d(_)) => "burn_conv2d",
-        };
-        card::count(device, name);
-        kernel.map(Self)
-    }
-
-    pub fn run<B: Backend>(
-        self,
-        floats: Vec<FloatTensor<B>>,
-        mask: Option<BoolTensor<B>>,
-    ) -> FloatTensor<B> {
-        let Self(kernel) = self;
-        let output = (kernel.output_shape().to_burn(), floats[0].dtype());
-        cube::custom_op::<B, CudaRuntime>(kernel.name(), floats, mask, output, move |inputs| {
-            to_burn(kernel.run(inputs.into_iter().map(from_burn).collect()))
-        })
-    }
+/// `stored` is the kernel's second operand, which `floats` then lacks.
+pub(crate) fn run<B: Backend>(
+    kernel: Kernel,
+    floats: Vec<FloatTensor<B>>,
+    mask: Option<BoolTensor<B>>,
+    stored: Option<StoredOperand>,
+) -> Vec<FloatTensor<B>> {
+    count::<B>(&B::float_device(&floats[0]), kernel.name());
+    let stored = stored.map(|(bytes, layout)| {
+        let Stored::Device(handle) = bytes else { unreachable!("the device is a GPU") };
+        (*handle.downcast::<Handle>().expect("the transport is CUDA's"), layout)
+    });
+    let describe = |output| match output {
+        Output::New { spec, .. } => (spec.shape.to_burn(), spec.dtype.to_burn()),
+        Output::InPlace(index) => {
+            let input = &floats[index - usize::from(stored.is_some())];
+            (input.shape(), input.dtype())
+        }
+    };
+    let outputs = kernel.outputs().into_iter().map(describe).collect();
+    cube::custom_op::<B, CudaRuntime>(kernel.name(), floats, mask, outputs, move |inputs| {
+        let mut inputs = Vec::from_iter(inputs.into_iter().map(from_burn));
+        if let Some((handle, layout)) = stored.clone() {
+            inputs.insert(1, over_stored(handle, layout, &inputs[0]));
+        }
+        kernel.run(inputs).into_iter().map(to_burn).collect()
+    })
 }

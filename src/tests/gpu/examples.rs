@@ -80,8 +80,8 @@ impl Example for DecoderConfig {
         Decoder::new(self, device)
     }
 
-    fn run<B: Backend>(&self, model: &Self::Model<B>, device: &B::Device) -> TensorData {
-        let mut cache = KvCache::new(self, device);
+    fn run<B: Backend>(&self, model: &Self::Model<B>, _: &B::Device) -> TensorData {
+        let mut cache = KvCache::new(self);
         let steps = [&[5, 80, 3, 41, 7][..], &[9], &[60]];
         Tensor::cat(steps.map(|tokens| model.forward(tokens, &mut cache)).into(), 0).into_data()
     }

@@ -35,6 +35,7 @@ macro_rules! fused_and_unfused {
 }
 
 mod examples;
+mod explicit;
 mod formats;
 mod memory;
 mod numbers;

@@ -103,10 +103,10 @@ fn decoding_gives_the_resident_logits<B: Backend<Device = CudaDevice>>() {
         ..DecoderConfig::default()
     };
     let weights = Weights::of(&Decoder::<B>::new(&config, &DEVICE));
-    let reference = weights.fill(Decoder::<B>::new(&config, &DEVICE));
+    let reference = weights.fill(Decoder::<crate::OffloadBackend<B>>::new(&config, &DEVICE));
     let offload = Offload::<B>::new(&DEVICE, budget(17 * MIB)).unwrap();
     let model = offload.load(Decoder::new(&config, &DEVICE), &mut weights.store()).unwrap();
-    let mut caches = (KvCache::new(&config, &DEVICE), KvCache::new(&config, &DEVICE));
+    let mut caches = (KvCache::new(&config), KvCache::new(&config));
     // What docs/numbers.md allows for a chain that a fence ends, in f32.
     let tolerance = crate::tests::rig::Tolerance(if is_fused::<B>() { 4e-4 } else { 0.0 });
     for token in (0..100).map(|step| [step * 301]) {

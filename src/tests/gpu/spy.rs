@@ -54,6 +54,10 @@ impl<B: Backend> Device<TensorPrimitive<B>> for Spy<B> {
         Ok(block)
     }
 
+    fn map(&self, pages: &Pages) -> Option<u64> {
+        self.real.map(pages)
+    }
+
     fn capabilities(&self) -> Capabilities {
         self.real.capabilities()
     }

@@ -68,11 +68,11 @@ fn a_fence_follows_the_ops_in_fusions_queue_and_its_caller_goes_on() {
         "held_up",
         vec![input.into_primitive().tensor()],
         None,
-        output,
+        vec![output],
         move |inputs| {
             let was_let_go = may_go_on.lock().recv_timeout(PATIENCE).is_ok();
             launches.send((was_let_go, Instant::now())).unwrap();
-            Unfused::float_neg(inputs[0].clone())
+            vec![Unfused::float_neg(inputs[0].clone())]
         },
     );
 

@@ -13,8 +13,9 @@ use rayon::prelude::*;
 
 use super::{Run, StandIn};
 use crate::tests::budget;
+use crate::tests::explicit::Arrangement;
 use crate::tests::gpu::{DEVICE, Unfused};
-use crate::{Adapter, Checkpoint, Kernels, ModelOptions, Offload, OffloadBackend};
+use crate::{Adapter, Checkpoint, Kernels, ModelOptions, Offload, OffloadBackend, ops};
 
 type B = OffloadBackend<Unfused>;
 
@@ -43,8 +44,10 @@ fn every_kernel_compiles_for_every_card() {
         |(card, mut command)| {
             let run = Run::of(&mut command);
             let own = if card == 90 { &["attention_wgmma", "linear_wgmma"][..] } else { &[] };
-            let common = ["attention_mma", "conv_mma", "layer_norm", "copy_into_rows", "expand"];
-            for kernel in own.iter().chain(&common) {
+            let common = "attention_mma conv_mma layer_norm copy_into_rows expand matvec rms_norm \
+                 swiglu store_keys attention_split attention_join route fetch_experts experts_mma \
+                 mix_experts";
+            for kernel in own.iter().copied().chain(common.split_whitespace()) {
                 assert!(
                     run.count(&format!("launch {kernel}")) > 0,
                     "{kernel} on sm_{card}: {:?}",
@@ -77,7 +80,8 @@ fn launch_all(dtype: DType) {
     if std::env::var("STAND_IN_CARD").unwrap() == "90" {
         launch_products();
     }
-    launch_expansions();
+    launch_readers();
+    launch_explicit_ops(dtype);
     B::sync(&DEVICE).unwrap();
 }
 
@@ -103,7 +107,7 @@ fn launch_attention() {
 
 /// Each tile and each layout, with a bias and without, and with an adapter.
 fn launch_products() {
-    for (rows, columns) in [(8, WIDTH), (2048, 1024), (2048, 2048)] {
+    for (rows, columns) in [(9, WIDTH), (2048, 1024), (2048, 2048)] {
         drop(linear(empty([rows, WIDTH]), empty([WIDTH, columns]), None));
         drop(linear(
             empty([rows, WIDTH]),
@@ -120,13 +124,34 @@ fn launch_products() {
     let mut model: [Linear<B>; 1] = [LinearConfig::new(WIDTH, WIDTH).init(&DEVICE)];
     model = offload.apply(model).unwrap();
     offload.add_adapter(&mut model, &Adapter::open(&file).unwrap(), 1.0).unwrap();
-    drop(model[0].forward(empty([8, WIDTH])));
+    drop(model[0].forward(empty([9, WIDTH])));
     assert_eq!(offload.report().kernels["adapted_linear_wgmma"], 1);
 }
 
-fn launch_expansions() {
+/// In f32 too, which only these kernels and `matvec` take.
+fn launch_explicit_ops(half: DType) {
+    for dtype in [half, DType::F32] {
+        let empty = |shape: [usize; 2]| Tensor::<B, 2>::empty(shape, (&DEVICE, dtype));
+        let (x, gain) = (empty([1, 64]), || Tensor::empty([64], (&DEVICE, dtype)));
+        drop(ops::add_rms_norm(x.clone(), ops::swiglu(x.clone(), x.clone()), gain(), 1e-5));
+        let (mut cache, rotation) =
+            (ops::KvCache::new([None]), ops::Rotation::new(&[1.0; 32], 1.0, &[0]));
+        cache.append(1);
+        let heads = ops::Heads::new(64).with_norms([gain(), gain()], 1e-5).with_rotation(&rotation);
+        drop(cache.attend(0, [x.clone(), x.clone(), x], heads));
+    }
+    let offload = Offload::<Unfused>::new(&DEVICE, budget(200_000)).unwrap();
+    for arrangement in [Arrangement::Stacked, Arrangement::Transposed] {
+        let layer = offload.apply(arrangement.layer(half)).unwrap();
+        drop([1, 20].map(|tokens| layer.forward(0, tokens, half)));
+    }
+}
+
+/// The expansion and the `matvec` of each format.
+fn launch_readers() {
     let offload = Offload::<Unfused>::new(&DEVICE, budget(16 << 20)).unwrap();
     let expand = |[weight]: [Param<Tensor<B, 2>>; 1]| {
+        drop(linear(empty([1, WIDTH]), weight.val().transpose(), None));
         let weight = [weight.val().into_primitive()].map(TensorPrimitive::tensor);
         B::with_inner(weight, crate::Aliasing::Never, drop);
     };

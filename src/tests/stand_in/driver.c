@@ -110,6 +110,7 @@ int cuDeviceGetAttribute(int *value, int attribute) {
 }
 
 int cuMemAllocHost_v2(void **address, size_t bytes) { *address = calloc(1, bytes); return 0; }
+int cuMemHostGetDevicePointer_v2(void **address, void *host) { *address = host; return 0; }
 int cuMemFreeHost(void *address) { free(address); return 0; }
 int cuMemFreeAsync(void *address) { return cuMemFreeHost(address); }
 

@@ -2,6 +2,7 @@
 //! its own, as a process loads the driver only once.
 
 mod compiling;
+mod decoding;
 mod opening;
 mod refusals;
 

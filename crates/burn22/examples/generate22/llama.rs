@@ -187,13 +187,15 @@ impl LanguageModel for Sequence<'_> {
     fn read(&mut self, nodes: &[Node], scored: usize) {
         let (model, count) = (self.model, nodes.len());
         let tokens = TensorData::new(nodes.iter().map(|node| node.token).collect(), [1, count]);
-        let waves =
-            self.rotary.at(&Vec::from_iter(self.length..self.length + count)).map(|values| {
-                Tensor::from_data(
-                    TensorData::new(values, [1, 1, count, self.config.head_size()]),
-                    self.device,
-                )
-            });
+        let Rotary { frequencies, amplitude } = &self.rotary;
+        let angles = (self.length..self.length + count).flat_map(|position| {
+            frequencies.iter().chain(frequencies).map(move |frequency| position as f32 * frequency)
+        });
+        let waves = [f32::cos, f32::sin].map(|wave| {
+            let values = angles.clone().map(|angle| amplitude * wave(angle)).collect();
+            let shape = [1, 1, count, self.config.head_size()];
+            Tensor::from_data(TensorData::new::<f32, _>(values, shape), self.device)
+        });
         let mut x =
             model.embed_tokens.forward(Tensor::from_data(tokens, self.device)).squeeze_dim::<2>(0);
         for (index, layer) in model.layers.iter().enumerate() {

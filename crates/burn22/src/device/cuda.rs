@@ -81,6 +81,7 @@ impl Device<Onloaded> for Cuda {
             padding: Padding::CUDA,
             copies_in_place: true,
             tensors_outlive_leases: true,
+            maps_host_memory: false,
             may_compute_on_host: false,
             ..Capabilities::PORTABLE
         }

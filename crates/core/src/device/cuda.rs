@@ -56,10 +56,10 @@ impl CopyStream {
     pub fn pin(&self, pages: &Pages) {
         let register = |bytes: &[u8]| {
             self.make_current()?;
-            let start = bytes.as_ptr().cast_mut();
+            let (start, flags) = (bytes.as_ptr().cast_mut(), sys::CU_MEMHOSTREGISTER_DEVICEMAP);
             // SAFETY: `Pages` keeps the range mapped until the guard has been dropped, which
             // unregisters it. Registering locks the pages and does not write to them.
-            unsafe { sys::cuMemHostRegister_v2(start.cast(), bytes.len(), 0) }.result()?;
+            unsafe { sys::cuMemHostRegister_v2(start.cast(), bytes.len(), flags) }.result()?;
             Ok::<_, Fault>(Pinned {
                 context: self.context.clone(),
                 start: start.expose_provenance(),
@@ -72,6 +72,28 @@ impl CopyStream {
                 Pinning::Refused
             }
         });
+    }
+
+    /// Pins the pages, and returns the address at which kernels can read them.
+    pub fn map(&self, pages: &Pages) -> Option<u64> {
+        self.pin(pages);
+        matches!(pages.pinning(), Some(Pinning::Pinned { .. })).then_some(())?;
+        let (mut address, start) = (0, pages.as_ptr().cast_mut().cast());
+        self.make_current().ok()?;
+        // SAFETY: the pages are registered, and the driver writes only to `address`.
+        let mapped = unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address, start, 0) };
+        mapped.result().ok().map(|()| address)
+    }
+
+    /// Copies the start of `source` back, without waiting for any kernel.
+    pub fn read(&self, source: &impl DeviceSpan, len: usize) -> Result<Vec<u8>, Fault> {
+        self.make_current()?;
+        let ((address, length), mut bytes) = (source.span(), vec![0u8; len]);
+        assert!(len as u64 <= length, "a read must lie within its block");
+        // SAFETY: the source is inside `source`, as just checked. A copy into pageable memory has
+        // ended when the call returns, so `bytes` is not written afterwards.
+        unsafe { result::memcpy_dtoh_async(&mut bytes, address, self.stream.cu_stream()) }?;
+        Ok(bytes)
     }
 
     /// Starts the copy. Nothing may use that part of `target` until the signal.

@@ -4,6 +4,7 @@
 pub mod cuda;
 pub mod table;
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -35,6 +36,8 @@ pub struct Capabilities {
     /// a resident weight is used where it lies, and its block is never refilled. A streamed weight
     /// is copied out of its block.
     pub tensors_outlive_leases: bool,
+    /// Whether kernels can read pinned host memory, as [banks](crate::runtime::Bank) need.
+    pub maps_host_memory: bool,
     /// Whether the backend's ops, or the expansion of packed weights, may run on the CPU.
     pub may_compute_on_host: bool,
     /// Looking up a table's rows on the host takes as long as streaming `lookup_latency_bytes +
@@ -49,6 +52,7 @@ impl Capabilities {
         padding: Padding::None,
         copies_in_place: false,
         tensors_outlive_leases: false,
+        maps_host_memory: false,
         may_compute_on_host: true,
         lookup_latency_bytes: 0,
         lookup_slowdown: 1,
@@ -69,6 +73,11 @@ pub trait Device<T>: Send + Sync {
 
     /// Pins the pages, unless that has been tried before. `Pages` records whether it worked.
     fn pin(&self, pages: &Pages);
+
+    /// Pins the pages, and returns the address at which kernels can read them.
+    fn map(&self, _: &Pages) -> Option<u64> {
+        None
+    }
 
     fn allocate(&self, bytes: u64) -> Result<Arc<dyn Block<T>>, Fault>;
 
@@ -108,6 +117,25 @@ pub trait Block<T>: Send + Sync {
     fn streamed_tensor(&self, offset: u64, form: &Form, axes: &Axes, path: &Arc<str>) -> T {
         self.tensor(offset, form, axes, path)
     }
+
+    /// Bytes whose copy has finished, for a kernel that reads weights as they are stored. Returns
+    /// `None` on a device that has no such kernels.
+    fn stored(&self, _offset: u64, _len: usize) -> Option<Stored> {
+        None
+    }
+
+    /// Its first bytes as they are now, whatever kernels are running.
+    fn read(&self, _len: usize) -> Option<Vec<u8>> {
+        None
+    }
+}
+
+/// A weight's bytes on the device. They may be read only by ops that are queued within its lease.
+pub enum Stored {
+    /// The device is the CPU.
+    Host(bytes::Bytes),
+    /// The front end's own handle to them.
+    Device(Box<dyn Any + Send>),
 }
 
 /// The driver's figures for the whole device, over all processes.

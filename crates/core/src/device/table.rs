@@ -51,9 +51,13 @@ impl<U> Table<U> {
 }
 
 impl<U> Slot<U> {
-    /// For a weight that is never uploaded as it is stored.
+    /// Empty once the weight has been uploaded.
     pub fn bytes(&self) -> Bytes {
         self.bytes.lock().clone()
+    }
+
+    pub fn get(&self) -> Option<&U> {
+        self.uploaded.get()
     }
 
     pub fn uploaded(&self, upload: impl FnOnce(Bytes) -> U) -> &U {

@@ -10,6 +10,8 @@ use super::{Family, GroupId, ModelId};
 /// such group and for at most eight.
 const CACHE_SHARE_DIVISOR: u64 = 16;
 const GROUPS_OF_A_SMALL_CACHE: u64 = 8;
+/// Banks leave other models, such as a draft, at most a quarter of the budget.
+const OTHER_MODELS_DIVISOR: u64 = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Kind {
@@ -19,8 +21,10 @@ pub enum Kind {
     Table,
     /// Several matrices, of which ops are expected to take slices.
     Stack,
-    /// A slice or a tile of another group.
+    /// A slice of another group.
     Slice,
+    /// Part of a matrix that a matmul takes one part at a time.
+    Tile,
 }
 
 /// What the engine is told about a group.
@@ -57,7 +61,7 @@ pub(super) enum Residency {
 
 pub struct Group {
     pub(super) model: ModelId,
-    pub(super) bytes: u64,
+    pub bytes: u64,
     pub(super) kind: Kind,
     pub(super) is_packed: bool,
     pub(super) family: Option<Family>,
@@ -66,8 +70,10 @@ pub struct Group {
     /// Whether the data decides if a step uses it, as for an expert. This holds for its whole
     /// family.
     pub is_sparse: bool,
-    /// Whether it is too large for the budget, and so moves in slices or tiles.
+    /// Whether it is too large for the budget or to be expanded, and so moves in slices or tiles.
     pub(super) is_oversized: bool,
+    /// Whether it is an expert's weight that a bank holds, outside the engine's budget.
+    pub is_banked: bool,
     /// The group that followed it last, on any stream. At first it is the next one as declared.
     pub(super) successor: Option<GroupId>,
     /// How many times streams expect to use it soon.
@@ -87,12 +93,17 @@ impl Group {
 
     /// Whether it is sparse, or its slices may be.
     pub fn is_cacheable(&self) -> bool {
-        self.is_sparse || self.access == Access::InSlices
+        (self.is_sparse || self.access == Access::InSlices) && !self.is_banked
+    }
+
+    /// Whether its bytes are those of another group too.
+    pub(super) fn is_part(&self) -> bool {
+        matches!(self.kind, Kind::Slice | Kind::Tile)
     }
 
     /// Whether it moves whole, and in an order that does not depend on the data.
     pub(super) fn is_regular(&self) -> bool {
-        !self.is_cacheable() && !self.is_oversized
+        !self.is_cacheable() && !self.is_oversized && !self.is_banked
     }
 
     /// Whether it is prefetched before any use of it has been seen.
@@ -154,6 +165,7 @@ impl Groups {
             residency: Residency::Streamed,
             is_sparse: false,
             is_oversized: false,
+            is_banked: false,
             successor: None,
             wanted: 0,
             compute: UseTimes::default(),
@@ -238,6 +250,37 @@ impl Groups {
         wanted.min(self.cacheable_bytes().max(largest)).min(spare)
     }
 
+    /// These groups, and those that play the same part in other elements of a list.
+    pub fn with_siblings<'a>(&self, ids: impl Iterator<Item = &'a GroupId>) -> BTreeSet<GroupId> {
+        let list_of = |id: GroupId| match self[id].family {
+            Some(Family::List(index)) => Some((self[id].model, index)),
+            _ => None,
+        };
+        let mut found = BTreeSet::from_iter(ids.copied());
+        let lists = BTreeSet::from_iter(found.iter().filter_map(|&id| list_of(id)));
+        if !lists.is_empty() {
+            found
+                .extend(self.ids().filter(|&id| list_of(id).is_some_and(|it| lists.contains(&it))));
+        }
+        found
+    }
+
+    /// What `budget` has left for `experts` once the groups that every step uses are resident, and
+    /// the bytes of the other sparse groups that must share that.
+    pub fn spare_beside(&self, experts: &BTreeSet<GroupId>, budget: u64) -> (u64, u64) {
+        let models = BTreeSet::from_iter(experts.iter().map(|&id| self[id].model));
+        let (mut own, mut others, mut sparse) = (0, 0, 0);
+        for group in self.ids().filter(|id| !experts.contains(id)).map(|id| &self[id]) {
+            match group {
+                _ if group.is_part() || (group.kind == Kind::Table && !group.was_used_whole()) => {}
+                _ if !models.contains(&group.model) => others += group.bytes,
+                _ if group.is_cacheable() => sparse += group.bytes,
+                _ => own += group.bytes,
+            }
+        }
+        (budget.saturating_sub(own + others.min(budget / OTHER_MODELS_DIVISOR)), sparse)
+    }
+
     pub fn models_of(&self, ids: &[GroupId]) -> BTreeSet<ModelId> {
         ids.iter().map(|&id| self[id].model).collect()
     }
@@ -265,11 +308,12 @@ impl Groups {
     }
 
     pub fn largest_of(&self, counts: impl Fn(&Group) -> bool) -> u64 {
-        self.iter().filter(|group| counts(group)).map(|group| group.bytes).max().unwrap_or(0)
+        let counted = self.iter().filter(|group| !group.is_banked && counts(group));
+        counted.map(|group| group.bytes).max().unwrap_or(0)
     }
 
     fn wholes(&self) -> impl Iterator<Item = &Group> {
-        self.iter().filter(|group| group.kind != Kind::Slice)
+        self.iter().filter(|group| !group.is_part() && !group.is_banked)
     }
 }
 

@@ -116,7 +116,8 @@ impl Engine {
 
     /// Adds the tiles of a group, in the order in which a matmul uses them.
     pub fn add_tiles(&mut self, whole: GroupId, sizes: &[u64]) -> Vec<GroupId> {
-        let spec = |&bytes| GroupSpec { bytes, kind: Kind::Slice, ..GroupSpec::default() };
+        self.groups[whole].note_whole_use();
+        let spec = |&bytes| GroupSpec { bytes, kind: Kind::Tile, ..GroupSpec::default() };
         let tiles =
             self.add_model(self.groups[whole].model, &Vec::from_iter(sizes.iter().map(spec)));
         // The last tile has no known successor: the first tile may not be needed again for a long
@@ -136,7 +137,19 @@ impl Engine {
 
     /// Call [`set_budget`](Self::set_budget) afterwards.
     pub fn set_oversized(&mut self, group: GroupId, is_oversized: bool) {
-        self.groups[group].is_oversized = is_oversized;
+        if !std::mem::replace(&mut self.groups[group].is_oversized, is_oversized) && is_oversized {
+            self.memory.evict_unless_leased(group);
+        }
+    }
+
+    /// Call [`set_budget`](Self::set_budget) afterwards.
+    pub fn set_banked(&mut self, is_banked: impl Fn(GroupId) -> bool) {
+        for group in Vec::from_iter(self.groups.ids()) {
+            let is_banked = is_banked(group);
+            if !std::mem::replace(&mut self.groups[group].is_banked, is_banked) && is_banked {
+                self.memory.evict_unless_leased(group);
+            }
+        }
     }
 
     /// The group must not be leased.
@@ -346,7 +359,8 @@ impl Engine {
         self.purge();
         self.replan_if_invalid();
         let is_there = self.groups[group].is_resident() || self.memory.contains(group);
-        self.everything_fits
+        let is_planned_whole = !self.groups[group].is_banked && !self.groups[group].is_oversized;
+        (self.everything_fits && is_planned_whole)
             || (is_there && (trusts_guesses || self.groups[group].was_used_whole()))
     }
 

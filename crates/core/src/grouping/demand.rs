@@ -14,6 +14,10 @@ const TILES_IN_A_BUDGET: u64 = 8;
 /// One in use and two on their way.
 const TILES_IN_A_WINDOW: u64 = 3;
 
+/// A matrix that expands to more than this gets no scratch memory until an op expands it. With
+/// kernels that read it as it is stored, none may ever do so.
+pub const MAX_EXPANSION: u64 = 256 << 20;
+
 /// Stored bytes on the device, and the memory that they are expanded into.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Footprint {
@@ -108,6 +112,8 @@ pub struct Fit {
     tile_room: u64,
     /// The memory for the largest op that is expected.
     pub footprint: Footprint,
+    /// The scratch memory that is set aside from the start.
+    pub scratch: u64,
     smallest_tiled: u64,
 }
 
@@ -116,17 +122,22 @@ impl Fit {
     pub fn of(room: Option<u64>, demands: impl Iterator<Item = Demand>) -> Self {
         let (mut matrices, known_room) = (Vec::new(), room);
         let (room, footprint) = (room.unwrap_or(u64::MAX), Footprint::default());
-        let mut fit = Self { room, tile_room: room, footprint, smallest_tiled: u64::MAX };
+        let mut fit =
+            Self { room, tile_room: room, footprint, scratch: 0, smallest_tiled: u64::MAX };
         for demand in demands {
             fit.footprint = fit.footprint.or(demand.minimum());
             matrices.extend(matches!(demand.unit, Unit::Tile(_)).then_some(demand.whole));
         }
+        fit.scratch = fit.footprint.scratch;
         matrices.sort_by_key(|whole| whole.total());
         for whole in matrices {
             if !fit.holds(whole) {
                 return Self { smallest_tiled: whole.total(), ..fit };
             }
             fit.footprint = fit.footprint.or(whole);
+            if whole.scratch <= MAX_EXPANSION {
+                fit.scratch = fit.scratch.max(whole.scratch);
+            }
         }
         // The automatic budget is then a window for the largest group, which leaves tables out.
         let window = TILES_IN_A_WINDOW * fit.footprint.bytes.max(SMALL_TILE);

@@ -8,7 +8,7 @@ mod specs;
 use serde::{Deserialize, Serialize};
 
 pub use arrangement::{Arrangement, Choices, Group};
-pub use demand::{Demand, Fit, Footprint, Unit};
+pub use demand::{Demand, Fit, Footprint, MAX_EXPANSION, Unit};
 pub use patterns::{Patterns, ancestry, parent};
 pub(crate) use specs::specs;
 

@@ -1,5 +1,6 @@
 //! Says what limits a run, and what would lift that.
 
+use super::banks::BankTotals;
 use super::registry::Tiers;
 use crate::engine::{CacheSummary, Prediction, Streaming};
 use crate::storage::Host;
@@ -53,6 +54,20 @@ pub(super) fn describe_limit(
         "The link limits the run. A budget of {} would bring a step to about {:.1} ms.{advice}",
         MemorySize::at_least(set_aside + for_groups),
         compute * 1e3
+    )
+}
+
+/// The advice for a model whose experts are in banks.
+pub(super) fn describe_banks(report: &Report, banks: BankTotals, tiers: &Tiers) -> String {
+    let lacking = banks.full_bytes.saturating_sub(banks.device_bytes) + tiers.streamed;
+    if lacking == 0 {
+        return "Compute limits the run: the cache has room for every weight.".to_owned();
+    }
+    format!(
+        "The link limits the run: the cache has room for {:.0}% of the experts. A budget of {} \
+         would hold them all.",
+        100.0 * banks.device_bytes as f64 / banks.full_bytes as f64,
+        MemorySize::at_least(report.budget_bytes + lacking)
     )
 }
 

@@ -121,6 +121,11 @@ impl<T: Tensor> Registration<T> {
         self.runtime().state.lock().stats().made_temporary_copy();
     }
 
+    /// Whether its group has no other weight.
+    pub(super) fn is_alone(&self) -> bool {
+        self.group.on_host.members().len() == 1
+    }
+
     pub(super) fn is_table(&self) -> bool {
         self.unit == Unit::Rows
     }

@@ -12,14 +12,15 @@ use super::op_pool::{OpKind, Placement};
 use super::state::State;
 use super::waiting::{Permit, Waiting};
 use super::{Registration, Runtime};
-use crate::device::{Block, Fault, Tensor};
+use crate::device::{Block, Fault, Stored, Tensor};
 use crate::engine::{FenceId, GroupId, Location, Stream};
 use crate::tensor::Axes;
 
 /// A weight that an op needs, and the order in which it wants the axes.
 pub struct Request<'a, T: Tensor> {
     pub weight: &'a Registration<T>,
-    pub axes: &'a Axes,
+    /// `None` for an op that reads the weight as it is stored, and so needs no scratch memory.
+    pub axes: Option<&'a Axes>,
 }
 
 /// Keeps groups in place. Drop it once the op has been handed to the backend.
@@ -58,7 +59,8 @@ impl<T: Tensor> Lease<T> {
         let mut state = runtime.state.lock();
         state.announce(stream, &groups, input_bytes);
         wait_for_other_stream(runtime, &mut state, &mut permit, stream, &groups);
-        let scratch_bytes = requests.iter().map(|request| request.weight.scratch_bytes()).sum();
+        let expanded = requests.iter().filter(|request| request.axes.is_some());
+        let scratch_bytes = expanded.map(|request| request.weight.scratch_bytes()).sum();
         wait_for_scratch(&runtime.waiting, &mut state, &mut permit, &groups, scratch_bytes);
         state.take_deferred()?;
         let grant = loop {
@@ -75,7 +77,7 @@ impl<T: Tensor> Lease<T> {
             let is_streamed = in_window
                 || (runtime.capabilities.tensors_outlive_leases
                     && !state.is_resident(weight.group().id()));
-            (location, is_streamed, state.source(location.block, location.offset, axes))
+            (location, is_streamed, state.source(location.block, location.offset, *axes))
         };
         let sources = requests.iter().map(source).collect();
         drop((state, permit));
@@ -111,6 +113,7 @@ impl<T: Tensor> Lease<T> {
                 (_, _, Source::Cached(tensor)) => return Ok(tensor),
                 (location, is_streamed, Source::Block(block)) => (location, is_streamed, block),
             };
+            let axes = axes.expect("a tensor was asked for");
             let make = if is_streamed { Block::streamed_tensor } else { Block::tensor };
             let tensor =
                 Fault::catch(|| Ok(make(&*block, offset, weight.form(), axes, weight.path())))?;
@@ -120,6 +123,17 @@ impl<T: Tensor> Lease<T> {
             Ok(tensor)
         };
         requests.iter().zip(sources).map(make).collect()
+    }
+
+    /// The bytes of the first request's weight, which was asked for as it is stored.
+    pub fn stored(&self, weight: &Registration<T>) -> Stored {
+        let stored = match &self.sources[0] {
+            (location, _, Source::Block(block)) => {
+                block.stored(location.offset, weight.form().byte_len())
+            }
+            (.., Source::Cached(_)) => None,
+        };
+        stored.expect("only a device with kernels for stored weights is asked for one")
     }
 
     /// Whether all work under this lease must go through [`run_on_op_pool`](super::run_on_op_pool).
@@ -169,7 +183,7 @@ fn wait_for_other_stream<'a, T: Tensor>(
 }
 
 /// Returns once an op on `groups` can expand `bytes`, or must go beyond the budget to do so.
-fn wait_for_scratch<T: Tensor>(
+pub(super) fn wait_for_scratch<T: Tensor>(
     waiting: &Waiting,
     state: &mut MutexGuard<State<T>>,
     permit: &mut Permit,

@@ -12,6 +12,7 @@
 //! A front end may hold a lock of its own while it adds or drops slices, which takes the state's.
 
 mod advice;
+mod banks;
 mod budget;
 mod ended_threads;
 mod executor;
@@ -32,6 +33,7 @@ use std::thread;
 
 use parking_lot::Mutex;
 
+pub use banks::{Bank, BankLease};
 pub use handles::{ModelHandle, Registered, Registration};
 pub use lease::{Lease, Request};
 pub use op_pool::{OpKind, is_rayon_worker, run_on_op_pool};
@@ -111,7 +113,7 @@ impl<T: Tensor> Runtime<T> {
         let ((attainable, streaming), fit) =
             (state.attainable_budget(), state.fit_with(model.kept_bytes, demands.clone()));
         drop(state);
-        let (mut engine, scratch_bytes) = (Engine::new(0, streaming), fit.footprint.scratch);
+        let (mut engine, scratch_bytes) = (Engine::new(0, streaming), fit.scratch);
         let groups = engine.add_model(ModelId(0), &specs(model.demands()));
         for (&group, demand) in groups.iter().zip(demands) {
             engine.set_oversized(group, fit.is_oversized(demand));

@@ -1,6 +1,7 @@
 //! Gathers the parts' counters into a report.
 
 use super::advice;
+use super::banks::{BankTotals, Banks};
 use super::executor::Executor;
 use super::registry::{Registry, Tiers};
 use super::scratch::Scratch;
@@ -11,6 +12,7 @@ use crate::{ModelReport, Report};
 
 pub(super) struct Parts<'a, T: Tensor> {
     pub engine: &'a Engine,
+    pub banks: &'a Banks<T>,
     pub registry: &'a Registry,
     pub scratch: &'a Scratch,
     pub stats: &'a Stats,
@@ -22,6 +24,7 @@ pub(super) struct Snapshot {
     report: Report,
     prediction: Option<Prediction>,
     cache: Option<CacheSummary>,
+    banks: Option<BankTotals>,
     streaming: Streaming,
     tiers: Tiers,
     group_bytes: u64,
@@ -33,20 +36,23 @@ impl Snapshot {
         memory: Option<DeviceMemory>,
         prediction: Option<Prediction>,
     ) -> Self {
-        let Parts { engine, registry, scratch, stats, executor } = parts;
+        let Parts { engine, banks, registry, scratch, stats, executor } = parts;
         let (totals, counters, host, staging) =
             (stats.totals(), engine.counters(), executor.host(), executor.staging());
         let (models, tiers, kept_bytes) =
             (registry.model_reports(engine), registry.tiers(engine), registry.kept_bytes());
         let sum = |field: fn(&ModelReport) -> u64| models.iter().map(field).sum();
         let cache = engine.memory().cache_summary(engine.groups());
-        let report = Report {
+        let mut report = Report {
             transport: executor.capabilities().transport,
             model_bytes: sum(|model| model.model_bytes),
             stored_bytes: sum(|model| model.stored_bytes),
             saturated_values: sum(|model| model.saturated_values),
             unused_tensor_count: sum(|model| model.unused_tensors.len() as u64),
-            budget_bytes: kept_bytes + scratch.reserved() + engine.memory().budget(),
+            budget_bytes: kept_bytes
+                + scratch.reserved()
+                + engine.memory().budget()
+                + banks.share(),
             weight_bytes: kept_bytes + scratch.in_use() + executor.block_bytes(),
             peak_weight_bytes: totals.peak_weight_bytes,
             kept_bytes,
@@ -85,12 +91,14 @@ impl Snapshot {
             limit: String::new(),
             models,
         };
+        let banks = banks.totals().inspect(|banks| add_banks(&mut report, banks));
         Self {
             report,
             // A prediction leaves out the cache's misses, and so would be wrong where there is a
             // cache.
-            prediction: prediction.filter(|_| cache.is_none()),
+            prediction: prediction.filter(|_| cache.is_none() && banks.is_none()),
             cache,
+            banks,
             streaming: engine.streaming(),
             tiers,
             group_bytes: registry.device_bytes(),
@@ -98,14 +106,26 @@ impl Snapshot {
     }
 
     pub fn into_report(self) -> Report {
-        let Self { mut report, prediction, cache, streaming, tiers, group_bytes } = self;
+        let Self { mut report, prediction, cache, banks, streaming, tiers, group_bytes } = self;
         report.predicted_step_seconds = prediction.as_ref().map(|it| it.step().as_secs_f64());
-        report.limit = match cache {
-            Some(cache) => advice::describe_cache(&report, cache, &tiers, group_bytes),
-            None => {
+        report.limit = match (banks, cache) {
+            (Some(banks), _) => advice::describe_banks(&report, banks, &tiers),
+            (None, Some(cache)) => advice::describe_cache(&report, cache, &tiers, group_bytes),
+            (None, None) => {
                 advice::describe_limit(&report, prediction.as_ref(), streaming, &tiers, group_bytes)
             }
         };
         report
     }
+}
+
+fn add_banks(report: &mut Report, banks: &BankTotals) {
+    report.weight_bytes += banks.device_bytes;
+    report.cache_bytes += banks.device_bytes;
+    report.host_bytes += banks.host_bytes;
+    report.pinned_bytes += banks.host_bytes;
+    report.disk_bytes = report.disk_bytes.saturating_sub(banks.host_bytes);
+    report.streamed_bytes += banks.fetched_bytes;
+    *report.step_streamed_bytes.get_or_insert(0) += banks.recently_fetched_bytes;
+    report.cache_hit_rate = Some(1.0 - banks.misses as f64 / banks.uses.max(1) as f64);
 }

@@ -57,6 +57,13 @@ impl<T: Tensor> Registration<T> {
         Ok(self.add_slices(0, [range], false)?.remove(0))
     }
 
+    /// Says whether a matrix should run in tiles even if the budget has room for its expansion.
+    pub fn prefer_tiles(&self, prefers_tiles: bool) {
+        if self.is_divisible() && self.form().layout.shape.len() == 2 {
+            self.runtime().state.lock().prefer_tiles(self.group().id(), prefers_tiles);
+        }
+    }
+
     /// How long a matrix's tiles should be on `axis`. Returns `None` unless it needs any.
     pub fn tile_length(&self, axis: usize) -> Option<usize> {
         let (form, fit) = (self.form(), || self.runtime().state.lock().fit());

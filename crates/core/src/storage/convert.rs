@@ -23,6 +23,7 @@ pub(super) fn convert(from: &[u8], from_type: DType, to: &mut [u8], to_type: DTy
 }
 
 /// For at most a batch.
+#[inline(always)]
 pub(super) fn widen(from: &[u8], dtype: DType, wide: &mut [f32]) {
     match dtype {
         DType::BF16 => {
@@ -39,6 +40,7 @@ pub(super) fn widen(from: &[u8], dtype: DType, wide: &mut [f32]) {
 }
 
 /// For at most a batch.
+#[inline(always)]
 pub(super) fn narrow(wide: &[f32], to: &mut [u8], dtype: DType) {
     match dtype {
         DType::BF16 => encode(wide, to, |value| to_bf16(value).to_le_bytes()),

@@ -73,6 +73,22 @@ impl Strided {
         self.dims.push(Dim { len: size, stride });
     }
 
+    /// Returns `None` unless the new shape differs only in axes of length one.
+    pub fn reshaped(&self, shape: &[usize]) -> Option<Self> {
+        let mut long = self.dims.iter().copied().filter(|dim| dim.len != 1);
+        let dim = |&len: &usize| match len {
+            1 => Some(Dim { len, stride: 0 }),
+            _ => long.next().filter(|dim| dim.len == len),
+        };
+        Some(Self { start: self.start, dims: shape.iter().map(dim).collect::<Option<_>>()? })
+    }
+
+    /// The start and the strides. Returns `None` if it runs backwards along an axis.
+    pub fn forwards(&self) -> Option<(usize, Vec<usize>)> {
+        let strides = self.dims.iter().map(|dim| usize::try_from(dim.stride).ok());
+        Some((self.start as usize, strides.collect::<Option<_>>()?))
+    }
+
     /// The elements that it shows of `bytes`, row-major and unpadded. `element` is their size.
     pub fn gather(&self, bytes: &[u8], element: usize) -> Vec<u8> {
         let count = self.shape().num_elements();

@@ -3,8 +3,10 @@
 //! The first gives the narrow `scale × input × down`. The second treats that times `up` as a few
 //! more steps along K, so the output is written once and never read back.
 
+use burn_offload_core::tensor::DType;
+
 use super::linear::{Epilogue, Linear};
-use super::{Buffer, Tensor, padded_strides};
+use super::{Buffer, Described, Output, Tensor};
 use crate::op::are_half_precision;
 use crate::{Card, LinearOp, LoraFactors};
 
@@ -16,7 +18,7 @@ pub(crate) struct AdaptedLinear {
 }
 
 impl AdaptedLinear {
-    pub const NAME: &str = "adapted_linear_wgmma";
+    const NAME: &str = "adapted_linear_wgmma";
 
     pub fn new(card: Card, op: &LinearOp, lora: &LoraFactors) -> Option<Self> {
         let base = Linear::new(card, &op.input, &op.weight, op.bias.as_ref())?;
@@ -32,9 +34,18 @@ impl AdaptedLinear {
         output: &Tensor<B>,
     ) {
         let [input, weight, down, up] = [(); 4].map(|()| inputs.next().expect("there are four"));
-        let shape = &self.down.output;
-        let narrow = input.empty_like(shape.clone(), padded_strides(shape.clone()), Self::NAME);
+        let narrow = input.padded_like(self.down.output.clone(), Self::NAME);
         self.down.run([&input, &down], None, Epilogue::Scale(self.scale), &narrow);
         self.base.run([&input, &weight], inputs.next(), Epilogue::Add([&narrow, &up]), output);
+    }
+}
+
+impl Described for AdaptedLinear {
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
+    fn outputs(&self, dtype: DType) -> Vec<Output> {
+        self.base.outputs(dtype)
     }
 }

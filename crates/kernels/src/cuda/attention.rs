@@ -4,7 +4,7 @@ use burn_offload_core::tensor::DType;
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::launch::{AMPERE, COMMON, HOPPER, Launch, Program, SHARED_OVERHEAD, element_type};
-use super::{Buffer, Tensor};
+use super::{Buffer, Described, Output, Tensor};
 use crate::op::{are_half_precision, fits_an_int};
 use crate::{AttentionOp, Card, Spec};
 
@@ -78,16 +78,6 @@ impl Attention {
         let scale = op.scale.unwrap_or((head as f64).sqrt().recip()) as f32;
         let (is_causal, has_bias) = (op.is_causal, bias.is_some());
         is_covered.then_some(Self { output, scale, is_causal, has_bias, card })
-    }
-
-    pub fn name(&self) -> &'static str {
-        self.program().entry_point
-    }
-
-    /// Models go on to join each query's heads, which this order lets them do without a copy.
-    pub fn output_strides(&self) -> Vec<usize> {
-        let [_, heads, queries, head] = self.output;
-        vec![queries * heads * head, head, heads * head, 1]
     }
 
     /// The keys in a tile, and how many tiles of keys and of values are in shared memory at once.
@@ -164,5 +154,18 @@ impl Attention {
 
     fn program(&self) -> &'static Program {
         if self.card.has_wgmma { &WGMMA } else { &MMA }
+    }
+}
+
+impl Described for Attention {
+    fn name(&self) -> &'static str {
+        self.program().entry_point
+    }
+
+    fn outputs(&self, dtype: DType) -> Vec<Output> {
+        let [_, heads, queries, head] = self.output;
+        // Models go on to join each query's heads, which this order lets them do without a copy.
+        let strides = vec![queries * heads * head, head, heads * head, 1];
+        vec![Output::New { spec: Spec { shape: self.output.into(), dtype }, strides }]
     }
 }

@@ -1,12 +1,12 @@
 //! Launches `conv_mma.cu`.
 
-use burn_offload_core::tensor::Shape;
+use burn_offload_core::tensor::DType;
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::launch::{AMPERE, COMMON, Launch, Program, element_type};
-use super::{Buffer, Tensor};
-use crate::ConvOp;
+use super::{Buffer, Described, Output, Tensor};
 use crate::op::{are_half_precision, fits_an_int};
+use crate::{ConvOp, Spec};
 
 pub(super) static PROGRAM: Program =
     Program::new(Conv::NAME, &[COMMON, AMPERE, include_str!("conv_mma.cu")]);
@@ -61,7 +61,7 @@ pub(crate) struct Conv {
 }
 
 impl Conv {
-    pub const NAME: &str = "conv_mma";
+    const NAME: &str = "conv_mma";
 
     pub fn new(op: &ConvOp) -> Option<Self> {
         let ConvOp { input, weight, bias, .. } = op;
@@ -89,16 +89,6 @@ impl Conv {
         };
         let conv = Self { batch, filters, channels, down: axis(0)?, across: axis(1)? };
         (fits_an_int(conv.pixels()) && fits_an_int(conv.tiles())).then_some(conv)
-    }
-
-    pub fn output_shape(&self) -> Shape {
-        [self.batch, self.filters, self.down.output as usize, self.across.output as usize].into()
-    }
-
-    /// The channels are innermost, so that the next convolution needs no copy.
-    pub fn output_strides(&self) -> Vec<usize> {
-        let row = self.across.output as usize * self.filters;
-        vec![self.down.output as usize * row, 1, row, self.filters]
     }
 
     pub fn launch<B: Buffer>(
@@ -145,5 +135,19 @@ impl Conv {
 
     fn tiles(&self) -> usize {
         self.pixels().div_ceil(TILE) * self.filters.div_ceil(TILE)
+    }
+}
+
+impl Described for Conv {
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
+    fn outputs(&self, dtype: DType) -> Vec<Output> {
+        let (height, width) = (self.down.output as usize, self.across.output as usize);
+        let (shape, row) = ([self.batch, self.filters, height, width].into(), width * self.filters);
+        // The channels are innermost, so that the next convolution needs no copy.
+        let strides = vec![height * row, 1, row, self.filters];
+        vec![Output::New { spec: Spec { shape, dtype }, strides }]
     }
 }

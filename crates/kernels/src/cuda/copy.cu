@@ -1,5 +1,5 @@
-// Copies a tensor of any strides into rows that start at multiples of 16 bytes, and pads each with
-// zeros to such a multiple. A thread writes one chunk of a row.
+// Copies a tensor of any strides into rows that start at multiples of eight elements, and pads each
+// with zeros to such a multiple. A thread writes one such chunk of a row.
 //
 // CubeCL's own copy reads whole vectors if the smallest stride allows it, whatever the others are.
 //
@@ -9,7 +9,7 @@ struct Problem {
     i64 chunks, output_stride, lengths[8], strides[8];
 };
 
-extern "C" __global__ void copy_into_rows(const u16* __restrict__ input, u16* __restrict__ output,
+extern "C" __global__ void copy_into_rows(const element* __restrict__ input, element* __restrict__ output,
                                           const __grid_constant__ Problem problem) {
     const i64 index = (i64)blockIdx.x * blockDim.x + threadIdx.x;
     if (index >= problem.chunks) return;
@@ -22,9 +22,11 @@ extern "C" __global__ void copy_into_rows(const u16* __restrict__ input, u16* __
         row /= problem.lengths[axis];
     }
 
-    u32 pairs[CHUNK_COLUMNS / 2] = {};
+    struct __align__(16) {
+        element values[CHUNK_COLUMNS];
+    } chunk = {};
     UNROLL for (int i = 0; i < CHUNK_COLUMNS; i++) {
-        if (first + i < width) pairs[i / 2] |= (u32)input[(first + i) * problem.strides[RANK - 1]] << i % 2 * 16;
+        if (first + i < width) chunk.values[i] = input[(first + i) * problem.strides[RANK - 1]];
     }
-    *(uint4*)output = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+    *(decltype(chunk)*)output = chunk;
 }

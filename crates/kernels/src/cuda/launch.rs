@@ -5,10 +5,14 @@ use std::sync::OnceLock;
 use burn_offload_core::tensor::DType;
 
 pub(super) const COMMON: &str = include_str!("common.cuh");
+pub(super) const ELEMENT: &str = include_str!("element.cuh");
+pub(super) const PLAN: &str = include_str!("plan.cuh");
 pub(super) const AMPERE: &str = include_str!("ampere.cuh");
 pub(super) const HOPPER: &str = include_str!("hopper.cuh");
 /// Shared memory beyond a Hopper kernel's tiles: room to align them, and the barriers after them.
 pub(super) const SHARED_OVERHEAD: usize = 1024 + 256;
+
+pub type Defines = Vec<(&'static str, usize)>;
 
 /// A handle to device memory.
 pub trait Buffer: Clone {
@@ -51,7 +55,7 @@ impl Program {
 pub struct Launch<'a, B> {
     pub program: &'static Program,
     /// The values of the macros that the source lists as its parameters.
-    pub defines: Vec<(&'static str, usize)>,
+    pub defines: Defines,
     pub blocks: usize,
     pub threads: usize,
     pub shared_bytes: usize,
@@ -74,4 +78,9 @@ pub struct TensorMap<B> {
 /// The macro that tells every kernel its element type.
 pub(super) fn element_type(dtype: DType) -> (&'static str, usize) {
     ("IS_BF16", (dtype == DType::BF16).into())
+}
+
+/// The same for a kernel that serves f32 too.
+pub(super) fn any_element_type(dtype: DType) -> [(&'static str, usize); 2] {
+    [element_type(dtype), ("IS_F32", (dtype == DType::F32).into())]
 }

@@ -1,11 +1,11 @@
 //! Launches `layer_norm.cu`.
 
-use burn_offload_core::tensor::Shape;
+use burn_offload_core::tensor::{DType, Shape};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::launch::{COMMON, Launch, Program, element_type};
 use super::tensor::CHUNK;
-use super::{Buffer, Tensor};
+use super::{Buffer, Described, Output, Tensor};
 use crate::LayerNormOp;
 use crate::op::{are_half_precision, fits_an_int};
 
@@ -26,12 +26,12 @@ pub(super) struct Problem {
 
 #[derive(Clone, Debug)]
 pub(crate) struct LayerNorm {
-    pub shape: Shape,
+    shape: Shape,
     epsilon: f64,
 }
 
 impl LayerNorm {
-    pub const NAME: &str = "layer_norm";
+    const NAME: &str = "layer_norm";
 
     pub fn new(LayerNormOp { input, gain, bias, epsilon }: &LayerNormOp) -> Option<Self> {
         let width = *input.shape.last()?;
@@ -67,5 +67,15 @@ impl LayerNorm {
                 epsilon: self.epsilon,
             }]),
         });
+    }
+}
+
+impl Described for LayerNorm {
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
+    fn outputs(&self, dtype: DType) -> Vec<Output> {
+        vec![Output::padded(self.shape.clone(), dtype)]
     }
 }

@@ -1,10 +1,10 @@
 //! Launches `linear_wgmma.cu`.
 
-use burn_offload_core::tensor::Shape;
+use burn_offload_core::tensor::{DType, Shape};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::launch::{COMMON, HOPPER, Launch, Program, SHARED_OVERHEAD, element_type};
-use super::{Buffer, Tensor};
+use super::{Buffer, Described, Output, Tensor};
 use crate::op::{are_half_precision, fits_an_int};
 use crate::{Card, Spec};
 
@@ -64,7 +64,7 @@ impl Tile {
 }
 
 impl Linear {
-    pub const NAME: &str = "linear_wgmma";
+    pub(super) const NAME: &str = "linear_wgmma";
 
     pub fn new(card: Card, input: &Spec, weight: &Spec, bias: Option<&Spec>) -> Option<Self> {
         let mut output = input.shape.clone();
@@ -150,5 +150,15 @@ impl Linear {
                 scale: scale.unwrap_or(1.0),
             }]),
         });
+    }
+}
+
+impl Described for Linear {
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
+    fn outputs(&self, dtype: DType) -> Vec<Output> {
+        vec![Output::padded(self.output.clone(), dtype)]
     }
 }

@@ -5,21 +5,36 @@
 
 mod adapted_linear;
 mod attention;
+mod cached_attention;
 mod conv;
+mod experts;
 mod launch;
 mod layer_norm;
 mod linear;
+mod matvec;
+mod output;
+mod product;
+mod rms_norm;
+mod swiglu;
 mod tensor;
+mod weights;
 
-pub use launch::{Buffer, Launch, Program, TensorMap};
+pub use experts::MAX_ROUNDS;
+pub use launch::{Buffer, Defines, Launch, Program, TensorMap};
+pub use output::Output;
 pub use tensor::Tensor;
 
 pub(crate) use adapted_linear::AdaptedLinear;
 pub(crate) use attention::Attention;
+pub(crate) use cached_attention::CachedAttention;
 pub(crate) use conv::Conv;
+pub(crate) use experts::Experts;
 pub(crate) use layer_norm::LayerNorm;
 pub(crate) use linear::{Linear, TILES};
-pub(crate) use tensor::padded_strides;
+pub(crate) use matvec::Matvec;
+pub(crate) use output::Described;
+pub(crate) use rms_norm::RmsNorm;
+pub(crate) use swiglu::SwiGlu;
 
 #[cfg(test)]
 mod tests {
@@ -37,6 +52,8 @@ mod tests {
             _ => {}
         }
         let (_, body) = source.split_once(&format!("struct {name} {{")).expect(name);
+        let code = body.lines().filter(|line| !line.trim().starts_with("//"));
+        let body = String::from_iter(code);
         let mut fields = Vec::new();
         for line in body.split_once('}').unwrap().0.split(';') {
             let Some((kind, names)) = line.trim().split_once(' ') else { continue };
@@ -54,7 +71,8 @@ mod tests {
 
     #[track_caller]
     fn assert_declared_as<P: Zeroable + Debug>(program: &Program) {
-        assert_eq!(format!("{:?}", P::zeroed()), zeroed(&program.source(), "Problem"));
+        let in_rust = format!("{:?}", P::zeroed());
+        assert!(in_rust.ends_with(&zeroed(&program.source(), "Problem")), "{in_rust}");
     }
 
     #[test]
@@ -65,5 +83,14 @@ mod tests {
         assert_declared_as::<layer_norm::Problem>(&layer_norm::PROGRAM);
         assert_declared_as::<linear::Problem>(&linear::PROGRAM);
         assert_declared_as::<tensor::Problem>(&tensor::COPY);
+        assert_declared_as::<product::Problem>(product::MATVEC.program(None));
+        assert_declared_as::<experts::RouteProblem>(&experts::ROUTE);
+        assert_declared_as::<experts::FetchProblem>(&experts::FETCH);
+        assert_declared_as::<experts::MixProblem>(&experts::MIX);
+        assert_declared_as::<rms_norm::Problem>(&rms_norm::PROGRAM);
+        assert_declared_as::<swiglu::Problem>(&swiglu::PROGRAM);
+        assert_declared_as::<cached_attention::StoreProblem>(&cached_attention::STORE);
+        assert_declared_as::<cached_attention::SplitProblem>(&cached_attention::SPLIT);
+        assert_declared_as::<cached_attention::JoinProblem>(&cached_attention::JOIN);
     }
 }

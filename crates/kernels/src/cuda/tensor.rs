@@ -1,18 +1,20 @@
 //! A kernel's operand, and the layout that kernels need: rows of adjacent elements, each of which
 //! starts at a multiple of 16 bytes.
 
-use burn_offload_core::tensor::{DType, Layout, Padding, Shape};
+use burn_offload_core::tensor::{DType, Shape};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
-use super::launch::{Buffer, COMMON, Launch, Program, TensorMap, element_type};
+use super::Output;
+use super::launch::{Buffer, COMMON, ELEMENT, Launch, Program, TensorMap, any_element_type};
 use crate::op::MAX_RANK;
+use crate::{Spec, WeightLayout};
 
 pub(super) static COPY: Program =
-    Program::new("copy_into_rows", &[COMMON, include_str!("copy.cu")]);
+    Program::new("copy_into_rows", &[COMMON, ELEMENT, include_str!("copy.cu")]);
 const COPY_THREADS: usize = 256;
 
-const ELEMENT_BYTES: usize = 2;
-/// The elements in 16 bytes.
+const ALIGNMENT: usize = 16;
+/// The half-precision elements in 16 bytes.
 pub(super) const CHUNK: usize = 8;
 /// The width of every box that the tensor memory accelerator copies.
 const PANEL: usize = 64;
@@ -33,24 +35,40 @@ pub struct Tensor<B> {
     pub dtype: DType,
     pub shape: Shape,
     pub strides: Vec<usize>,
-}
-
-/// The strides that CubeCL gives a new tensor.
-pub(crate) fn padded_strides(shape: Shape) -> Vec<usize> {
-    Layout::new(shape, DType::BF16, Padding::CUDA).strides()
+    /// Present if the buffer holds a weight as it is stored, which then says where the values are.
+    pub stored: Option<WeightLayout>,
 }
 
 impl<B: Buffer> Tensor<B> {
-    /// A new tensor with the device and the type of this one.
-    pub(crate) fn empty_like(
-        &self,
-        shape: Shape,
-        strides: Vec<usize>,
-        kernel: &'static str,
-    ) -> Self {
+    /// A new tensor on the same device.
+    pub(crate) fn beside(&self, spec: Spec, strides: Vec<usize>, kernel: &'static str) -> Self {
+        let Spec { shape, dtype } = spec;
         let elements = shape.iter().zip(&strides).map(|(len, stride)| len * stride).max();
-        let buffer = self.buffer.allocate(ELEMENT_BYTES * elements.unwrap_or(1), kernel);
-        Self { buffer, dtype: self.dtype, shape, strides }
+        let buffer = self.buffer.allocate(dtype.size() * elements.unwrap_or(1), kernel);
+        Self { buffer, dtype, shape, strides, stored: None }
+    }
+
+    pub(super) fn new_for(&self, output: Output, kernel: &'static str) -> Self {
+        let Output::New { spec, strides } = output else { unreachable!("it is no operand") };
+        self.beside(spec, strides, kernel)
+    }
+
+    /// A new tensor with the device and the type of this one.
+    pub(super) fn padded_like(&self, shape: Shape, kernel: &'static str) -> Self {
+        self.new_for(Output::padded(shape, self.dtype), kernel)
+    }
+
+    /// The matrix of the last two axes as a weight, which is copied if it has no adjacent values.
+    pub(super) fn as_weight(&self, kernel: &'static str) -> (B, WeightLayout) {
+        let layout = self.stored.unwrap_or_else(|| {
+            let [shape, strides] = [&*self.shape, &self.strides]
+                .map(|axes| *axes.last_chunk().expect("a weight is a matrix"));
+            WeightLayout { dtype: self.dtype, codec: None, shape, first: 0, strides }
+        });
+        match layout.is_readable() {
+            true => (self.buffer.clone(), layout),
+            false => self.copied(kernel).as_weight(kernel),
+        }
     }
 
     /// The tensor itself if its rows are aligned, and otherwise a copy. Axes before the last two
@@ -81,9 +99,12 @@ impl<B: Buffer> Tensor<B> {
         let is_aligned = |(from_end, (&len, &stride)): (usize, (&usize, &usize))| match from_end {
             _ if len == 1 => true,
             0 => stride == 1,
-            _ => stride.is_multiple_of(CHUNK) && (stride > 0 || from_end > 1),
+            _ => {
+                (stride * self.dtype.size()).is_multiple_of(ALIGNMENT)
+                    && (stride > 0 || from_end > 1)
+            }
         };
-        self.buffer.offset().is_multiple_of((CHUNK * ELEMENT_BYTES) as u64)
+        self.buffer.offset().is_multiple_of(ALIGNMENT as u64)
             && self.shape.iter().zip(&self.strides).rev().enumerate().all(is_aligned)
     }
 
@@ -107,12 +128,13 @@ impl<B: Buffer> Tensor<B> {
     fn copied(&self, kernel: &'static str) -> Self {
         let (&width, outer) = self.shape.split_last().expect("a tensor has an axis");
         let (rows, pitch) = (outer.iter().product::<usize>(), width.next_multiple_of(CHUNK));
-        let copy = self.empty_like([rows, width].into(), vec![pitch, 1], kernel);
+        let spec = Spec { shape: [rows, width].into(), dtype: self.dtype };
+        let copy = self.beside(spec, vec![pitch, 1], kernel);
         let chunks = rows * pitch / CHUNK;
         let padded = |axes: &[usize]| std::array::from_fn(|it| *axes.get(it).unwrap_or(&0) as i64);
         B::launch(Launch {
             program: &COPY,
-            defines: vec![("RANK", self.shape.len()), element_type(self.dtype)],
+            defines: [&any_element_type(self.dtype)[..], &[("RANK", self.shape.len())]].concat(),
             blocks: chunks.div_ceil(COPY_THREADS),
             threads: COPY_THREADS,
             shared_bytes: 0,
@@ -146,6 +168,6 @@ impl<B: Buffer> Tensor<B> {
     }
 
     fn view(&self, shape: Shape, strides: Vec<usize>) -> Self {
-        Self { buffer: self.buffer.clone(), dtype: self.dtype, shape, strides }
+        Self { buffer: self.buffer.clone(), dtype: self.dtype, shape, strides, stored: None }
     }
 }

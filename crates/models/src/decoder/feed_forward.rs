@@ -3,11 +3,10 @@
 use burn::module::{Initializer, Param};
 use burn::nn::Linear;
 use burn::prelude::*;
-use burn::tensor::IndexingUpdateOp;
-use burn::tensor::activation::silu;
+use burn_offload_ops::{Experts, Routing, routed_experts, swiglu};
 
 use super::{DecoderConfig, ExpertLayout, linear};
-use crate::matmul::{matmul, project};
+use crate::matmul::project;
 
 #[derive(Module, Debug)]
 pub(super) struct Mlp<B: Backend> {
@@ -26,7 +25,7 @@ impl<B: Backend> Mlp<B> {
     }
 
     pub fn forward(&self, x: Tensor<B, 2>) -> Tensor<B, 2> {
-        let gated = silu(project(&self.gate_proj, x.clone())) * project(&self.up_proj, x);
+        let gated = swiglu(project(&self.gate_proj, x.clone()), project(&self.up_proj, x));
         project(&self.down_proj, gated)
     }
 }
@@ -48,13 +47,6 @@ struct Stacks<B: Backend> {
     gate: Option<Param<Tensor<B, 3>>>,
     up: Param<Tensor<B, 3>>,
     down: Param<Tensor<B, 3>>,
-}
-
-/// The tokens that have chosen one expert, and its share in each.
-#[derive(Clone, Default)]
-struct Assignment {
-    tokens: Vec<i32>,
-    shares: Vec<f32>,
 }
 
 impl<B: Backend> Moe<B> {
@@ -81,59 +73,18 @@ impl<B: Backend> Moe<B> {
 
     /// Takes and gives `[tokens, width]`.
     pub fn forward(&self, x: Tensor<B, 2>) -> Tensor<B, 2> {
-        let (mut mixed, device) = (x.zeros_like(), x.device());
-        for (expert, Assignment { tokens, shares }) in self.route(x.clone()).into_iter().enumerate()
-        {
-            mixed = match shares[..] {
-                [] => continue,
-                [share] if x.dims()[0] == 1 => mixed + self.run(expert, x.clone()) * share,
-                _ => {
-                    let tokens = Tensor::<B, 1, Int>::from_data(&tokens[..], &device);
-                    let shares = Tensor::<B, 1>::from_data(&shares[..], &device).unsqueeze_dim(1);
-                    let own = self.run(expert, x.clone().select(0, tokens.clone())) * shares;
-                    mixed.select_assign(0, tokens, own, IndexingUpdateOp::Add)
-                }
-            };
-        }
-        mixed
-    }
-
-    /// Each token takes the experts with the highest scores. Their shares are a softmax, over them
-    /// or over all.
-    fn route(&self, x: Tensor<B, 2>) -> Vec<Assignment> {
-        let scores = project(&self.gate, x);
-        let mut assignments = vec![Assignment::default(); scores.dims()[1]];
-        let scores = Vec::from_iter(scores.into_data().iter::<f32>());
-        for (token, scores) in (0..).zip(scores.chunks(assignments.len())) {
-            let mut ranked = Vec::from_iter(0..scores.len());
-            ranked.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-            let best = &ranked[..self.experts_per_token];
-            let weight = |&expert: &usize| (scores[expert] - scores[best[0]]).exp();
-            let sharing = if self.has_whole_shares { best } else { &ranked };
-            let total: f32 = sharing.iter().map(weight).sum();
-            for expert in best {
-                assignments[*expert].tokens.push(token);
-                assignments[*expert].shares.push(weight(expert) / total);
+        let matrices = |Mlp { gate_proj, up_proj, down_proj }: &Mlp<B>| {
+            [gate_proj, up_proj, down_proj].map(|it| it.weight.val())
+        };
+        let experts = match &self.stacks {
+            Some(Stacks { gate: Some(gate), up, down }) => {
+                Experts::Stacked([gate, up, down].map(Param::val))
             }
-        }
-        assignments
-    }
-
-    fn run(&self, expert: usize, x: Tensor<B, 2>) -> Tensor<B, 2> {
-        let Some(Stacks { gate, up, down }) = &self.stacks else {
-            return self.experts[expert].forward(x);
+            Some(Stacks { gate: None, up, down }) => Experts::Fused([up, down].map(Param::val)),
+            None => Experts::Separate(self.experts.iter().map(matrices).collect()),
         };
-        let project = |stack: &Param<Tensor<B, 3>>, x| {
-            matmul(x, stack.val().narrow(0, expert, 1).squeeze_dim::<2>(0).transpose())
-        };
-        let gated = match gate {
-            Some(gate) => silu(project(gate, x.clone())) * project(up, x),
-            None => {
-                let both = project(up, x);
-                let hidden = both.dims()[1] / 2;
-                silu(both.clone().narrow(1, 0, hidden)) * both.narrow(1, hidden, hidden)
-            }
-        };
-        project(down, gated)
+        let routing = Routing::top(self.experts_per_token).normalized(self.has_whole_shares);
+        let scores = project(&self.gate, x.clone());
+        routed_experts(x, scores, experts, routing)
     }
 }

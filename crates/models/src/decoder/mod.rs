@@ -3,13 +3,13 @@
 
 mod feed_forward;
 mod kv_cache;
-mod rotation;
 mod sequence;
 
 use burn::nn::{
     Embedding, EmbeddingConfig, Linear, LinearConfig, LinearLayout, RmsNorm, RmsNormConfig,
 };
 use burn::prelude::*;
+use burn_offload_ops::{Heads, add_rms_norm, rms_norm};
 use burn_offload_text::decoding::Node;
 
 pub use burn_offload_text::config::{DecoderConfig, ExpertLayout, RopeConfig};
@@ -50,7 +50,6 @@ struct Attention<B: Backend> {
     k_norm: Option<RmsNorm<B>>,
     v_proj: Linear<B>,
     o_proj: Linear<B>,
-    head_size: usize,
 }
 
 /// PyTorch stores `[out, in]`, so with this layout nothing is transposed at load.
@@ -78,7 +77,6 @@ impl<B: Backend> Decoder<B> {
                     config.attention_bias,
                     device,
                 ),
-                head_size,
             },
             post_attention_layernorm: norm(width),
             mlp: (!config.is_sparse(index))
@@ -110,31 +108,52 @@ impl<B: Backend> Decoder<B> {
     /// Appends `tokens` to the sequence in `cache`, and gives the logits of the next token.
     pub fn forward(&self, tokens: &[u32], cache: &mut KvCache<B>) -> Tensor<B, 1> {
         let x = self.run_layers(&cache.continued_by(tokens), cache);
-        self.logits(x.narrow(0, tokens.len() - 1, 1)).squeeze_dim(0)
+        self.logits(x, 1).squeeze_dim(0)
     }
 
     /// The same, with a row of logits for the token after each.
     pub fn forward_each(&self, tokens: &[u32], cache: &mut KvCache<B>) -> Tensor<B, 2> {
-        self.logits(self.run_layers(&cache.continued_by(tokens), cache))
+        self.logits(self.run_layers(&cache.continued_by(tokens), cache), tokens.len())
     }
 
+    /// Gives each token's last activations, with their norm.
     fn run_layers(&self, nodes: &[Node], cache: &mut KvCache<B>) -> Tensor<B, 2> {
-        let tokens = Vec::from_iter(nodes.iter().map(|node| node.token));
-        let mut x = scaled(embed(&self.embed_tokens, &tokens), self.embedding_factor);
-        let span = cache.advance(nodes, x.dtype().size());
-        for (index, layer) in self.layers.iter().enumerate() {
-            let heads = layer.self_attn.heads(layer.input_layernorm.forward(x.clone()));
-            let mixed = project(&layer.self_attn.o_proj, cache.attend(index, &span, heads));
-            x = x + scaled(mixed, self.residual_factor);
-
-            let normed = layer.post_attention_layernorm.forward(x.clone());
-            x = x + scaled(layer.feed_forward(normed), self.residual_factor);
+        let (rotation, factor) = (cache.append(nodes), self.residual_factor);
+        // Each sum is made together with the norm that follows it.
+        let norms = self.layers.iter().map(|layer| &layer.input_layernorm).chain([&self.norm]);
+        let mut norms = norms.map(|norm| (norm.gamma.val(), norm.epsilon));
+        let (mut x, (gain, epsilon)) = (self.embed(nodes), norms.next().expect("there is a last"));
+        let mut normed = rms_norm(x.clone(), gain, epsilon);
+        for ((index, layer), (gain, epsilon)) in self.layers.iter().enumerate().zip(norms) {
+            let (attention, norm) = (&layer.self_attn, &layer.post_attention_layernorm);
+            let heads = attention.with_norms(cache.heads(&rotation));
+            let mixed = cache.layers.attend(index, attention.project(normed), heads);
+            let mixed = scaled(project(&attention.o_proj, mixed), factor);
+            (x, normed) = add_rms_norm(x, mixed, norm.gamma.val(), norm.epsilon);
+            (x, normed) =
+                add_rms_norm(x, scaled(layer.feed_forward(normed), factor), gain, epsilon);
         }
-        x
+        normed
     }
 
-    fn logits(&self, x: Tensor<B, 2>) -> Tensor<B, 2> {
-        let x = self.norm.forward(x);
+    fn embed(&self, nodes: &[Node]) -> Tensor<B, 2> {
+        match nodes {
+            // Indices on the device would have to be read back. The product fetches the row once.
+            [node] => {
+                let row = self.embed_tokens.weight.val().narrow(0, node.token as usize, 1);
+                row * self.embedding_factor
+            }
+            _ => {
+                let tokens = Vec::from_iter(nodes.iter().map(|node| node.token));
+                scaled(embed(&self.embed_tokens, &tokens), self.embedding_factor)
+            }
+        }
+    }
+
+    /// Of the last `count` rows.
+    fn logits(&self, x: Tensor<B, 2>, count: usize) -> Tensor<B, 2> {
+        let first = x.dims()[0] - count;
+        let x = if first > 0 { x.narrow(0, first, count) } else { x };
         let logits = match &self.lm_head {
             Some(head) => project(head, x),
             None => matmul(x, self.embed_tokens.weight.val().transpose()),
@@ -144,14 +163,20 @@ impl<B: Backend> Decoder<B> {
 }
 
 impl<B: Backend> Attention<B> {
-    /// Queries, keys and values, as `[tokens, heads, head_size]`.
-    fn heads(&self, x: Tensor<B, 2>) -> [Tensor<B, 3>; 3] {
-        let parts =
-            [(&self.q_proj, &self.q_norm), (&self.k_proj, &self.k_norm), (&self.v_proj, &None)];
-        parts.map(|(projection, norm)| {
-            let heads = project(projection, x.clone()).reshape([0, -1, self.head_size as i32]);
-            norm.iter().fold(heads, |heads, norm| norm.forward(heads))
-        })
+    /// Queries, keys and values.
+    fn project(&self, x: Tensor<B, 2>) -> [Tensor<B, 2>; 3] {
+        [
+            project(&self.q_proj, x.clone()),
+            project(&self.k_proj, x.clone()),
+            project(&self.v_proj, x),
+        ]
+    }
+
+    fn with_norms<'a>(&self, heads: Heads<'a, B>) -> Heads<'a, B> {
+        match (&self.q_norm, &self.k_norm) {
+            (Some(q), Some(k)) => heads.with_norms([q.gamma.val(), k.gamma.val()], q.epsilon),
+            _ => heads,
+        }
     }
 }
 

@@ -16,8 +16,8 @@ pub struct Sequence<B: Backend> {
 }
 
 impl<B: Backend> Sequence<B> {
-    pub fn new(model: Decoder<B>, config: &DecoderConfig, device: &B::Device) -> Self {
-        let cache = KvCache::new(config, device);
+    pub fn new(model: Decoder<B>, config: &DecoderConfig) -> Self {
+        let cache = KvCache::new(config);
         Self { model, cache, vocab_size: config.vocab_size, logits: None }
     }
 }
@@ -34,17 +34,22 @@ impl<B: Backend> LanguageModel for Sequence<B> {
     fn read(&mut self, nodes: &[Node], scored: usize) {
         self.logits = None;
         let x = self.model.run_layers(nodes, &mut self.cache);
-        self.logits =
-            (scored > 0).then(|| self.model.logits(x.narrow(0, nodes.len() - scored, scored)));
+        self.logits = (scored > 0).then(|| self.model.logits(x, scored));
     }
 
     fn logits(&self, rows: Range<usize>) -> Vec<f32> {
-        let logits = self.logits.clone().expect("the last pass scored some tokens");
-        let values = logits.narrow(0, rows.start, rows.len()).into_data().convert::<f32>();
-        values.into_vec().expect("they were converted")
+        let mut logits = self.logits.clone().expect("the last pass scored some tokens");
+        if rows.len() < logits.dims()[0] {
+            logits = logits.narrow(0, rows.start, rows.len());
+        }
+        logits.into_data().convert::<f32>().into_vec().expect("they were converted")
     }
 
     fn keep(&mut self, last: Option<usize>) {
-        self.cache.keep(last);
+        self.cache.layers.keep(last);
+    }
+
+    fn min_length(&self) -> usize {
+        self.cache.layers.min_length()
     }
 }

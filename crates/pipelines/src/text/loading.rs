@@ -40,20 +40,18 @@ pub(super) trait AnyDecoders: Send {
 struct Decoders<B: Backend> {
     main: (Decoder<B>, DecoderConfig),
     draft: Option<(Decoder<B>, DecoderConfig)>,
-    device: B::Device,
 }
 
 impl<B: Backend> AnyDecoders for Decoders<B> {
     fn generator(&self, draft_tokens: Option<usize>) -> Generator<'static> {
-        let sequence =
-            |(model, config): &(Decoder<B>, _)| Sequence::new(model.clone(), config, &self.device);
+        let sequence = |(model, config): &(Decoder<B>, _)| Sequence::new(model.clone(), config);
         let generator = Generator::new(sequence(&self.main), Sampling::default());
         self.draft.iter().fold(generator, |it, draft| it.with_draft(sequence(draft), draft_tokens))
     }
 
     fn perplexity(&self, tokens: &[u32]) -> Result<Perplexity> {
         let (model, config) = &self.main;
-        perplexity(model, tokens, KvCache::new(config, &self.device))
+        perplexity(model, tokens, KvCache::new(config))
     }
 
     fn parameters(&self) -> usize {
@@ -87,7 +85,7 @@ impl Task for LoadTask<'_> {
                 ))
             };
             let (main, draft) = (load(main)?, draft.as_ref().map(load).transpose()?);
-            let decoders = Box::new(Decoders { main, draft, device: device.clone() });
+            let decoders = Box::new(Decoders { main, draft });
             return Ok(Loaded { decoders, offload: None, check_device, files });
         }
 
@@ -106,7 +104,7 @@ impl Task for LoadTask<'_> {
         for (adapter, strength) in adapters {
             offload.add_adapter(&mut main.0, adapter, *strength)?;
         }
-        let decoders = Box::new(Decoders { main, draft, device: device.clone() });
+        let decoders = Box::new(Decoders { main, draft });
         Ok(Loaded { decoders, offload: Some(Box::new(offload)), check_device: || Ok(()), files })
     }
 }

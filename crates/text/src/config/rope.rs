@@ -68,8 +68,9 @@ impl RopeConfig {
 
 pub struct Rotary {
     /// For each pair, in radians a position.
-    frequencies: Vec<f32>,
-    amplitude: f32,
+    pub frequencies: Vec<f32>,
+    /// Multiplies the cosines and the sines.
+    pub amplitude: f32,
 }
 
 impl Rotary {
@@ -123,16 +124,6 @@ impl Rotary {
         is_sound.then_some(Self { frequencies, amplitude: amplitude as f32 }).ok_or_else(|| {
             "the rotary settings must give each pair of a head a frequency above zero".to_owned()
         })
-    }
-
-    /// Cosines and sines, each with a row of a head's size for each position.
-    pub fn at(&self, positions: &[usize]) -> [Vec<f32>; 2] {
-        let angles = positions.iter().flat_map(|&position| {
-            let halves = self.frequencies.iter().chain(&self.frequencies);
-            halves.map(move |frequency| position as f32 * frequency)
-        });
-        [f32::cos, f32::sin]
-            .map(|wave| angles.clone().map(|it| self.amplitude * wave(it)).collect())
     }
 }
 

@@ -42,7 +42,7 @@ impl<'a> Draft<'a> {
     /// Guesses up to `max_depth` tokens ahead, for the slots after `text`. Parents come first.
     pub fn guess(&mut self, text: &[u32], max_depth: usize, sampling: &Sampling) -> Vec<Node> {
         self.expected = None;
-        if !self.sizing.is_worth_drafting() {
+        if !self.sizing.begin_turn() {
             return Vec::new();
         }
         let mut guesses = vec![Guess { token: 0, parent: 0, depth: 0, chance: 1.0, slot: None }];

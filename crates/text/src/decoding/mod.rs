@@ -56,6 +56,12 @@ pub trait LanguageModel: Send {
 
     /// Forgets all but `last` and its ancestors, which move to the first slots.
     fn keep(&mut self, last: Option<usize>);
+
+    /// The fewest tokens, other than none, that [`keep`](Self::keep) can leave. A sliding window
+    /// drops the keys that a shorter text would need.
+    fn min_length(&self) -> usize {
+        0
+    }
 }
 
 pub struct Generator<'a> {
@@ -120,7 +126,7 @@ impl<'a> Generator<'a> {
         let (mut tokens, mut row) = (Vec::new(), Some(0));
         while let Some(at) = row {
             let mut logits = self.model.logits(at..at + 1);
-            if !logits.iter().all(|logit| logit.is_finite()) {
+            if !logits.iter().fold(true, |all, logit| all & logit.is_finite()) {
                 return Err(NOT_FINITE.to_owned());
             }
             self.rules.apply(&mut logits, &[text, &tokens].concat(), &self.reply);

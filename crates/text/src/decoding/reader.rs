@@ -37,7 +37,7 @@ impl<'a> Reader<'a> {
                 (last, length) = (Some(slot), length + 1);
             }
         }
-        (last, length)
+        if length < self.model.min_length() { (None, 0) } else { (last, length) }
     }
 
     /// Reads the next chunk of `text` unless it is the last, and returns how many tokens are then

@@ -11,6 +11,9 @@ const DRAFT_ERROR: f32 = 0.75;
 /// plus the temperature.
 const GUESSED_RANGE: f32 = 12.0;
 
+/// Logits are searched in runs of this length.
+const RUN: usize = 64;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Sampling {
     /// Zero is greedy.
@@ -49,10 +52,23 @@ impl Sampling {
 
     /// The tokens within `range` of the best that the settings leave, with their noise.
     fn perturbed(&self, logits: &[f32], position: usize, range: f32) -> Vec<Candidate> {
-        let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        let all =
-            (0..).zip(logits).map(|(token, logit)| Candidate { token, logit: logit - largest });
-        let mut candidates = Vec::from_iter(all.filter(|it| it.logit >= -range));
+        // Only the best of each run is looked at first, which vectorises and passes most runs over.
+        let best_of = |run: &[f32]| run.iter().map(|&it| ordered(it)).max().unwrap_or(i32::MIN);
+        let bests = Vec::from_iter(logits.chunks(RUN).map(best_of));
+        let largest = unordered(bests.iter().copied().max().unwrap_or(i32::MIN));
+        // With so many runs at least this good, no logit below it is among the top ones.
+        let top_k = self.top_k.filter(|&count| self.temperature > 0.0 && count < bests.len());
+        let floor = top_k.map_or(i32::MIN, |count| {
+            *bests.clone().select_nth_unstable_by(count, |a, b| b.cmp(a)).1
+        });
+        let is_wanted = |logit: f32| logit - largest >= -range && ordered(logit) >= floor;
+        let runs = (0..).step_by(RUN).zip(logits.chunks(RUN)).zip(bests);
+        let runs = runs.filter(|(_, best)| is_wanted(unordered(*best)));
+        let mut candidates = Vec::from_iter(
+            (runs.flat_map(|((first, run), _)| (first..).zip(run)))
+                .filter(|(_, logit)| is_wanted(**logit))
+                .map(|(token, logit)| Candidate { token, logit: logit - largest }),
+        );
         if self.temperature == 0.0 {
             return candidates;
         }
@@ -93,6 +109,16 @@ impl Sampling {
         let uniform = ((bits >> 12) as f64 + 0.5) / 2f64.powi(52);
         -(-uniform.ln()).ln() as f32
     }
+}
+
+/// An integer that orders as the float does. NaN counts as the least, and both zeros as one.
+fn ordered(logit: f32) -> i32 {
+    let bits = (logit.max(f32::NEG_INFINITY) + 0.0).to_bits() as i32;
+    bits ^ (bits >> 31 & i32::MAX)
+}
+
+fn unordered(key: i32) -> f32 {
+    f32::from_bits((key ^ (key >> 31 & i32::MAX)) as u32)
 }
 
 /// A step of SplitMix64.

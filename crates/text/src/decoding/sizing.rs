@@ -2,6 +2,11 @@
 //!
 //! Time has a price: the tokens that a second has lately been worth. Each choice takes the size
 //! whose expected tokens exceed the price of its time by most.
+//!
+//! The draft also has an account, in tokens' worth of time. It gains what it saves against plain
+//! decoding, and rests while it is in debt. So a poor draft costs little more than its allowance.
+
+use std::collections::BTreeSet;
 
 use super::timings::Timings;
 
@@ -11,14 +16,14 @@ const MAX_SIZE: usize = 255;
 /// Without timings, a step extends this part of the tree's size, if it gains so many tokens.
 const STEP_DIVISOR: usize = 8;
 const MIN_GAIN: f64 = 0.05;
-/// The draft is paused if generating with it is slower than this share of the speed without it. The
-/// margin is wide because runs of poor guesses are common, and a paused draft loses its place on
-/// the device.
-const MIN_SPEED: f64 = 0.75;
-/// A resting draft is tried again after this many turns.
-const RESTING_TURNS: usize = 32;
-/// A draft is first judged after this many turns.
-const TRIAL_TURNS: usize = 5;
+/// Each token earns the draft this much, which pays for trying it again.
+const ALLOWANCE: f64 = 0.025;
+/// Savings beyond this are forgotten, so that a draft which has turned poor soon rests.
+const MAX_CREDIT: f64 = 16.0;
+/// The first pass of a size may compile kernels, which happens only once. It is charged at most this.
+const MAX_FIRST_LOSS: f64 = 1.0;
+/// Plain turns that are timed before the draft is judged, as the first of those may compile too.
+const FIRST_RESTS: usize = 2;
 /// The weight that the past keeps at each turn.
 const MEMORY: f64 = 0.9;
 /// The draft's own chances are trusted at first, with the weight of this many observed tokens.
@@ -29,18 +34,18 @@ pub(super) struct Sizing {
     fixed: Option<usize>,
     passes: Timings,
     steps: Timings,
-    /// Turns in a row without the draft.
-    rested: usize,
+    has_begun: bool,
+    /// The turns without the draft so far, and the seconds of one.
+    rests: usize,
+    plain: Option<f64>,
+    credit: f64,
+    /// The powers of two that passes have reached.
+    sizes_seen: BTreeSet<usize>,
     /// Fading means over recent turns with the draft: tokens a second, the guesses that were right,
     /// and those that were expected to be.
     rate: f64,
     accepted: f64,
     expected: f64,
-    /// Turns with the draft. A rest sets this back, so that one more comes before the next verdict.
-    turns: usize,
-    /// Of recent turns with the draft.
-    tokens: f64,
-    seconds: f64,
 }
 
 impl Sizing {
@@ -48,20 +53,22 @@ impl Sizing {
         Self { fixed, ..Self::default() }
     }
 
-    /// Whether the next turn should use the draft at all.
-    pub fn is_worth_drafting(&self) -> bool {
-        if self.fixed.is_some() || self.turns < TRIAL_TURNS || self.rested >= RESTING_TURNS {
-            return true;
-        }
+    /// Whether this turn should use the draft at all. The first does, so that the draft reads the
+    /// prompt when the large model does.
+    pub fn begin_turn(&mut self) -> bool {
         // A pass over one token can have kernels of its own, so it is timed and not estimated.
-        let plain = self.passes.estimates().next().filter(|_| self.passes.has(1));
-        plain.is_some_and(|(_, seconds)| self.tokens * seconds >= MIN_SPEED * self.seconds)
+        let knows_plain = self.rests >= FIRST_RESTS && self.passes.has(1);
+        !std::mem::replace(&mut self.has_begun, true)
+            || self.fixed.is_some()
+            || (knows_plain && self.credit >= 0.0)
     }
 
     /// A turn without the draft took this long.
     pub fn note_rest(&mut self, seconds: f64) {
         self.passes.record(1, seconds);
-        self.rested += 1;
+        self.plain = self.passes.estimates().next().map(|(_, seconds)| seconds);
+        self.rate = self.rate.max(self.plain.map_or(0.0, f64::recip));
+        (self.rests, self.credit) = (self.rests + 1, self.credit + ALLOWANCE);
     }
 
     /// How many of the guesses to check. Their `chances` are in falling order.
@@ -96,13 +103,11 @@ impl Sizing {
     ) {
         [&mut self.passes, &mut self.steps].into_iter().for_each(Timings::end_turn);
         self.passes.record(guesses + 1, pass);
-        // The first turn, and the first after a rest, pay for moving the draft in and do not count.
-        let is_back = std::mem::take(&mut self.rested) >= RESTING_TURNS;
-        self.turns = if is_back { TRIAL_TURNS - 1 } else { self.turns + 1 };
-        if self.turns > 1 && !is_back {
-            self.tokens = MEMORY * self.tokens + tokens as f64;
-            self.seconds = MEMORY * self.seconds + turn;
-        }
+        let is_first = self.sizes_seen.insert((guesses + 1).next_power_of_two());
+        let saved =
+            self.plain.map_or(0.0, |plain| (1.0 + ALLOWANCE) * tokens as f64 - turn / plain);
+        let saved = if is_first { saved.max(-MAX_FIRST_LOSS) } else { saved };
+        self.credit = MAX_CREDIT.min(self.credit + saved);
         self.accepted = MEMORY * self.accepted + (tokens - 1) as f64;
         self.expected = MEMORY * self.expected + expected;
         // A mean of rates, which one stalled turn cannot drag down for long.
@@ -165,56 +170,43 @@ mod tests {
         assert_eq!(usual(&sizes(1.0, |turn, _| if turn == 1 { 60.0 } else { 0.25 })), 255);
     }
 
-    #[test]
-    fn a_draft_that_is_slower_than_none_mostly_rests() {
-        let drafted_turns = |one_token_seconds| {
-            let mut sizing = Sizing::new(None);
-            let mut drafts = |_: &usize| {
-                let drafts = sizing.is_worth_drafting();
-                match drafts {
-                    true => sizing.note_pass(15, 3.0, 4, [0.3, 0.7]),
-                    false => sizing.note_rest(one_token_seconds),
-                }
-                drafts
-            };
-            (0..100).filter(&mut drafts).count()
-        };
-        assert!(drafted_turns(0.12) <= 11 && drafted_turns(0.25) > 90);
-    }
-
-    #[test]
-    fn a_slow_start_and_a_few_poor_turns_do_not_put_a_good_draft_to_rest() {
-        let (mut sizing, mut rests) = (Sizing::new(None), 0);
-        sizing.note_pass(15, 1.0, 1, [5.0, 9.0]);
-        for tokens in [1, 6, 5, 1, 1, 7, 4, 1, 1, 5] {
-            while !sizing.is_worth_drafting() {
-                sizing.note_rest(0.7);
-                rests += 1;
+    /// The time for 1,000 tokens, against that without a draft. `drafted` gives the tokens and the
+    /// seconds of the draft's nth turn, where a plain turn takes one second.
+    fn relative_time(drafted: impl Fn(usize) -> (usize, f64)) -> f64 {
+        let (mut sizing, mut tokens, mut seconds, mut turns) = (Sizing::new(None), 0, 0.0, 0);
+        sizing.begin_turn();
+        while tokens < 1000 {
+            let is_drafted = sizing.begin_turn();
+            let (gained, took) = if is_drafted { drafted(turns) } else { (1, 1.0) };
+            match is_drafted {
+                true => sizing.note_pass(7, gained as f64 - 1.0, gained, [took; 2]),
+                false => sizing.note_rest(took),
             }
-            sizing.note_pass(15, tokens as f64 - 1.0, tokens, [1.1, 1.6]);
+            (tokens, seconds, turns) =
+                (tokens + gained, seconds + took, turns + usize::from(is_drafted));
         }
-        assert_eq!(rests, 1);
+        seconds / tokens as f64
     }
 
     #[test]
-    fn a_draft_that_is_only_a_little_slower_for_a_while_does_not_rest() {
-        let mut sizing = Sizing::new(None);
-        sizing.note_rest(0.4);
-        (0..2 * TRIAL_TURNS).for_each(|_| sizing.note_pass(7, 1.0, 2, [0.7, 0.9]));
-        assert!(sizing.is_worth_drafting());
+    fn a_poor_draft_costs_less_than_a_twentieth() {
+        for turn in [(1, 1.1), (2, 2.3), (4, 6.5), (1, 10.0)] {
+            let time = relative_time(|_| turn);
+            assert!((1.0..1.05).contains(&time), "{time} for {turn:?}");
+        }
     }
 
     #[test]
-    fn the_turn_that_brings_a_rested_draft_back_does_not_count_against_it() {
-        let mut sizing = Sizing::new(None);
-        (0..TRIAL_TURNS).for_each(|_| sizing.note_pass(7, 1.0, 2, [0.8, 1.2]));
-        while !sizing.is_worth_drafting() {
-            sizing.note_rest(0.4);
-        }
-        for (tokens, turn) in [(1, 5.0), (7, 1.2)] {
-            sizing.note_pass(7, 3.0, tokens, [0.8, turn]);
-            assert!(sizing.is_worth_drafting());
-        }
+    fn a_slow_start_and_some_poor_turns_do_not_put_a_good_draft_to_rest() {
+        let turn = |turn: usize| ([1, 6, 5, 1, 1, 7, 4, 1, 1, 5][turn % 10], 1.6);
+        let time = relative_time(|it| if it == 0 { (1, 20.0) } else { turn(it) });
+        assert!(time < 0.57, "{time}");
+    }
+
+    #[test]
+    fn a_draft_that_turns_poor_rests_and_comes_back_when_it_is_good_again() {
+        let time = relative_time(|turn| if (50..70).contains(&turn) { (1, 2.0) } else { (4, 2.0) });
+        assert!(time < 0.7, "{time}");
     }
 
     #[test]

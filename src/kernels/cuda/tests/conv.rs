@@ -34,7 +34,7 @@ fn convolutions_are_right() {
             describe::conv2d([&input.tensor, &weight.tensor], bias_tensor, &options),
         );
 
-        let [_, _, rows, columns] = kernel.output_shape().to_burn().dims();
+        let [_, _, rows, columns] = new_outputs(&kernel)[0].0.shape.to_burn().dims();
         let element = |index: usize| {
             let (plane, pixel) =
                 (index / (rows * columns), [index / columns % rows, index % columns]);

@@ -16,7 +16,8 @@ fn dense(random: &mut Random, shape: &[usize], size: f64) -> Operand {
 
 /// The output, which must be dense, and its last `count` values.
 fn launch(kernel: &Kernel, inputs: &[&Tensor], count: usize) -> (Tensor, Vec<f64>) {
-    let output = to_burn(kernel.run(inputs.iter().copied().cloned().map(from_burn).collect()));
+    let output =
+        to_burn(kernel.run(inputs.iter().copied().cloned().map(from_burn).collect()).remove(0));
     let end =
         output.handle.clone().offset_start(2 * (output.shape().num_elements() - count) as u64);
     let bytes = output.client.read_one(end).unwrap();

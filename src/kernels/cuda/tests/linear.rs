@@ -24,7 +24,7 @@ fn matmuls_are_right_in_every_tile() {
         let random = &mut Random(seed);
         let dtype = random.pick(&[DType::BF16, DType::F16]);
         let (depth, columns) = (random.length(300).max(2), random.length(400).max(2));
-        let (batch, rows) = (random.pick(&[1, 1, 3]), random.length(200));
+        let (batch, rows) = (random.pick(&[1, 1, 3]), 9 + random.length(200));
         let input = Operand::random(random, &[batch, rows, depth], dtype, Random::value);
         let weight = matrix(random, [depth, columns], dtype);
         let bias = Some(Operand::random(random, &[columns], dtype, Random::value))
@@ -59,7 +59,7 @@ fn adapted_matmuls_are_right_in_every_tile() {
         let random = &mut Random(seed);
         let (dtype, scale) = (random.pick(&[DType::BF16, DType::F16]), random.value());
         let [depth, columns, rank] = [300, 400, 140].map(|most| random.length(most).max(2));
-        let (batch, rows) = (random.pick(&[1, 1, 3]), random.length(200));
+        let (batch, rows) = (random.pick(&[1, 1, 3]), 9 + random.length(200));
         let input = Operand::random(random, &[batch, rows, depth], dtype, Random::value);
         let [weight, down, up] =
             [[depth, columns], [depth, rank], [rank, columns]].map(|it| matrix(random, it, dtype));

@@ -2,13 +2,17 @@
 
 mod attention;
 mod conv;
+mod experts;
 mod huge;
 mod layer_norm;
 mod linear;
+mod matvec;
 mod ops;
+mod rows;
 
 use burn_backend::{BoolStore, DType, TensorData, TensorMetadata};
-use burn_offload_kernels::{Card, Kernel, Op, choose};
+use burn_offload_kernels::cuda::Output;
+use burn_offload_kernels::{Card, Kernel, Op, Spec, choose};
 use burn_std::Metadata;
 use cubecl::Runtime;
 use cubecl::cuda::{CudaDevice, CudaRuntime};
@@ -20,7 +24,9 @@ use crate::convert::ToBurn;
 use crate::kernels::describe;
 
 type Tensor = burn_cubecl::tensor::CubeTensor<CudaRuntime>;
+type KernelTensor = burn_offload_kernels::cuda::Tensor<super::launch::Buffer>;
 
+const FLOATS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
 const DEVICE: CudaDevice = CudaDevice { index: 0 };
 /// Elements before and after each tensor.
 const GUARD: usize = 4096;
@@ -157,45 +163,60 @@ fn upload(bytes: &[u8], shape: &[usize], strides: &[usize], start: usize, dtype:
     Tensor::new(client, handle, Metadata::new(shape.to_vec(), strides.to_vec()), DEVICE, dtype)
 }
 
-/// The kernel's output in row-major order. It must have written nothing else.
 fn run(kernel: &Kernel, inputs: &[&Operand]) -> Vec<f64> {
-    let (shape, strides, dtype) =
-        (kernel.output_shape(), kernel.output_strides(), inputs[0].tensor.dtype());
-    let places = places(&shape, &strides);
-    let whole = upload(
-        &vec![POISON; 2 * (places.iter().max().unwrap() + 1 + 2 * GUARD)],
-        &shape,
-        &strides,
-        0,
-        dtype,
-    );
-    let mut output = whole.clone();
-    output.handle = output.handle.offset_start(2 * GUARD as u64);
-    kernel.run_into(
-        inputs.iter().map(|it| from_burn(it.tensor.clone())).collect(),
-        &from_burn(output),
-    );
+    run_all(kernel, inputs.iter().map(|it| from_burn(it.tensor.clone())).collect()).remove(0)
+}
 
-    let mut bytes = whole.client.read_one(whole.handle.clone()).unwrap().to_vec();
-    let take = |place: usize| {
-        let element = &mut bytes[2 * (GUARD + place)..][..2];
-        let value = decode(element, dtype);
-        element.fill(POISON);
-        value
+fn new_outputs(kernel: &Kernel) -> Vec<(Spec, Vec<usize>)> {
+    let new = |output| match output {
+        Output::New { spec, strides } => Some((spec, strides)),
+        Output::InPlace(_) => None,
     };
-    let found = places.iter().copied().map(take).collect();
-    // The TMA stores whole 16 bytes, and the rest of a row's last ones is that row's padding.
-    for end in places.chunks(shape[shape.len() - 1]).map(|row| GUARD + row[row.len() - 1] + 1) {
-        bytes[2 * end..2 * end.next_multiple_of(8)].fill(POISON);
-    }
-    let stray = bytes.iter().position(|&byte| byte != POISON);
-    assert_eq!(stray, None, "{kernel:?} wrote outside its output");
-    found
+    kernel.outputs().into_iter().filter_map(new).collect()
+}
+
+/// The kernel's new outputs in row-major order. It must have written nothing round them.
+fn run_all(kernel: &Kernel, inputs: Vec<KernelTensor>) -> Vec<Vec<f64>> {
+    let poisoned = |(Spec { shape, dtype }, strides): (Spec, Vec<usize>)| {
+        let elements = places(&shape, &strides).into_iter().max().unwrap() + 1 + 2 * GUARD;
+        upload(&vec![POISON; elements * dtype.size()], &shape, &strides, 0, dtype.to_burn())
+    };
+    let wholes = Vec::from_iter(new_outputs(kernel).into_iter().map(poisoned));
+    let within_guards = |mut output: Tensor| {
+        output.handle = output.handle.offset_start((GUARD * output.dtype.size()) as u64);
+        from_burn(output)
+    };
+    kernel.run_into(inputs, &Vec::from_iter(wholes.iter().cloned().map(within_guards)));
+
+    let read = |whole: Tensor| {
+        let (shape, size) = (whole.meta.shape(), whole.dtype.size());
+        let places = places(shape, whole.meta.strides());
+        let mut bytes = whole.client.read_one(whole.handle.clone()).unwrap().to_vec();
+        let take = |place: usize| {
+            let element = &mut bytes[size * (GUARD + place)..][..size];
+            let value = decode(element, whole.dtype);
+            element.fill(POISON);
+            value
+        };
+        let found = places.iter().copied().map(take).collect();
+        // The TMA stores whole 16 bytes, and the rest of a row's last ones is that row's padding.
+        for end in places.chunks(shape[shape.len() - 1]).map(|row| GUARD + row[row.len() - 1] + 1) {
+            bytes[size * end..(size * end).next_multiple_of(16)].fill(POISON);
+        }
+        let stray = bytes.iter().position(|&byte| byte != POISON);
+        assert_eq!(stray, None, "{kernel:?} wrote outside its output");
+        found
+    };
+    wholes.into_iter().map(read).collect()
 }
 
 /// Half the distance between neighbours, as a share of a value at most.
 fn unit_roundoff(dtype: DType) -> f64 {
-    if dtype == DType::BF16 { 2f64.powi(-8) } else { 2f64.powi(-11) }
+    match dtype {
+        DType::BF16 => 2f64.powi(-8),
+        DType::F16 => 2f64.powi(-11),
+        _ => 2f64.powi(-24),
+    }
 }
 
 /// Each expected value comes with the sum of its terms' sizes, which bounds what rounding can do.

@@ -107,7 +107,8 @@ fn check_settings<B: Backend<Device = CudaDevice>>(is_fused: bool) {
             &values_of(found.clone()),
             &expected,
             dtype,
-            6.0 * unit_roundoff(dtype),
+            // Burn's products of f32 are made in TF32, which rounds as f16 does.
+            6.0 * unit_roundoff(dtype).max(unit_roundoff(DType::F16)),
             &case,
         );
         if names == BURNS && !is_fused {

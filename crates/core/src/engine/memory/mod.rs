@@ -293,9 +293,13 @@ impl Memory {
     pub fn evict_all(&mut self) {
         self.tracker.close_window();
         for group in self.tracker.block_owners().collect::<Vec<_>>() {
-            if !self.tracker.is_leased(group) {
-                self.evict(group);
-            }
+            self.evict_unless_leased(group);
+        }
+    }
+
+    pub fn evict_unless_leased(&mut self, group: GroupId) {
+        if self.contains(group) && !self.tracker.is_leased(group) {
+            self.evict(group);
         }
     }
 

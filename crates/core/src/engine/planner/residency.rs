@@ -31,8 +31,9 @@ impl Decision {
         for group in groups.iter_mut() {
             // If everything fits, ops take their slices from the whole group on the device. A
             // packed group is the exception, as it would have to be expanded whole for that.
-            let is_wanted_whole =
-                group.kind != Kind::Slice && !(group.is_packed && group.was_sliced());
+            let moves_in_parts =
+                group.is_oversized || group.is_banked || (group.is_packed && group.was_sliced());
+            let is_wanted_whole = group.kind != Kind::Slice && !moves_in_parts;
             group.residency = match group.residency {
                 Residency::Locked => Residency::Locked,
                 _ if everything_fits && is_wanted_whole => Residency::Resident,

@@ -93,9 +93,9 @@ impl<T: Tensor> Executor<T> {
         self.workers.now()
     }
 
-    pub fn source(&self, block: BlockId, offset: u64, axes: &Axes) -> Source<T> {
+    pub fn source(&self, block: BlockId, offset: u64, axes: Option<&Axes>) -> Source<T> {
         let held = &self.blocks[&block];
-        match held.tensors.iter().find(|it| it.0 == offset && it.1 == *axes) {
+        match held.tensors.iter().find(|it| it.0 == offset && Some(&it.1) == axes) {
             Some((.., tensor)) => Source::Cached(tensor.clone()),
             None => Source::Block(held.block.clone()),
         }

@@ -56,6 +56,7 @@ struct GroupRecord {
     demand: Demand,
     /// Whether its bytes are those of another group too. A tile is a slice.
     is_slice: bool,
+    prefers_tiles: bool,
     on_host: Arc<HostGroup>,
     /// The largest input that its ops have had.
     known_input: Option<u64>,
@@ -95,6 +96,7 @@ impl Registry {
                 family: spec.family,
                 demand: *demand,
                 is_slice: false,
+                prefers_tiles: false,
                 on_host: Arc::new(HostGroup::new(name, weights.iter().map(|it| &it.1))),
                 known_input: None,
             };
@@ -113,6 +115,7 @@ impl Registry {
         let record = GroupRecord {
             demand: Demand::default(),
             is_slice: true,
+            prefers_tiles: false,
             on_host: Arc::new(HostGroup::new(name, [weight].into_iter())),
             known_input: None,
             ..self.groups[&whole]
@@ -151,10 +154,20 @@ impl Registry {
         self.wholes().map(|it| it.demand)
     }
 
+    /// The RAM of the weights that have no file to be read from.
+    pub fn unbacked_bytes(&self) -> u64 {
+        self.wholes().map(|it| it.on_host.bytes() - it.on_host.file_bytes()).sum()
+    }
+
+    /// Call [`follow_fit`](Self::follow_fit) afterwards.
+    pub fn prefer_tiles(&mut self, group: GroupId, prefers_tiles: bool) {
+        self.groups.get_mut(&group).expect("the group is registered").prefers_tiles = prefers_tiles;
+    }
+
     /// Tells the engine and the ops which groups are oversized.
     pub fn follow_fit(&self, fit: &Fit, engine: &mut Engine) {
         for (&id, record) in &self.groups {
-            let is_oversized = fit.is_oversized(record.demand);
+            let is_oversized = record.prefers_tiles || fit.is_oversized(record.demand);
             record.on_host.set_oversized(is_oversized);
             engine.set_oversized(id, is_oversized);
         }
@@ -198,7 +211,8 @@ impl Registry {
                 model.known_inputs.insert(record.family, input_bytes);
             }
             if is_new_to_family || !(record.is_slice || engine.groups()[group].is_sparse) {
-                group_count = Some(model.group_count);
+                let banked = engine.groups().iter().filter(|group| group.is_banked).count();
+                group_count = Some(model.group_count.saturating_sub(banked).max(1));
             }
         }
         group_count

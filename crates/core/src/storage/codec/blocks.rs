@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::{fmt, io};
 
 use half::f16;
+use multiversion::multiversion;
 
 use super::Source;
 use crate::storage::convert::narrow;
@@ -198,24 +199,58 @@ impl BlockType {
         let batches = blocks.chunks(self.bytes_of(MAX_BLOCK));
         for (blocks, into) in batches.zip(into.chunks_mut(MAX_BLOCK * dtype.size())) {
             let batch = &mut batch[..into.len() / dtype.size()];
-            for (block, values) in blocks.chunks(self.bytes as usize).zip(batch.chunks_mut(len)) {
-                self.decode(block, values);
-            }
+            self.decode(blocks, batch);
             narrow(batch, into, dtype);
         }
         Ok(())
     }
 
-    fn decode(&self, block: &[u8], values: &mut [f32]) {
+    /// Fills `values`, which are whole blocks.
+    pub(super) fn decode(&self, blocks: &[u8], values: &mut [f32]) {
+        // With its table as a constant, each type's loops become a few vector instructions.
+        macro_rules! for_each_type {
+            ($($name:ident)*) => {
+                match self.name {
+                    $(stringify!($name) => {
+                        #[multiversion(targets(
+                            "x86_64+avx512f+avx512bw+avx512vl+avx512dq",
+                            "x86_64+avx2"
+                        ))]
+                        fn decode(blocks: &[u8], values: &mut [f32]) {
+                            BlockType::$name.decode_each(blocks, values);
+                        }
+                        decode(blocks, values)
+                    })*
+                    _ => self.decode_each(blocks, values),
+                }
+            };
+        }
+        for_each_type!(Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL MXFP4 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS);
+    }
+
+    #[inline(always)]
+    fn decode_each(&self, blocks: &[u8], values: &mut [f32]) {
+        let (bytes, len) = (self.bytes as usize, self.elements as usize);
+        for index in 0..values.len() / len {
+            self.decode_one(&blocks[index * bytes..][..bytes], &mut values[index * len..][..len]);
+        }
+    }
+
+    #[inline(always)]
+    fn decode_one(&self, block: &[u8], values: &mut [f32]) {
         let codes = &mut [0; MAX_BLOCK][..values.len()];
         self.codes.read(block, codes);
         let (len, groups) = (self.group as usize, (self.elements / self.group) as usize);
         let scales = self.scale.read(block, groups);
-        // Adding this changes nothing, not even the sign of a zero.
-        let offsets = self.offset.map_or([-0.0; MAX_GROUPS], |it| it.read(block, groups));
-        for (group, (values, codes)) in values.chunks_mut(len).zip(codes.chunks(len)).enumerate() {
-            for (value, &code) in values.iter_mut().zip(codes) {
-                *value = scales[group] * f32::from(code as i8) + offsets[group];
+        let offsets = match self.offset {
+            Some(offset) => offset.read(block, groups),
+            // Adding this changes nothing, not even the sign of a zero.
+            None => [-0.0; MAX_GROUPS],
+        };
+        for group in 0..groups {
+            let (values, codes) = (&mut values[group * len..][..len], &codes[group * len..][..len]);
+            for index in 0..len {
+                values[index] = scales[group] * f32::from(codes[index] as i8) + offsets[group];
             }
         }
     }
@@ -229,17 +264,15 @@ impl fmt::Debug for BlockType {
 
 impl Plane {
     /// Adds its fields to `into`, above the lowest `lift` bits.
+    #[inline(always)]
     fn read(self, block: &[u8], lift: u32, into: &mut [u8]) {
         let (span, mask) = (self.span as usize, u8::MAX >> (8 - self.bits));
-        let (mut bytes, mut shift) = (&block[self.at as usize..], 0);
-        for fields in into.chunks_mut(span) {
-            fields
-                .iter_mut()
-                .zip(bytes)
-                .for_each(|(it, byte)| *it |= (byte >> shift & mask) << lift);
-            shift += self.bits;
-            if shift == 8 {
-                (bytes, shift) = (&bytes[span..], 0);
+        let (bits, runs_in_a_byte) = (self.bits as usize, 8 / self.bits as usize);
+        for run in 0..into.len() / span {
+            let bytes = &block[self.at as usize + run / runs_in_a_byte * span..][..span];
+            let (fields, shift) = (&mut into[run * span..][..span], run % runs_in_a_byte * bits);
+            for index in 0..span {
+                fields[index] |= (bytes[index] >> shift & mask) << lift;
             }
         }
     }
@@ -247,9 +280,12 @@ impl Plane {
 
 impl Integers {
     /// Fills zeroed memory with the bits of `i8`s.
+    #[inline(always)]
     fn read(self, block: &[u8], into: &mut [u8]) {
         self.low.read(block, 0, into);
-        self.high.inspect(|high| high.read(block, self.low.bits, into));
+        if let Some(high) = self.high {
+            high.read(block, self.low.bits, into);
+        }
         let fields = into.iter_mut();
         match self.meaning {
             Meaning::Biased(bias) => fields.for_each(|it| *it = it.wrapping_sub(bias)),
@@ -261,9 +297,10 @@ impl Integers {
 
 impl Term {
     /// Its value for each group.
+    #[inline(always)]
     fn read(self, block: &[u8], groups: usize) -> [f32; MAX_GROUPS] {
         let byte = |at: u32| block[at as usize];
-        let half = |at| f16::from_le_bytes([byte(at), byte(at + 1)]).to_f32();
+        let half = |at| f16::from_le_bytes([byte(at), byte(at + 1)]).to_f32_const();
         let float = match self.float {
             Float::Half(at) => half(at),
             Float::NegatedHalf(at) => -half(at),

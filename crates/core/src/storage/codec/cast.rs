@@ -67,6 +67,7 @@ impl Code {
     }
 
     /// `codes` begins with the byte that holds element `first`.
+    #[inline(always)]
     pub(in crate::storage) fn decode(self, codes: &[u8], first: usize, values: &mut [f32]) {
         match self {
             Self::BF16 => widen(&codes[..2 * values.len()], DType::BF16, values),
@@ -170,6 +171,7 @@ impl Cast {
         tasks.enumerate().map(pack_task).sum()
     }
 
+    #[inline(always)]
     pub(super) fn unpack(
         self,
         stored: &(impl Source + ?Sized),

@@ -78,8 +78,13 @@ impl Grid {
 
     /// A range of scales that covers some elements.
     pub(super) fn scales_of(self, elements: &Range<usize>) -> Range<usize> {
-        let row_of = |element| element / self.width / self.block_height;
-        row_of(elements.start) * self.columns()..(row_of(elements.end - 1) + 1) * self.columns()
+        let (first, last) = (elements.start, elements.end - 1);
+        let row_start = |element| element / self.width / self.block_height * self.columns();
+        let scale = |element| row_start(element) + element % self.width / self.block_width;
+        match first / self.width == last / self.width {
+            true => scale(first)..scale(last) + 1,
+            false => row_start(first)..row_start(last) + self.columns(),
+        }
     }
 
     /// Cuts `elements` into runs, counted from its start, each with its scales: one for the

@@ -127,6 +127,7 @@ impl Lossless {
         (start, gap.chain(index.chain(words).flat_map(u32::to_le_bytes)).collect())
     }
 
+    #[inline(always)]
     pub(super) fn unpack(
         self,
         stored: &(impl Source + ?Sized),
@@ -149,6 +150,7 @@ impl Lossless {
         Ok(())
     }
 
+    #[inline(always)]
     fn unpack_within_span(
         self,
         stored: &(impl Source + ?Sized),

@@ -12,6 +12,8 @@ use std::borrow::Cow;
 use std::io;
 use std::ops::Range;
 
+use bytemuck::cast_slice_mut;
+use multiversion::multiversion;
 use rayon::prelude::*;
 
 pub use blocks::BlockType;
@@ -98,6 +100,16 @@ impl Codec {
             && (1..MAX_ELEMENTS).contains(&(layout.padded_bytes() / layout.dtype.size()))
     }
 
+    /// Whether its values may differ from those that were packed.
+    pub fn rounds(self) -> bool {
+        !matches!(self, Self::Lossless(_))
+    }
+
+    /// Fills `values` from element `first` on, on this thread. A range of blocks must be whole.
+    pub fn decode(self, stored: &[u8], first: usize, values: &mut [f32]) {
+        decode(self, stored, first, values);
+    }
+
     /// Fills `into` with values of `dtype`, from element `first` on.
     pub(super) fn unpack(
         self,
@@ -117,6 +129,17 @@ impl Codec {
         };
         into.par_chunks_mut(TASK_ELEMENTS * dtype.size()).enumerate().try_for_each(unpack_task)
     }
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2"))]
+fn decode(codec: Codec, stored: &[u8], first: usize, values: &mut [f32]) {
+    let elements = first..first + values.len();
+    let unpacked = match codec {
+        Codec::Blocks(kind) => return kind.decode(&stored[kind.bytes_of(first)..], values),
+        Codec::Cast(it) => it.unpack(stored, elements, DType::F32, cast_slice_mut(values)),
+        Codec::Lossless(it) => it.unpack(stored, elements, DType::F32, cast_slice_mut(values)),
+    };
+    unpacked.expect("memory can be read");
 }
 
 /// Reads ranges of a packed weight's bytes, so that unpacking a few rows need not read them all.

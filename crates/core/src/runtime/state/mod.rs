@@ -1,9 +1,12 @@
 //! The parts that share the state's lock, and the changes that concern several of them.
 
+mod banking;
+
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::banks::Banks;
 use super::budget::Budget;
 use super::executor::{Executor, Source};
 use super::registry::{HostGroup, ModelContents, Registry, Requirements};
@@ -26,6 +29,9 @@ pub(super) type RegisteredGroup = (GroupId, Arc<HostGroup>);
 
 pub(super) struct State<T: Tensor> {
     engine: Engine,
+    banks: Banks<T>,
+    /// The engine's count of plans when the banks last got their share.
+    plans_at_division: u64,
     budget: Budget,
     fit: Fit,
     registry: Registry,
@@ -45,6 +51,8 @@ impl<T: Tensor> State<T> {
         };
         Ok(Self {
             engine: Engine::new(0, streaming),
+            banks: Banks::default(),
+            plans_at_division: 0,
             budget: Budget::new(config, executor.device().memory())?,
             fit: Fit::default(),
             registry: Registry::default(),
@@ -56,11 +64,11 @@ impl<T: Tensor> State<T> {
     }
 
     pub fn has_leases(&self) -> bool {
-        self.engine.memory().has_leases()
+        self.engine.memory().has_leases() || self.banks.has_leases()
     }
 
     pub fn block_bytes(&self) -> u64 {
-        self.executor.block_bytes()
+        self.executor.block_bytes() + self.banks.device_bytes()
     }
 
     pub fn scratch(&self) -> &Scratch {
@@ -142,11 +150,19 @@ impl<T: Tensor> State<T> {
         self.registry.requirements(budget.fixed()).check()?;
         self.budget = budget;
         self.requirements_changed();
-        Ok(self.block_bytes() > self.engine.memory().budget())
+        Ok(self.executor.block_bytes() > self.engine.memory().budget())
+    }
+
+    pub fn prefer_tiles(&mut self, group: GroupId, prefers_tiles: bool) {
+        self.registry.prefer_tiles(group, prefers_tiles);
+        self.refit();
+        self.apply_budget();
+        self.execute_or_defer();
     }
 
     pub fn evict_all(&mut self) {
         self.engine.evict_all();
+        self.change_banks(Banks::evict_all);
     }
 
     pub fn stream_ended(&mut self, stream: Stream) {
@@ -248,30 +264,35 @@ impl<T: Tensor> State<T> {
                 let now = self.executor.now();
                 self.engine.release(stream, groups, now, now);
             }
-            self.engine.evict_all();
-            self.execute_or_defer();
             attempts += 1;
-            let memory = self.executor.device().memory();
-            // A driver that cannot even tell its memory has failed for good.
-            if self.executor.capabilities().copies_in_place && memory.is_none() {
-                return Err(fault);
-            }
-            if attempts == ALLOCATION_ATTEMPTS {
-                return Err(fault);
-            }
-            let attainable = memory.map_or(0, |it| it.free) + self.block_bytes();
-            let bytes = self.budget.lower_below(self.engine.memory().budget().min(attainable));
-            tracing::warn!(%fault, bytes, "the device is full: lowering the budget");
-            self.apply_budget();
-            self.poll();
+            self.lower_budget(fault, attempts)?;
         }
+    }
+
+    /// Makes room after an allocation has failed so many times, or gives up.
+    fn lower_budget(&mut self, fault: Fault, attempts: usize) -> Result<(), Fault> {
+        self.evict_all();
+        self.execute_or_defer();
+        let memory = self.executor.device().memory();
+        // A driver that cannot even tell its memory has failed for good.
+        let is_dead = self.executor.capabilities().copies_in_place && memory.is_none();
+        if is_dead || attempts == ALLOCATION_ATTEMPTS {
+            return Err(fault);
+        }
+        let attainable = memory.map_or(0, |it| it.free) + self.block_bytes();
+        let present = self.engine.memory().budget() + self.banks.share();
+        let bytes = self.budget.lower_below(present.min(attainable));
+        tracing::warn!(%fault, bytes, "the device is full: lowering the budget");
+        self.apply_budget();
+        self.poll();
+        Ok(())
     }
 
     pub fn is_resident(&self, group: GroupId) -> bool {
         self.engine.groups()[group].is_resident()
     }
 
-    pub fn source(&self, block: BlockId, offset: u64, axes: &Axes) -> Source<T> {
+    pub fn source(&self, block: BlockId, offset: u64, axes: Option<&Axes>) -> Source<T> {
         self.executor.source(block, offset, axes)
     }
 
@@ -312,8 +333,9 @@ impl<T: Tensor> State<T> {
     pub fn snapshot(&mut self, memory: Option<DeviceMemory>) -> Snapshot {
         self.poll();
         let prediction = self.engine.prediction();
-        let Self { engine, registry, scratch, stats, executor, .. } = self;
-        Snapshot::of(Parts { engine, registry, scratch, stats, executor }, memory, prediction)
+        let Self { engine, banks, registry, scratch, stats, executor, .. } = self;
+        let parts = Parts { engine, banks, registry, scratch, stats, executor };
+        Snapshot::of(parts, memory, prediction)
     }
 
     /// Tells the engine what the workers have seen since the last call.
@@ -334,7 +356,8 @@ impl<T: Tensor> State<T> {
     }
 
     fn execute(&mut self) -> Result<(), Fault> {
-        let other_bytes = self.registry.kept_bytes() + self.scratch.in_use();
+        let other_bytes =
+            self.registry.kept_bytes() + self.scratch.in_use() + self.banks.device_bytes();
         self.executor.execute(&mut self.engine, &mut self.registry, &mut self.stats, other_bytes)
     }
 
@@ -347,7 +370,7 @@ impl<T: Tensor> State<T> {
     /// This also forgets the scratch memory that ops have asked for beyond their groups' needs.
     fn requirements_changed(&mut self) {
         self.refit();
-        self.scratch.reserve(self.fit.footprint.scratch);
+        self.scratch.reserve(self.fit.scratch);
         self.apply_budget();
     }
 
@@ -362,17 +385,18 @@ impl<T: Tensor> State<T> {
             |&group| self.registry.group_bytes(group) > self.engine.memory().budget() / 4;
         if self.budget.fixed().is_none()
             && groups.iter().any(is_large)
-            && self.budget_for_groups() > self.engine.memory().budget()
+            && self.budget_for_groups() > self.engine.memory().budget() + self.banks.share()
         {
             self.apply_budget();
         }
     }
 
     fn apply_budget(&mut self) {
-        self.engine.set_budget(self.budget_for_groups());
+        let for_engine = self.divide_budget();
+        self.engine.set_budget(for_engine);
     }
 
-    /// What the budget leaves after the kept weights and the scratch memory.
+    /// What the kept weights and the scratch memory leave to the engine and the banks.
     fn budget_for_groups(&self) -> u64 {
         let set_aside = self.registry.kept_bytes() + self.scratch.reserved();
         self.budget.for_groups(set_aside, self.engine.groups().min_streaming_budget())
@@ -389,7 +413,7 @@ impl<T: Tensor> State<T> {
             let footprint = self.fit.footprint;
             self.refit();
             if self.fit.footprint != footprint {
-                self.scratch.reserve(self.fit.footprint.scratch);
+                self.scratch.reserve(self.fit.scratch);
             }
             self.apply_budget();
         }

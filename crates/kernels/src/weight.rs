@@ -1,0 +1,52 @@
+//! Where a matrix's values lie in a weight as it is stored.
+
+use std::ops::Range;
+
+use burn_offload_core::storage::codec::Codec;
+use burn_offload_core::tensor::DType;
+
+/// A matrix of `[inputs, outputs]` among the elements of a stored weight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WeightLayout {
+    /// The type that the values stand for, in which a dense weight is also stored.
+    pub dtype: DType,
+    pub codec: Option<Codec>,
+    pub shape: [usize; 2],
+    /// The index of its first element. This and the strides count elements, however they are packed.
+    pub first: usize,
+    pub strides: [usize; 2],
+}
+
+impl WeightLayout {
+    /// Whether the kernels can read it where it lies: it has rows of adjacent values, which split no
+    /// block.
+    pub fn is_readable(&self) -> bool {
+        let granule = match self.codec {
+            Some(Codec::Blocks(kind)) => kind.elements as usize,
+            _ => 1,
+        };
+        self.strides.contains(&1)
+            && [self.first, self.pitch(), self.width()].iter().all(|it| it.is_multiple_of(granule))
+    }
+
+    /// The same for a range of the outputs.
+    pub fn narrowed(self, outputs: Range<usize>) -> Self {
+        let first = self.first + outputs.start * self.strides[1];
+        Self { first, shape: [self.shape[0], outputs.len()], ..self }
+    }
+
+    /// Whether a stored row has the weights of one output, as in PyTorch's files and in GGUF.
+    pub(crate) fn runs_along_inputs(&self) -> bool {
+        self.strides[0] == 1
+    }
+
+    /// The values in a stored row.
+    pub(crate) fn width(&self) -> usize {
+        self.shape[usize::from(!self.runs_along_inputs())]
+    }
+
+    /// The elements from one stored row to the next.
+    pub(crate) fn pitch(&self) -> usize {
+        self.strides[usize::from(self.runs_along_inputs())]
+    }
+}

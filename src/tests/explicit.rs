@@ -1,0 +1,328 @@
+//! The explicit ops against f64, on any backend. Here Flex runs their portable forms.
+
+use burn::module::Param;
+use burn::nn::Linear;
+use burn::prelude::*;
+use burn::tensor::DType;
+use burn_flex::Flex;
+use burn_offload_support::testing::random_bytes;
+
+use super::Offloaded;
+use crate::ops::{Experts, Heads, KvCache, Rotation, Routing, routed_experts};
+
+/// Values between −1 and 1 that are exact in every float type.
+pub(crate) fn noise(seed: usize, len: usize) -> Vec<f64> {
+    random_bytes(seed as u64, len).into_iter().map(|it| f64::from(it as i8) / 128.0).collect()
+}
+
+pub(crate) fn tensor<B: Backend, const D: usize>(
+    values: &[f64],
+    shape: [usize; D],
+    dtype: DType,
+) -> Tensor<B, D> {
+    Tensor::from_data(TensorData::new(values.to_vec(), shape), (&Default::default(), dtype))
+}
+
+/// Each row's error must be a few roundings of `dtype`, as a share of the row's length.
+#[track_caller]
+pub(crate) fn assert_rows_close(found: &[f64], expected: &[Vec<f64>], dtype: DType, case: &str) {
+    let allowed = match dtype {
+        DType::BF16 => 2e-2,
+        DType::F16 => 3e-3,
+        _ => 2e-5,
+    };
+    assert_eq!(found.len(), expected.concat().len(), "{case}");
+    for (row, (found, expected)) in found.chunks(expected[0].len()).zip(expected).enumerate() {
+        let error = Vec::from_iter(found.iter().zip(expected).map(|(a, b)| a - b));
+        let share = (dot(&error, &error) / dot(expected, expected)).sqrt();
+        assert!(share <= allowed, "{case}: row {row} is off by {share}");
+    }
+}
+
+fn dot(left: &[f64], right: &[f64]) -> f64 {
+    left.iter().zip(right).map(|(a, b)| a * b).sum()
+}
+
+/// One token through a mixture. `product(expert, matrix, row)` multiplies by a gate, up or down.
+pub(crate) fn mixture(
+    x: &[f64],
+    scores: &[f64],
+    (per_token, is_normalized): (usize, bool),
+    product: impl Fn(usize, usize, &[f64]) -> Vec<f64>,
+) -> Vec<f64> {
+    let mut ranked = Vec::from_iter(0..scores.len());
+    ranked.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+    let sharing = &ranked[..if is_normalized { per_token } else { scores.len() }];
+    let total: f64 = sharing.iter().map(|&it| scores[it].exp()).sum();
+    ranked[..per_token].iter().fold(vec![0.0; x.len()], |sums, &expert| {
+        let gated = product(expert, 0, x).into_iter().zip(product(expert, 1, x));
+        let hidden = Vec::from_iter(gated.map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up));
+        let share = scores[expert].exp() / total;
+        sums.iter().zip(product(expert, 2, &hidden)).map(|(sum, it)| sum + share * it).collect()
+    })
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Arrangement {
+    Stacked,
+    Fused,
+    Separate,
+    /// Stacked as `[experts, in, out]`, and shown transposed.
+    Transposed,
+}
+
+/// One layer's experts, with the same values in any arrangement.
+#[derive(Module, Debug)]
+pub(crate) struct ExpertLayer<B: Backend> {
+    stacks: Vec<Param<Tensor<B, 3>>>,
+    separate: Vec<[Linear<B>; 3]>,
+    is_transposed: bool,
+}
+
+pub(crate) const EXPERTS: usize = 12;
+pub(crate) const PER_TOKEN: usize = 3;
+pub(crate) const WIDTH: usize = 80;
+pub(crate) const HIDDEN: usize = 48;
+
+/// The gates, ups or downs as `[experts, out, in]`.
+fn stack(matrix: usize) -> (Vec<f64>, [usize; 3]) {
+    let shape = if matrix == 2 { [EXPERTS, WIDTH, HIDDEN] } else { [EXPERTS, HIDDEN, WIDTH] };
+    (noise(matrix, EXPERTS * WIDTH * HIDDEN).iter().map(|it| it / 4.0).collect(), shape)
+}
+
+impl Arrangement {
+    pub const ALL: [Self; 4] = [Self::Stacked, Self::Fused, Self::Separate, Self::Transposed];
+
+    pub fn layer<B: Backend>(self, dtype: DType) -> ExpertLayer<B> {
+        fn dense<B: Backend, const D: usize>(it: Tensor<Flex, D>, to: DType) -> Tensor<B, D> {
+            Tensor::from_data(it.into_data(), (&Default::default(), to))
+        }
+        let all @ [gate, up, down] = &[0, 1, 2]
+            .map(stack)
+            .map(|(values, shape)| tensor::<Flex, 3>(&values, shape, DType::F32));
+        let stacks = match self {
+            Self::Stacked => all.to_vec(),
+            Self::Fused => vec![Tensor::cat(vec![gate.clone(), up.clone()], 1), down.clone()],
+            Self::Transposed => all.clone().map(|it| it.swap_dims(1, 2)).into(),
+            Self::Separate => Vec::new(),
+        };
+        let matrix =
+            |it: Tensor<Flex, 3>, expert| dense(it.narrow(0, expert, 1).squeeze_dim(0), dtype);
+        let expert = |index| {
+            all.clone().map(|it| Linear {
+                weight: Param::from_tensor(matrix(it, index).transpose()),
+                bias: None,
+            })
+        };
+        ExpertLayer {
+            separate: (0..if stacks.is_empty() { EXPERTS } else { 0 }).map(expert).collect(),
+            stacks: stacks.into_iter().map(|it| Param::from_tensor(dense(it, dtype))).collect(),
+            is_transposed: self == Self::Transposed,
+        }
+    }
+}
+
+/// A pass's input and scores.
+fn pass(step: usize, tokens: usize) -> [Vec<f64>; 2] {
+    [noise(100 + step, tokens * WIDTH), noise(9000 + step, tokens * EXPERTS)]
+}
+
+impl<B: Backend> ExpertLayer<B> {
+    pub fn forward(&self, step: usize, tokens: usize, dtype: DType) -> Tensor<B, 2> {
+        let show = |it: Tensor<B, 3>| if self.is_transposed { it.swap_dims(1, 2) } else { it };
+        let experts = match &self.stacks[..] {
+            [] => Experts::Separate(
+                self.separate.iter().map(|it| it.each_ref().map(|it| it.weight.val())).collect(),
+            ),
+            [both, down] => Experts::Fused([both, down].map(Param::val)),
+            stacks => Experts::Stacked([0, 1, 2].map(|it| show(stacks[it].val()))),
+        };
+        let ([x, scores], routing) = (pass(step, tokens), Routing::top(PER_TOKEN));
+        let (x, scores) =
+            (tensor(&x, [tokens, WIDTH], dtype), tensor(&scores, [tokens, EXPERTS], dtype));
+        routed_experts(x, scores, experts, routing.normalized(step.is_multiple_of(2)))
+    }
+}
+
+pub(crate) fn check_experts<B: Backend>(layer: &ExpertLayer<B>, dtype: DType, case: &str) {
+    let stacks = [0, 1, 2].map(stack);
+    let product = |expert: usize, matrix: usize, row: &[f64]| {
+        let own = stacks[matrix].0.chunks(WIDTH * HIDDEN).nth(expert).unwrap();
+        own.chunks(row.len()).map(|weights| dot(weights, row)).collect()
+    };
+    for (step, tokens) in [1, 1, 5, 40].into_iter().enumerate() {
+        let ([x, scores], routing) = (pass(step, tokens), (PER_TOKEN, step % 2 == 0));
+        let rows = x.chunks(WIDTH).zip(scores.chunks(EXPERTS));
+        let expected = Vec::from_iter(rows.map(|(x, scores)| mixture(x, scores, routing, product)));
+        let found = Vec::from_iter(layer.forward(step, tokens, dtype).into_data().iter());
+        assert_rows_close(&found, &expected, dtype, &format!("{case}, step {step}"));
+    }
+}
+
+#[test]
+fn routed_experts_are_right_in_every_arrangement_and_offloaded() {
+    let offload = crate::Offload::<Flex>::new(&Default::default(), super::budget(80_000)).unwrap();
+    for arrangement in Arrangement::ALL {
+        let resident = arrangement.layer::<Flex>(DType::F32);
+        check_experts(&resident, DType::F32, &format!("{arrangement:?}"));
+        let offloaded = offload.apply(arrangement.layer::<Offloaded>(DType::F32)).unwrap();
+        let found = offloaded.forward(3, 7, DType::F32).into_data();
+        assert!(found == resident.forward(3, 7, DType::F32).into_data(), "{arrangement:?}");
+    }
+}
+
+#[test]
+#[should_panic(expected = "shapes do not fit an input of [2, 80] and scores of [2, 11]")]
+fn scores_for_too_few_experts_are_refused() {
+    let zeros = |shape: [usize; 3]| Tensor::<Flex, 3>::zeros(shape, &Default::default());
+    let experts = Experts::Fused([zeros([12, 8, 80]), zeros([12, 80, 4])]);
+    let [x, scores] = [80, 11].map(|width| zeros([1, 2, width]).squeeze_dim(0));
+    routed_experts(x, scores, experts, Routing::top(2));
+}
+
+/// A KV cache of one layer, beside the same in f64.
+pub(crate) struct CacheTwins<B: Backend> {
+    pub cache: KvCache<B>,
+    /// Query heads, key heads and their size.
+    shape: [usize; 3],
+    window: Option<usize>,
+    dtype: DType,
+    /// For each slot: its parent, and its keys and values.
+    slots: Vec<(Option<usize>, [Vec<f64>; 2])>,
+    passes: usize,
+}
+
+impl<B: Backend> CacheTwins<B> {
+    const EPSILON: f64 = 1e-5;
+
+    pub fn new(shape: [usize; 3], window: Option<usize>, dtype: DType) -> Self {
+        Self { cache: KvCache::new([window]), shape, window, dtype, slots: Vec::new(), passes: 0 }
+    }
+
+    pub fn chain(&mut self, count: usize) {
+        let slots = self.slots.len()..self.slots.len() + count;
+        self.pass(&Vec::from_iter(slots.map(|slot| slot.checked_sub(1))));
+    }
+
+    /// Checks the first tokens of a pass and its last. Every other pass has norms.
+    pub fn pass(&mut self, parents: &[Option<usize>]) {
+        self.passes += 1;
+        let ([heads, kv_heads, size], tokens, dtype) = (self.shape, parents.len(), self.dtype);
+        let positions = self.cache.append_tree(parents.iter().copied()).to_vec();
+        let frequencies = Vec::from_iter((0..size / 2).map(|it| 0.8f32.powi(it as i32)));
+        let rotation = Rotation::new(&frequencies, 1.25, &positions);
+        let widths = [heads, kv_heads, kv_heads].map(|count| count * size);
+        let values = [0, 1, 2].map(|it| noise(3 * self.passes + it, tokens * widths[it]));
+        let gains = [1, 2].map(|it| noise(it, size)).map(|it| (self.passes.is_multiple_of(2)).then_some(it));
+        let mut options = Heads::new(size).with_scale(0.2).with_rotation(&rotation);
+        if let [Some(first), Some(second)] = &gains {
+            options = options
+                .with_norms([first, second].map(|it| tensor(it, [size], dtype)), Self::EPSILON);
+        }
+        // The queries are a view with other strides.
+        let operands = [0, 1, 2].map(|it| tensor::<B, 2>(&values[it], [tokens, widths[it]], dtype));
+        let [queries, keys, fresh] = operands;
+        let queries =
+            Tensor::<B, 2>::from_data(queries.transpose().into_data(), (&keys.device(), dtype));
+        let found = self.cache.attend(0, [queries.transpose(), keys, fresh], options).into_data();
+
+        let prepared = |which: usize, token: usize| {
+            let row = &values[which][token * widths[which]..][..widths[which]];
+            let turn =
+                |head| rotated(head, gains[which].as_deref(), &frequencies, positions[token]);
+            Vec::from_iter(row.chunks(size).flat_map(turn))
+        };
+        let (start, found) = (self.slots.len(), Vec::from_iter(found.iter::<f64>()));
+        for (token, (&parent, row)) in parents.iter().zip(values[2].chunks(widths[2])).enumerate() {
+            self.slots.push((parent, [prepared(1, token), row.to_vec()]));
+        }
+        for token in (0..tokens).filter(|token| *token < 6 || token + 2 >= tokens) {
+            let expected = self.attend(start + token, &prepared(0, token));
+            let case =
+                format!("{:?} in {dtype:?}, slot {}", (self.shape, self.window), start + token);
+            assert_rows_close(&found[token * widths[0]..][..widths[0]], &[expected], dtype, &case);
+        }
+    }
+
+    pub fn keep(&mut self, last: usize) {
+        self.cache.keep(Some(last));
+        let path = Vec::from_iter(self.ancestry(last)).into_iter().rev().enumerate();
+        self.slots =
+            path.map(|(at, slot)| (at.checked_sub(1), self.slots[slot].1.clone())).collect();
+        assert_eq!(self.cache.len(), self.slots.len());
+    }
+
+    fn ancestry(&self, slot: usize) -> impl Iterator<Item = usize> {
+        std::iter::successors(Some(slot), |&slot| self.slots[slot].0)
+    }
+
+    fn attend(&self, slot: usize, queries: &[f64]) -> Vec<f64> {
+        let [heads, kv_heads, size] = self.shape;
+        let head = |(index, query): (usize, &[f64])| {
+            let (own, mut sums, mut total) =
+                (index / (heads / kv_heads) * size, vec![0.0; size], 0.0);
+            for seen in self.ancestry(slot).take(self.window.unwrap_or(usize::MAX)) {
+                let [keys, values] = &self.slots[seen].1;
+                let weight = (0.2 * dot(query, &keys[own..])).exp();
+                sums.iter_mut().zip(&values[own..]).for_each(|(sum, it)| *sum += weight * it);
+                total += weight;
+            }
+            sums.into_iter().map(move |sum| sum / total)
+        };
+        queries.chunks(size).enumerate().flat_map(head).collect()
+    }
+
+    /// A prompt, single tokens, a tree of which a branch is kept, a long chunk, and a step back.
+    pub fn check(mut self) {
+        [45, 1, 1, 3].into_iter().for_each(|count| self.chain(count));
+        self.pass(&[49, 49, 50, 51, 51, 53, 52, 20].map(Some));
+        self.pass(&[55, 54].map(Some));
+        self.pass(&Vec::from_iter((0..40).map(|it| Some(56 + it / 2))));
+        self.keep(58);
+        [1, 200, 1].into_iter().for_each(|count| self.chain(count));
+        self.keep(130);
+        self.chain(2);
+    }
+}
+
+fn rotated(head: &[f64], gain: Option<&[f64]>, frequencies: &[f32], position: usize) -> Vec<f64> {
+    let factor = (dot(head, head) / head.len() as f64 + CacheTwins::<Flex>::EPSILON).sqrt().recip();
+    let x = |at: usize| gain.map_or(head[at], |gain| head[at] * factor * gain[at]);
+    let half = frequencies.len();
+    let value = |at: usize| {
+        let (sine, cosine) = f64::from(position as f32 * frequencies[at % half]).sin_cos();
+        1.25 * (x(at) * cosine + if at < half { -x(at + half) } else { x(at - half) } * sine)
+    };
+    (0..head.len()).map(value).collect()
+}
+
+#[test]
+fn attention_over_a_cache_is_right_for_chains_trees_and_windows() {
+    for window in [None, Some(1), Some(3), Some(60)] {
+        CacheTwins::<Flex>::new([4, 2, 6], window, DType::F32).check();
+    }
+}
+
+pub(crate) fn check_sliding<B: Backend>(shape: [usize; 3], dtype: DType) {
+    let mut twins = CacheTwins::<B>::new(shape, Some(16), dtype);
+    for _ in 0..12 {
+        [500, 1, 3].into_iter().for_each(|count| twins.chain(count));
+        let (length, shortest) = (twins.cache.len(), twins.cache.min_length());
+        assert!(length - shortest <= 2048 && (shortest == 0 || length - shortest >= 1000));
+    }
+    twins.keep(twins.cache.min_length() - 1);
+    twins.chain(1);
+}
+
+#[test]
+fn a_window_bounds_the_cache_and_leaves_room_to_go_back() {
+    check_sliding::<Flex>([2, 1, 4], DType::F32);
+}
+
+#[test]
+#[should_panic(expected = "the window's keys for 10 tokens are gone")]
+fn going_back_beyond_a_window_is_refused() {
+    let mut twins = CacheTwins::<Flex>::new([1, 1, 2], Some(4), DType::F32);
+    [2048, 1].into_iter().for_each(|count| twins.chain(count));
+    twins.keep(9);
+}

@@ -1,0 +1,186 @@
+//! The explicit ops in their fast forms.
+
+use std::collections::BTreeMap;
+use std::thread;
+
+use burn::prelude::*;
+use burn::tensor::DType;
+use burn_offload_support::testing::alone::alone;
+use burn_offload_support::testing::{File, values};
+use cubecl::cuda::CudaDevice;
+
+use super::spy::{self, Fences};
+use super::{DEVICE, MIB};
+use crate::tests::budget;
+use crate::tests::explicit::*;
+use crate::{Adapter, Kernels, MemorySize, ModelOptions, Offload, OffloadBackend, StorageFormat};
+
+fused_and_unfused!(
+    attention_over_a_cache_is_right,
+    experts_have_the_same_bits_wherever_they_lie,
+    experts_follow_a_budget_that_moves_and_take_adapters,
+    the_fence_is_what_lets_threads_share_a_bank,
+);
+
+const BF16: DType = DType::BF16;
+/// Of one expert in bf16, with its rows padded.
+const EXPERT_BYTES: u64 = 2 * (2 * HIDDEN * 128 + WIDTH * 64) as u64;
+
+/// Runs `test` in a process of its own, since it changes the device's kernels.
+fn with_own_kernels<B: Backend<Device = CudaDevice>>(test: impl FnOnce()) {
+    alone(|| {
+        OffloadBackend::<B>::set_kernels(&DEVICE, Kernels::Own);
+        test();
+    });
+}
+
+/// The kernels that `work` has launched.
+fn launches<B: Backend>(offload: &Offload<B>, work: impl FnOnce()) -> BTreeMap<String, u64> {
+    let before = offload.report().kernels;
+    work();
+    let mut after = offload.report().kernels;
+    after.iter_mut().for_each(|(name, count)| *count -= before.get(name).unwrap_or(&0));
+    after.into_iter().filter(|(_, count)| *count > 0).collect()
+}
+
+fn attention_over_a_cache_is_right<B: Backend<Device = CudaDevice>>() {
+    with_own_kernels::<B>(|| {
+        let offload = Offload::<B>::new(&DEVICE, budget(MIB)).unwrap();
+        let twins = CacheTwins::<OffloadBackend<B>>::new;
+        for (shape, window, dtype) in [
+            ([8, 2, 128], None, BF16),
+            ([3, 3, 64], Some(3), DType::F16),
+            ([6, 1, 64], Some(60), BF16),
+        ] {
+            let ran = launches(&offload, || twins(shape, window, dtype).check());
+            assert!(ran["cached_attention"] == 8 && ran["store_keys"] == 3, "{ran:?}");
+            assert!(!ran.contains_key("burn_attention"), "{ran:?}");
+        }
+        // Passes of few tokens alone, as Burn's attention would round f32 to TF32.
+        for (shape, dtype) in
+            [([4, 2, 8], DType::F32), ([2, 1, 80], BF16), ([2, 2, 256], DType::F32)]
+        {
+            let mut twins = twins(shape, None, dtype);
+            [1, 32, 5].repeat(9).into_iter().for_each(|count| twins.chain(count));
+        }
+        check_sliding::<OffloadBackend<B>>([2, 1, 64], BF16);
+    });
+}
+
+const STEPS: [usize; 12] = [40, 1, 1, 1, 2, 1, 300, 1, 1, 8, 9, 1];
+
+fn steps<B: Backend>(layer: &ExpertLayer<B>, dtype: DType) -> Vec<TensorData> {
+    let outputs = (0..).zip(STEPS).map(|(step, tokens)| layer.forward(step, tokens, dtype));
+    Vec::from_iter(outputs).into_iter().map(Tensor::into_data).collect()
+}
+
+fn experts_have_the_same_bits_wherever_they_lie<B: Backend<Device = CudaDevice>>() {
+    with_own_kernels::<B>(|| {
+        let dtypes = [BF16, DType::F32, BF16, DType::F16];
+        for (arrangement, dtype) in Arrangement::ALL.into_iter().zip(dtypes) {
+            let resident = arrangement.layer::<OffloadBackend<B>>(dtype);
+            check_experts(&resident, dtype, &format!("{arrangement:?}"));
+            for format in [StorageFormat::Native, StorageFormat::Lossless, StorageFormat::Fp8E4m3] {
+                let (folder, mut outputs) = (tempfile::tempdir().unwrap(), Vec::new());
+                let expert = EXPERT_BYTES * dtype.size() as u64 / 2;
+                for (experts, is_on_disk) in
+                    [(40, false), (6, false), (2, false), (6, true), (40, true)]
+                {
+                    let mut config = budget(experts * expert).with_spill_folder(folder.path());
+                    if is_on_disk {
+                        config = config.with_host_budget(MemorySize::bytes(expert));
+                    }
+                    let offload = spy::offload::<B>(Fences::Counted(Default::default()), &config);
+                    let loader = offload.with_options(ModelOptions::new().with_storage(format));
+                    let layer = loader.apply(arrangement.layer(dtype)).unwrap();
+                    let ran = launches(&offload, || outputs.push(steps(&layer, dtype)));
+                    let (report, case) =
+                        (offload.report(), (arrangement, format, experts, is_on_disk));
+                    // A bank needs no RAM if the device holds every expert.
+                    match is_on_disk && experts < 40 {
+                        true => assert!(ran["one_expert"] > 0 && report.read_bytes > 0, "{case:?}"),
+                        false => {
+                            assert_eq!(ran, [("routed_experts".into(), 12)].into(), "{case:?}")
+                        }
+                    }
+                    assert!(report.peak_weight_bytes <= experts * expert, "{case:?}: {report}");
+                    assert!(outputs[0] == outputs[outputs.len() - 1], "{case:?}");
+                }
+                let is_exact = format != StorageFormat::Fp8E4m3;
+                assert_eq!(
+                    outputs[0] == steps(&resident, dtype),
+                    is_exact,
+                    "{arrangement:?} {format:?}"
+                );
+            }
+        }
+    });
+}
+
+fn experts_follow_a_budget_that_moves_and_take_adapters<B: Backend<Device = CudaDevice>>() {
+    with_own_kernels::<B>(|| {
+        let offload = Offload::<B>::new(&DEVICE, budget(5 * EXPERT_BYTES)).unwrap();
+        let mut layer = offload.apply(Arrangement::Separate.layer(BF16)).unwrap();
+        let expected = steps(&layer, BF16);
+        let report = offload.report();
+        assert!(report.cache_hit_rate.is_some_and(|it| (0.1..0.9).contains(&it)), "{report}");
+        for experts in [20, 3, 8] {
+            // The ops before it are still queued when their bank goes.
+            let queued = layer.forward(6, STEPS[6], BF16);
+            offload.set_weight_budget(MemorySize::bytes(experts * EXPERT_BYTES)).unwrap();
+            assert!(offload.report().weight_bytes <= experts * EXPERT_BYTES);
+            assert!(steps(&layer, BF16) == expected && queued.into_data() == expected[6]);
+        }
+        offload.release();
+        assert_eq!(offload.report().weight_bytes, 0);
+        assert!(steps(&layer, BF16) == expected);
+
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let factors = [
+            ("separate.4.1.lora_A.weight", [2, WIDTH]),
+            ("separate.4.1.lora_B.weight", [HIDDEN, 2]),
+        ];
+        let with = |file: File, (name, shape): (_, [_; 2])| {
+            file.with(name, &values(1, &shape, DType::F32))
+        };
+        factors.into_iter().fold(File::default(), with).write(&file);
+        let adapter = offload.add_adapter(&mut layer, &Adapter::open(&file).unwrap(), 0.0).unwrap();
+        check_experts(&layer, BF16, "with an adapter of no strength");
+        let plain = layer.forward(0, 40, BF16).into_data();
+        adapter.set_strength(4.0).unwrap();
+        assert!(layer.forward(0, 40, BF16).into_data() != plain);
+    });
+}
+
+fn the_fence_is_what_lets_threads_share_a_bank<B: Backend<Device = CudaDevice>>() {
+    with_own_kernels::<B>(|| {
+        // In f32 a long pass runs for milliseconds, during which the other thread would evict.
+        let tokens = std::env::var("RACE_TEST_TOKENS").map_or(8000, |it| it.parse().unwrap());
+        let wrong_passes = |offload: Offload<B>| {
+            let layer = offload.apply(Arrangement::Stacked.layer(DType::F32)).unwrap();
+            let pass = |layer: &ExpertLayer<_>, step: usize| {
+                layer.forward(step, if step == 0 { tokens } else { 1 }, DType::F32).into_data()
+            };
+            let expected = Vec::from_iter((0..8).map(|step| pass(&layer, step)));
+            assert!(offload.report().cache_bytes / (2 * EXPERT_BYTES) <= PER_TOKEN as u64);
+            let wrong = |layer, steps: Vec<usize>| {
+                steps.into_iter().filter(|&step| pass(&layer, step) != expected[step]).count()
+            };
+            thread::scope(|scope| {
+                let (first, second) = (layer.clone(), layer.clone());
+                let long = scope.spawn(|| wrong(first, vec![0; 6]));
+                let mut short = 0;
+                while !long.is_finished() {
+                    short += wrong(second.clone(), (1..8).collect());
+                }
+                long.join().unwrap() + short
+            })
+        };
+        // The cache holds exactly one token's choice.
+        let config = budget(2 * EXPERT_BYTES * (PER_TOKEN as u64 + 1));
+        assert_eq!(wrong_passes(Offload::new(&DEVICE, config.clone()).unwrap()), 0);
+        if std::env::var_os("RACE_TEST_TOKENS").is_none() {
+            assert!(wrong_passes(spy::offload(Fences::Ignored, &config)) > 0);
+        }
+    });
+}
