@@ -24,6 +24,7 @@ import random_gguf
 
 PROMPT_TOKENS = 2048
 SAMPLING = {"top-k": "40", "top-p": "1", "min-p": "0", "seed": "1"}
+COMMON_PEER_FLAGS = "-no-cnv --perf --ignore-eos --temp 1 -fit off -c 4096 -b 2048 -ub 2048"
 CPU_CORES = 2
 GIB = 1 << 30
 
@@ -70,7 +71,7 @@ def run(command: list[str], case: Case, text: str = "", folder: str | None = Non
 def time_llama_cpp(program: Path, model: Path, case: Case, flags: str, tokens: int) -> Times:
     threads = CPU_CORES if case.is_on_cpu else max(len(os.sched_getaffinity(0)) - 2, 1)
     command = [str(program), "-m", str(model), "-p", prompt(1), "-n", str(tokens), "-t", str(threads), *flags.split()]
-    command += "-no-cnv --perf --ignore-eos --temp 1 -fit off -c 4096 -b 2048 -ub 2048".split()
+    command += COMMON_PEER_FLAGS.split()
     log = run([*command, *(word for name, value in SAMPLING.items() for word in (f"--{name}", value))], case).stderr
     sampling, prompt_ms, decoding = (
         float(re.findall(rf":\s+{name} time =\s*([\d.]+) ms", log)[-1]) for name in ("sampling", "prompt eval", "eval")

@@ -1,5 +1,7 @@
 """Runs `generate` on ten prompts with a draft and without, and compares tokens, passes and times.
 
+A time is that of the reply after its first token. Other flags go to the program.
+
 Build the program first: cargo build --release -p burn-offload-cli
 """
 
@@ -8,7 +10,6 @@ import json
 import statistics
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 
 PROMPTS = [
@@ -33,9 +34,8 @@ class Run:
 
 
 def run(command: list[str]) -> Run:
-    start = time.monotonic()
     result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    return Run(result["tokens"], result["passes"], time.monotonic() - start)
+    return Run(result["tokens"], result["passes"], result["reply_seconds"])
 
 
 def main() -> None:
@@ -47,21 +47,21 @@ def main() -> None:
     parser.add_argument("--max-tokens", default="48")
     parser.add_argument("--prompts", type=int, default=len(PROMPTS), help="take only the first so many")
     parser.add_argument("--program", default="target/release/burn-offload")
-    args = parser.parse_args()
+    args, others = parser.parse_known_args()
 
     common = [args.program, "generate", "--json", "--model", args.model, "--budget", args.budget]
-    common += ["--max-tokens", args.max_tokens, "--temperature", "0"]
+    common += ["--max-tokens", args.max_tokens, "--temperature", "0", *others]
     drafting = ["--draft", args.draft, *(["--draft-tokens", args.draft_tokens] if args.draft_tokens else [])]
     pairs = []
     print("| Prompt | Tokens | Passes | With the draft | Without | The same |\n|---|---|---|---|---|---|")
     for prompt in PROMPTS[: args.prompts]:
         drafted, plain = (run([*common, "--prompt", prompt, *flags]) for flags in [drafting, []])
         pairs.append((drafted, plain))
-        times = f"{drafted.seconds:.1f} s | {plain.seconds:.1f} s"
+        times = f"{drafted.seconds:.2f} s | {plain.seconds:.2f} s"
         print(f"| {prompt} | {len(plain.tokens)} | {drafted.passes} | {times} | {drafted.tokens == plain.tokens} |", flush=True)
     gain = statistics.mean(plain.passes / drafted.passes for drafted, plain in pairs)
     speed_up = sum(plain.seconds for _, plain in pairs) / sum(drafted.seconds for drafted, _ in pairs)
-    print(f"A pass gives {gain:.2f} tokens on average, and the draft makes the runs {speed_up:.2f} times as fast.")
+    print(f"A pass gives {gain:.2f} tokens on average, and the draft makes the replies {speed_up:.2f} times as fast.")
     sys.exit(any(drafted.tokens != plain.tokens for drafted, plain in pairs))
 
 

@@ -37,7 +37,7 @@ forbid cuda,autotune "$FUSION"
 lacks() {
     local packages
     packages=$(cargo tree --locked -p "$1" --all-features --target all --edges "$2" --prefix none --format '{p}')
-    if grep -vE '^burn-offload-(core|kernels|models|text) ' <<<"$packages" | grep -E "^($3)"; then
+    if grep -vE '^burn-offload-(core|kernels|models|ops|text) ' <<<"$packages" | grep -E "^($3)"; then
         echo "$1 must not depend on the above"
         exit 1
     fi
@@ -45,6 +45,7 @@ lacks() {
 
 lacks burn-offload-core all 'burn|cube'
 lacks burn-offload-kernels all 'burn|cube'
+lacks burn-offload-ops normal 'burn-offload |cudarc'
 lacks burn-offload-text normal 'burn(-[^o]| )|cube'
 lacks burn-offload-models normal 'burn-offload-hub|tokenizers|reqwest'
 lacks burn-offload-pipelines normal 'clap |indicatif|rustyline'

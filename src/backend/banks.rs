@@ -69,9 +69,9 @@ pub(super) fn run<B: Backend>(
         return Err(operands);
     };
     let mut leased = LeasedOperands::of(operands.iter().map(Operand::Float), Aliasing::Never);
-    let floats = operands.map(|it| leased.take(it)).into();
+    let floats = operands.map(|it| leased.take_value(it)).into();
     let output = kernels::run::<B>(kernel, floats, None, Some((lease.memory(), None))).remove(0);
-    Ok(OffloadTensor::from_inner(output))
+    Ok(OffloadTensor::from_value(output))
 }
 
 /// Gives the memory of the bank that this weight keeps, if any, back to the budget.

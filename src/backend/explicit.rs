@@ -5,7 +5,7 @@ use burn_offload_kernels::{ExpertsOp, Kernel, Op};
 use burn_offload_ops::launcher::Launcher;
 
 use super::{OffloadBackend, OffloadTensor, banks, own_kernels};
-use crate::kernels;
+use crate::kernels::{self, Value};
 
 pub(super) struct OwnKernels;
 
@@ -15,7 +15,8 @@ impl<B: Backend> Launcher<OffloadBackend<B>> for OwnKernels {
     }
 
     fn run(&self, kernel: Kernel, operands: Vec<OffloadTensor<B>>) -> Vec<OffloadTensor<B>> {
-        own_kernels::on_cuda(kernel, operands, None)
+        let operands = operands.into_iter().map(|it| it.map_value(Value::into_direct));
+        own_kernels::on_cuda(kernel, operands.collect(), None)
     }
 
     fn has_adapter(&self, weight: &OffloadTensor<B>) -> bool {

@@ -9,6 +9,7 @@ use super::lease::{self, isolate};
 use super::slices::{self, Narrowed};
 use super::{Lazy, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, QuantizedRepr, Repr};
 use crate::device::arrange;
+use crate::kernels::Value;
 use crate::runtime::{Lease, Registration};
 
 /// Whether anything that outlives an op can share memory with its operands.
@@ -105,6 +106,14 @@ impl<B: Backend> LeasedOperands<B> {
             Repr::Resident(resident) => resident.into_inner(),
             Repr::Lazy(_) => self.tensors.pop().expect("every handle was listed").tensor(),
             Repr::Adapted(adapted) => adapted.refuse(),
+        }
+    }
+
+    /// The same for this crate's kernels.
+    pub fn take_value(&mut self, operand: OffloadTensor<B>) -> Value<B> {
+        match operand.0 {
+            Repr::Resident(resident) => resident.into_value(),
+            _ => Value::Inner(self.take(operand)),
         }
     }
 

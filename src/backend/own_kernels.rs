@@ -76,13 +76,12 @@ pub(super) fn on_cuda<B: Backend>(
     mut floats: Vec<OffloadTensor<B>>,
     mask: Option<BoolTensor<B>>,
 ) -> Vec<OffloadTensor<B>> {
-    let is_packed_in_a_block = |weight: &OffloadTensor<B>| {
+    let lies_in_a_block = |weight: &OffloadTensor<B>| {
         let registration = weight.as_lazy().and_then(|handle| handle.weight.registration());
-        let is_packed = |it: &&Registration<B>| it.host().form().codec().is_some();
-        registration.filter(is_packed).is_some_and(Registration::<B>::is_overwritten_in_place)
+        registration.is_some_and(Registration::<B>::is_overwritten_in_place)
     };
     let (mut operand, mut _lease) = (None, None);
-    if kernel.reads_packed() && is_packed_in_a_block(&floats[1]) {
+    if kernel.reads_packed() && lies_in_a_block(&floats[1]) {
         match stored::lease(floats.remove(1), &floats[0]) {
             Ok(StoredWeight { bytes, layout, lease }) => {
                 (operand, _lease) = (Some((bytes, Some(layout))), Some(lease));
@@ -91,9 +90,9 @@ pub(super) fn on_cuda<B: Backend>(
         }
     }
     let mut operands = LeasedOperands::of(floats.iter().map(Operand::Float), Aliasing::Never);
-    let floats = floats.into_iter().map(|it| operands.take(it)).collect();
+    let floats = floats.into_iter().map(|it| operands.take_value(it)).collect();
     let outputs = kernels::run::<B>(kernel, floats, mask, operand);
-    outputs.into_iter().map(OffloadTensor::from_inner).collect()
+    outputs.into_iter().map(OffloadTensor::from_value).collect()
 }
 
 fn on_cpu<B: Backend>(x: OffloadTensor<B>, weight: OffloadTensor<B>) -> OffloadTensor<B> {

@@ -11,6 +11,7 @@ use super::view::ViewKinds;
 use super::{Adapted, Lazy};
 use crate::backend::View;
 use crate::device::health::Batch;
+use crate::kernels::Value;
 use crate::runtime::ModelHandle;
 
 /// The float primitive of [`OffloadBackend`](crate::OffloadBackend): a tensor of `B`, or a handle
@@ -27,7 +28,7 @@ pub(crate) enum Repr<B: Backend> {
 
 #[derive(Clone)]
 pub(crate) struct Resident<B: Backend> {
-    pub inner: FloatTensor<B>,
+    pub value: Value<B>,
     /// Set when the tensor was made by permuting another. Backends hide their strides, and a
     /// weight that is offloaded later must get the same ones back to get the same kernels.
     pub axes: Axes,
@@ -39,16 +40,21 @@ pub(crate) struct Resident<B: Backend> {
 }
 
 impl<B: Backend> Resident<B> {
-    pub fn new(inner: FloatTensor<B>) -> Self {
+    pub fn new(value: Value<B>) -> Self {
         let (batch, (axes, view_kinds)) =
-            (Batch::current::<B>(&B::float_device(&inner)), Default::default());
-        Self { inner, axes, model_handle: None, origin: Origin::Other, view_kinds, batch }
+            (Batch::current::<B>(&value.device()), Default::default());
+        Self { value, axes, model_handle: None, origin: Origin::Other, view_kinds, batch }
+    }
+
+    #[inline]
+    pub fn into_value(self) -> Value<B> {
+        self.batch.assert_usable();
+        self.value
     }
 
     #[inline]
     pub fn into_inner(self) -> FloatTensor<B> {
-        self.batch.assert_usable();
-        self.inner
+        self.into_value().into_inner()
     }
 }
 
@@ -66,7 +72,19 @@ impl<B: Backend> OffloadTensor<B> {
     /// Wraps a tensor of the inner backend. For the other direction, see
     /// [`OffloadBackend::with_inner`](crate::OffloadBackend::with_inner).
     pub fn from_inner(inner: FloatTensor<B>) -> Self {
-        Self(Repr::Resident(Resident::new(inner)))
+        Self::from_value(Value::Inner(inner))
+    }
+
+    pub(crate) fn from_value(value: Value<B>) -> Self {
+        Self(Repr::Resident(Resident::new(value)))
+    }
+
+    /// Changes only the form in which a tensor on the device is held.
+    pub(crate) fn map_value(self, map: impl FnOnce(Value<B>) -> Value<B>) -> Self {
+        match self.0 {
+            Repr::Resident(it) => Self(Repr::Resident(Resident { value: map(it.value), ..it })),
+            Repr::Lazy(_) | Repr::Adapted(_) => self,
+        }
     }
 
     pub(crate) fn lazy(lazy: Lazy<B>) -> Self {
@@ -120,7 +138,7 @@ impl<B: Backend> OffloadTensor<B> {
 
     pub(super) fn device(&self) -> B::Device {
         match &self.0 {
-            Repr::Resident(resident) => B::float_device(&resident.inner),
+            Repr::Resident(resident) => resident.value.device(),
             Repr::Lazy(lazy) => lazy.device.clone(),
             Repr::Adapted(adapted) => adapted.base.device(),
         }
@@ -141,12 +159,14 @@ impl<B: Backend> OffloadTensor<B> {
             Repr::Adapted(adapted) => adapted.view(view),
             Repr::Resident(viewed) => {
                 let (mut origin, view_kinds) = (viewed.origin, viewed.view_kinds.and(&view));
-                let axes = view.permutation(viewed.inner.rank()).map(|it| viewed.axes.then(&it));
+                let axes = view.permutation(viewed.value.rank()).map(|it| viewed.axes.then(&it));
                 if axes.is_some() && origin == Origin::Weight {
                     origin = Origin::PermutedWeight;
                 }
-                let (view, axes) =
-                    (Resident::new(op(viewed.into_inner(), view)), axes.unwrap_or_default());
+                let (view, axes) = (
+                    Resident::new(Value::Inner(op(viewed.into_inner(), view))),
+                    axes.unwrap_or_default(),
+                );
                 Self(Repr::Resident(Resident { axes, origin, view_kinds, ..view }))
             }
         }
@@ -154,17 +174,14 @@ impl<B: Backend> OffloadTensor<B> {
 
     /// For an op that changes neither values nor strides, and so means nothing to a handle.
     pub(super) fn annotate(self, op: impl FnOnce(FloatTensor<B>) -> FloatTensor<B>) -> Self {
-        match self.0 {
-            Repr::Resident(it) => Self(Repr::Resident(Resident { inner: op(it.inner), ..it })),
-            Repr::Lazy(_) | Repr::Adapted(_) => self,
-        }
+        self.map_value(|value| value.annotate(op))
     }
 }
 
 impl<B: Backend> TensorMetadata for OffloadTensor<B> {
     fn dtype(&self) -> DType {
         match &self.0 {
-            Repr::Resident(resident) => resident.inner.dtype(),
+            Repr::Resident(resident) => resident.value.dtype(),
             Repr::Lazy(lazy) => lazy.dtype(),
             Repr::Adapted(adapted) => adapted.base.dtype(),
         }
@@ -172,7 +189,7 @@ impl<B: Backend> TensorMetadata for OffloadTensor<B> {
 
     fn shape(&self) -> Shape {
         match &self.0 {
-            Repr::Resident(resident) => resident.inner.shape(),
+            Repr::Resident(resident) => resident.value.shape(),
             Repr::Lazy(lazy) => lazy.shape.clone(),
             Repr::Adapted(adapted) => adapted.base.shape(),
         }
@@ -180,7 +197,7 @@ impl<B: Backend> TensorMetadata for OffloadTensor<B> {
 
     fn rank(&self) -> usize {
         match &self.0 {
-            Repr::Resident(resident) => resident.inner.rank(),
+            Repr::Resident(resident) => resident.value.rank(),
             Repr::Lazy(lazy) => lazy.shape.num_dims(),
             Repr::Adapted(adapted) => adapted.base.rank(),
         }
@@ -190,7 +207,7 @@ impl<B: Backend> TensorMetadata for OffloadTensor<B> {
 impl<B: Backend> fmt::Debug for OffloadTensor<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Repr::Resident(resident) => resident.inner.fmt(f),
+            Repr::Resident(resident) => resident.value.fmt(f),
             Repr::Lazy(lazy) => lazy.fmt(f),
             Repr::Adapted(adapted) => write!(f, "Adapted({:?})", adapted.base),
         }

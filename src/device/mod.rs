@@ -3,7 +3,7 @@
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) mod cube;
 #[cfg(feature = "cuda")]
-mod cuda;
+pub(crate) mod cuda;
 pub(crate) mod health;
 mod portable;
 mod sharing;

@@ -1,10 +1,41 @@
 //! Without the `cuda` feature, no op has a CUDA kernel.
 
-use burn_backend::Backend;
 use burn_backend::tensor::{BoolTensor, FloatTensor};
+use burn_backend::{Backend, DType, Shape, TensorMetadata};
 use burn_offload_kernels::{Card, Kernel};
 
-use super::StoredOperand;
+use super::{StoredOperand, Value};
+
+#[derive(Clone, Debug)]
+pub(crate) enum Direct {}
+
+impl Direct {
+    pub fn serves<B: Backend>() -> bool {
+        false
+    }
+
+    pub fn of<B: Backend>(_: FloatTensor<B>) -> Self {
+        unreachable!("no backend is served")
+    }
+
+    pub fn into_inner<B: Backend>(self) -> FloatTensor<B> {
+        match self {}
+    }
+
+    pub fn device<B: Backend>(&self) -> B::Device {
+        match *self {}
+    }
+}
+
+impl TensorMetadata for Direct {
+    fn dtype(&self) -> DType {
+        match *self {}
+    }
+
+    fn shape(&self) -> Shape {
+        match *self {}
+    }
+}
 
 pub(super) fn is_cuda<B: Backend>(_: &B::Device) -> bool {
     false
@@ -20,9 +51,9 @@ pub(crate) fn are_burns_matmuls_faster_unfused<B: Backend>(_: &B::Device) -> boo
 
 pub(crate) fn run<B: Backend>(
     _: Kernel,
-    _: Vec<FloatTensor<B>>,
+    _: Vec<Value<B>>,
     _: Option<BoolTensor<B>>,
     _: Option<StoredOperand>,
-) -> Vec<FloatTensor<B>> {
+) -> Vec<Value<B>> {
     unreachable!("no kernel is chosen without a card")
 }

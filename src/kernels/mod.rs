@@ -10,6 +10,7 @@ pub(crate) mod describe;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) mod expansion;
 mod state;
+mod value;
 
 use burn_backend::Backend;
 use burn_offload_core::device::Stored;
@@ -21,6 +22,7 @@ use serde::{Deserialize, Serialize};
 use absent as cuda;
 pub(crate) use cuda::{are_burns_matmuls_faster_unfused, run};
 pub(crate) use state::{count, launches, set_choice};
+pub(crate) use value::Value;
 
 use crate::device::health::Health;
 

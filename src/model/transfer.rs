@@ -20,6 +20,7 @@ use crate::backend::{
     Lazy, QuantizedRepr, QuantizedResident, Repr, Resident, Weight, is_storable_quantization,
 };
 use crate::device::arrange;
+use crate::kernels::Value;
 use crate::runtime::{ModelHandle, Runtime};
 use crate::{Error, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, Refused};
 
@@ -147,7 +148,9 @@ fn with_model_handle<B: Backend>(
 ) -> Primitive<B> {
     let mut tensor = tensor.clone();
     match &mut tensor {
-        TensorPrimitive::Float(OffloadTensor(Repr::Resident(it))) => it.model_handle = model_handle,
+        TensorPrimitive::Float(OffloadTensor(Repr::Resident(it))) => {
+            (it.value, it.model_handle) = (it.value.clone().into_constant(), model_handle)
+        }
         TensorPrimitive::QFloat(OffloadQuantizedTensor(QuantizedRepr::Resident(it))) => {
             it.model_handle = model_handle
         }
@@ -231,8 +234,13 @@ impl<B: Backend> Uploads<B> {
                 let inner = B::float_to_device(lazy.replay(floats).tensor(), device);
                 let axes = if lazy.views.is_empty() { lazy.axes.clone() } else { Axes::default() };
                 let (origin, view_kinds) = (lazy.origin(), lazy.view_kinds());
-                let resident =
-                    Resident { axes, model_handle, origin, view_kinds, ..Resident::new(inner) };
+                let resident = Resident {
+                    axes,
+                    model_handle,
+                    origin,
+                    view_kinds,
+                    ..Resident::new(Value::Inner(inner).into_constant())
+                };
                 TensorPrimitive::Float(OffloadTensor(Repr::Resident(resident)))
             }
             TensorPrimitive::QFloat(stored) => {

@@ -127,8 +127,16 @@ fn pass(step: usize, tokens: usize) -> [Vec<f64>; 2] {
     [noise(100 + step, tokens * WIDTH), noise(9000 + step, tokens * EXPERTS)]
 }
 
+pub(crate) fn inputs<B: Backend>(step: usize, tokens: usize, dtype: DType) -> [Tensor<B, 2>; 2] {
+    pass(step, tokens).map(|values| tensor(&values, [tokens, values.len() / tokens], dtype))
+}
+
 impl<B: Backend> ExpertLayer<B> {
     pub fn forward(&self, step: usize, tokens: usize, dtype: DType) -> Tensor<B, 2> {
+        self.run(inputs(step, tokens, dtype), step.is_multiple_of(2))
+    }
+
+    pub fn run(&self, [x, scores]: [Tensor<B, 2>; 2], is_normalized: bool) -> Tensor<B, 2> {
         let show = |it: Tensor<B, 3>| if self.is_transposed { it.swap_dims(1, 2) } else { it };
         let experts = match &self.stacks[..] {
             [] => Experts::Separate(
@@ -137,10 +145,7 @@ impl<B: Backend> ExpertLayer<B> {
             [both, down] => Experts::Fused([both, down].map(Param::val)),
             stacks => Experts::Stacked([0, 1, 2].map(|it| show(stacks[it].val()))),
         };
-        let ([x, scores], routing) = (pass(step, tokens), Routing::top(PER_TOKEN));
-        let (x, scores) =
-            (tensor(&x, [tokens, WIDTH], dtype), tensor(&scores, [tokens, EXPERTS], dtype));
-        routed_experts(x, scores, experts, routing.normalized(step.is_multiple_of(2)))
+        routed_experts(x, scores, experts, Routing::top(PER_TOKEN).normalized(is_normalized))
     }
 }
 
@@ -213,7 +218,9 @@ impl<B: Backend> CacheTwins<B> {
         let rotation = Rotation::new(&frequencies, 1.25, &positions);
         let widths = [heads, kv_heads, kv_heads].map(|count| count * size);
         let values = [0, 1, 2].map(|it| noise(3 * self.passes + it, tokens * widths[it]));
-        let gains = [1, 2].map(|it| noise(it, size)).map(|it| (self.passes.is_multiple_of(2)).then_some(it));
+        let gains = [1, 2]
+            .map(|it| noise(it, size))
+            .map(|it| (self.passes.is_multiple_of(2)).then_some(it));
         let mut options = Heads::new(size).with_scale(0.2).with_rotation(&rotation);
         if let [Some(first), Some(second)] = &gains {
             options = options

@@ -5,7 +5,8 @@ use burn::nn::{Embedding, EmbeddingConfig, Linear, LinearConfig};
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn_flex::Flex;
-use burn_offload::{Checkpoint, MemorySize, ModelOptions, Offload, OffloadConfig};
+use burn_offload::{Checkpoint, Kernels, MemorySize, ModelOptions, Offload, OffloadConfig};
+use burn_offload_support::testing::alone::alone;
 use burn_offload_support::testing::{BLOCK_TYPES, Gguf, finite_blocks, is_same, values};
 use serde_json::json;
 use tempfile::TempDir;
@@ -50,6 +51,37 @@ fn floats_of_each_width_are_read() {
         let [found] = offload(SMALL).load(model, file).unwrap();
         assert_eq!(found.val().into_data(), data.convert::<f32>());
     }
+}
+
+#[test]
+fn few_rows_read_the_blocks_unless_burns_kernels_are_chosen() {
+    alone(|| {
+        let x = Tensor::<Flex, 2>::from_data(values(1, &[3, 1024], DType::F32), &CPU);
+        for (number, kind) in BLOCK_TYPES {
+            let blocks = finite_blocks(0, kind, 75 * 1024);
+            let (file, _folder) =
+                opened(&Gguf::default().with_tensor("weight", number, &[75, 1024], &blocks));
+            let dense = expanded::<2>(&file, "weight").transpose();
+            let run = |kernels, budget| {
+                Offloaded::set_kernels(&CPU, kernels);
+                let offload = offload(budget);
+                let launches = || offload.report().kernels.get("matvec").copied();
+                let model = LinearConfig::new(1024, 75).with_bias(false).init(&CPU);
+                let model: Linear<Offloaded> =
+                    offload.load(model, file.clone().with_pytorch_layout()).unwrap();
+                let before = launches();
+                let found = model.forward(Tensor::<_, 2>::from_data(x.to_data(), &CPU));
+                assert_eq!(launches() > before, kernels == Kernels::Auto);
+                Tensor::<Flex, 2>::from_data(found.into_data(), &CPU)
+            };
+            let (own, expected) = (run(Kernels::Auto, 1 << 20), x.clone().matmul(dense.clone()));
+            let bound = x.clone().abs().matmul(dense.abs()) * 1e-5;
+            let error = (own.clone() - expected.clone()).abs();
+            assert!(error.lower_equal(bound).all().into_scalar(), "{kind:?}");
+            assert!(is_same(run(Kernels::Auto, 120_000), own), "{kind:?} in tiles");
+            assert!(is_same(run(Kernels::Burn, 1 << 20), expected), "{kind:?}");
+        }
+    });
 }
 
 #[test]

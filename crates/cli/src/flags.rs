@@ -42,7 +42,7 @@ pub struct RunFlags {
     /// The format that the largest model's weights rest and travel in
     #[arg(long, value_enum, default_value_t = Storage::Native, help_heading = "Hardware and files")]
     pub storage: Storage,
-    /// Whose CUDA kernels run attention, matmuls, convolutions and layer norms in bf16 and f16
+    /// Whose kernels run: this program's where it has one, or Burn's
     #[arg(long, value_enum, default_value_t = KernelChoice::Auto, help_heading = "Hardware and files")]
     kernels: KernelChoice,
     /// Print the result as one JSON object, with the report

@@ -3,6 +3,8 @@
 //! Each value is decoded into the L1 cache and used there, so nothing is expanded in memory. Sums
 //! run in a fixed order and use no fused multiply-add, so every processor gives the same bits.
 
+use std::hint::black_box;
+
 use burn_offload_core::storage::codec::{Cast, Code, Codec};
 use burn_offload_core::tensor::DType;
 use multiversion::multiversion;
@@ -19,7 +21,9 @@ const TASK_WEIGHTS: usize = 1 << 17;
 /// Otherwise it takes this many outputs, which are whole blocks of any type.
 const TASK_COLUMNS: usize = 256;
 /// The sums that a dot product keeps apart, which are enough to fill the widest vector units.
-const LANES: usize = 32;
+const LANES: usize = 64;
+/// The floats in a cache line.
+const LINE: usize = 16;
 
 /// Whether [`matvec`] should run this op.
 pub fn covers(op: &LinearOp) -> bool {
@@ -29,7 +33,10 @@ pub fn covers(op: &LinearOp) -> bool {
 /// `input × weight`, with both the input and the result in rows. The layout must be readable.
 pub fn matvec(input: &[f32], stored: &[u8], layout: &WeightLayout) -> Vec<f32> {
     let [inputs, outputs] = layout.shape;
-    let rows = input.len() / inputs;
+    let (rows, mut room) = (input.len() / inputs, Vec::new());
+    let copy = aligned(&mut room, input.len());
+    copy.copy_from_slice(input);
+    let input = &*copy;
     let task_outputs =
         if layout.runs_along_inputs() { TASK_WEIGHTS.div_ceil(inputs) } else { TASK_COLUMNS };
     let task = |first: usize| {
@@ -50,20 +57,28 @@ pub fn matvec(input: &[f32], stored: &[u8], layout: &WeightLayout) -> Vec<f32> {
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl+avx512dq", "x86_64+avx2"))]
 fn multiply(input: &[f32], stored: &[u8], layout: &WeightLayout, sums: &mut [f32]) {
-    let ([inputs, outputs], mut values) = (layout.shape, vec![0.0; layout.width()]);
+    let ([inputs, outputs], mut room) = (layout.shape, Vec::new());
+    let values = aligned(&mut room, layout.width());
     for stored_row in 0..inputs * outputs / values.len() {
-        decode(stored, layout, layout.first + stored_row * layout.pitch(), &mut values);
+        decode(stored, layout, layout.first + stored_row * layout.pitch(), values);
         for (input, sums) in input.chunks_exact(inputs).zip(sums.chunks_exact_mut(outputs)) {
             if layout.runs_along_inputs() {
-                sums[stored_row] = dot(input, &values);
+                sums[stored_row] = dot(input, values);
                 continue;
             }
             let factor = input[stored_row];
-            for (sum, value) in sums.iter_mut().zip(&values) {
+            for (sum, value) in sums.iter_mut().zip(&*values) {
                 *sum += factor * value;
             }
         }
     }
+}
+
+/// Zeros that start a cache line, as a vector that straddles two takes twice as long to move.
+fn aligned(room: &mut Vec<f32>, len: usize) -> &mut [f32] {
+    room.resize(len + LINE, 0.0);
+    let skipped = room.as_ptr().align_offset(4 * LINE).min(LINE);
+    &mut room[skipped..][..len]
 }
 
 fn decode(stored: &[u8], layout: &WeightLayout, first: usize, values: &mut [f32]) {
@@ -89,5 +104,21 @@ fn dot(left: &[f32], right: &[f32]) -> f32 {
             sums[lane] += left[lane] * right[lane];
         }
     }
-    sums.into_iter().chain(left_rest.iter().zip(right_rest).map(|(a, b)| a * b)).sum()
+    // Hidden from the compiler, the rest cannot push the sums above out of their registers.
+    let mut sums = black_box(sums);
+    for (lane, (left, right)) in left_rest.iter().zip(right_rest).enumerate() {
+        sums[lane] += left * right;
+    }
+    let quarter = halve::<16>(&halve::<32>(&sums));
+    halve::<1>(&halve::<2>(&halve::<4>(&halve::<8>(&quarter))))[0]
+}
+
+/// Adds the second `N` values to the first.
+#[inline(always)]
+fn halve<const N: usize>(sums: &[f32]) -> [f32; N] {
+    let mut half = [0.0; N];
+    for lane in 0..N {
+        half[lane] = sums[lane] + sums[lane + N];
+    }
+    half
 }

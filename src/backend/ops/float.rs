@@ -7,6 +7,7 @@ use burn_backend::{
 
 use crate::backend::{Lazy, Repr, View, capture, lookup, matmul, with_floats, workarounds};
 use crate::device::health::{self, as_read_error};
+use crate::kernels::Value;
 use crate::{Aliasing, OffloadBackend, OffloadTensor};
 
 impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
@@ -143,7 +144,7 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
     }
 
     fn float_from_data(data: TensorData, device: &B::Device) -> OffloadTensor<B> {
-        capture::from_data(data, device)
+        capture::from_data(data, device).map_value(Value::into_constant)
     }
 
     fn float_into_data(
@@ -152,7 +153,9 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
         // Called here and not inside the future, so that the read joins this thread's stream.
         let device = tensor.device();
         let read = match tensor.without_adapters().0 {
-            Repr::Resident(resident) => Ok((resident.batch, B::float_into_data(resident.inner))),
+            Repr::Resident(resident) => {
+                Ok((resident.batch, B::float_into_data(resident.value.into_inner())))
+            }
             Repr::Lazy(lazy) => Err(lazy),
             Repr::Adapted(_) => unreachable!("a base has no adapters"),
         };
@@ -197,7 +200,7 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
     }
 
     fn float_is_require_grad(tensor: &OffloadTensor<B>) -> bool {
-        matches!(&tensor.0, Repr::Resident(resident) if B::float_is_require_grad(&resident.inner))
+        matches!(&tensor.0, Repr::Resident(resident) if resident.value.as_inner().is_some_and(B::float_is_require_grad))
     }
 
     fn float_cast(tensor: OffloadTensor<B>, dtype: FloatDType) -> OffloadTensor<B> {

@@ -14,7 +14,7 @@ impl<B: Backend> TransactionOps<Self> for OffloadBackend<B> {
             match tensor.without_adapters().0 {
                 Repr::Resident(resident) => {
                     usable = usable.and(resident.batch.check());
-                    on_device.push(resident.inner);
+                    on_device.push(resident.value.into_inner());
                 }
                 Repr::Lazy(lazy) => on_host.push((position, lazy)),
                 Repr::Adapted(_) => unreachable!("a base has no adapters"),

@@ -9,13 +9,19 @@ use cubecl::server::{ComputeServer, Handle};
 
 use crate::device::health::{self, out_of_memory};
 
-/// Like `client.empty`. If it fails, the device's error has the words of `purpose`.
+/// Checking a smaller allocation would take as long as a small kernel, and its purpose says little.
+const MIN_EXPLAINED: usize = 1 << 20;
+
+/// Like `client.empty`. If a large one fails, the device's error has the words of `purpose`.
 pub(crate) fn allocate<R: CubeRuntime>(
     client: &ComputeClient<R>,
     device: &R::Device,
     bytes: usize,
     purpose: impl FnOnce() -> String + Send + 'static,
 ) -> Handle {
+    if bytes < MIN_EXPLAINED {
+        return client.empty(bytes);
+    }
     let (handle, device) = (client.empty(bytes), device.clone());
     let (binding, stream) = (handle.clone().binding(), StreamId::current());
     let largest = client.properties().memory.max_page_size;

@@ -8,6 +8,7 @@ use burn_backend::{Backend, DType, Shape};
 use burn_cubecl::CubeRuntime;
 use burn_cubecl::fusion::FusionCubeRuntime;
 use burn_cubecl::tensor::CubeTensor;
+use burn_fusion::client::GlobalFusionClient;
 use burn_fusion::stream::{Operation, OperationStreams};
 use burn_fusion::{FusionHandle, FusionTensor};
 use burn_ir::{CustomOpIr, HandleContainer, OperationIr, TensorId, TensorIr};
@@ -21,6 +22,7 @@ type Launch<R> = Box<dyn Fn(Vec<CubeTensor<R>>) -> Vec<CubeTensor<R>> + Send + S
 /// `outputs`. `B` must be one of `R`'s two backends.
 pub(crate) fn custom_op<B: Backend, R: CubeRuntime>(
     name: &'static str,
+    device: &B::Device,
     floats: Vec<FloatTensor<B>>,
     mask: Option<BoolTensor<B>>,
     outputs: Vec<(Shape, DType)>,
@@ -33,16 +35,19 @@ pub(crate) fn custom_op<B: Backend, R: CubeRuntime>(
     }
     let mut inputs: Vec<FusionTensor<Fused<R>>> = same(floats);
     inputs.extend(same::<_, Option<FusionTensor<Fused<R>>>>(mask));
-    same(queue(name, inputs, outputs, Box::new(launch)))
+    let client = || GlobalFusionClient::load(&same(device.clone()));
+    let client = inputs.first().map_or_else(client, |input| input.client.clone());
+    same(queue(name, client, inputs, outputs, Box::new(launch)))
 }
 
 fn queue<R: CubeRuntime>(
     name: &'static str,
+    client: GlobalFusionClient<Fused<R>>,
     inputs: Vec<FusionTensor<Fused<R>>>,
     outputs: Vec<(Shape, DType)>,
     launch: Launch<R>,
 ) -> Vec<FusionTensor<Fused<R>>> {
-    let (client, streams) = (inputs[0].client.clone(), OperationStreams::with_inputs(&inputs));
+    let streams = OperationStreams::with_inputs(&inputs);
     let inputs: Vec<_> = inputs.into_iter().map(FusionTensor::into_ir).collect();
     let uninit = |(shape, dtype)| TensorIr::uninit(client.create_empty_handle(), shape, dtype);
     let outputs: Vec<_> = outputs.into_iter().map(uninit).collect();
@@ -79,7 +84,7 @@ impl<R: CubeRuntime> fmt::Debug for Queued<R> {
 }
 
 /// Gives a value the other name of its type.
-fn same<T: 'static, U: 'static>(value: T) -> U {
+pub(crate) fn same<T: 'static, U: 'static>(value: T) -> U {
     let mut slot = Some(value);
     let renamed = (&mut slot as &mut dyn Any).downcast_mut::<Option<U>>().and_then(Option::take);
     renamed.expect("the backend was recognised by its tensor type")

@@ -7,5 +7,5 @@ mod kind;
 
 pub(crate) use allocation::allocate;
 #[cfg(feature = "cuda")]
-pub(crate) use custom_op::custom_op;
+pub(crate) use custom_op::{custom_op, same};
 pub(crate) use kind::BackendKind;

@@ -17,11 +17,16 @@ use parking_lot::Mutex;
 
 use crate::device::cube::BackendKind;
 
+type Kind = BackendKind<CudaRuntime>;
+
 /// By the device's index.
 static THREADS: Mutex<BTreeMap<usize, FusionThread>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone)]
-pub(super) struct FusionThread(DeviceHandle<Empty>);
+pub(crate) struct FusionThread {
+    queue: DeviceHandle<Empty>,
+    fusion: Kind,
+}
 
 impl FusionThread {
     /// Returns `None` unless `B` is CUDA under Fusion.
@@ -29,20 +34,26 @@ impl FusionThread {
     /// CubeCL starts a service on that thread while it holds a lock which ops there take too. So
     /// the first call must find the thread idle: make it before a thread's first op.
     pub fn of<B: Backend>(device: &B::Device) -> Option<Self> {
-        type Kind = BackendKind<CudaRuntime>;
         let device = Kind::device_of::<B>(device).filter(|_| Kind::is_fused::<B>())?;
         let start = || {
+            let fusion = Kind::of::<B>(device);
             // The plain backend may have queued ops.
-            Kind::of::<B>(device).drained(StreamId::current(), || ());
-            Self(DeviceHandle::new(device.to_id()))
+            fusion.drained(StreamId::current(), || ());
+            Self { queue: DeviceHandle::new(device.to_id()), fusion }
         };
         Some(THREADS.lock().entry(device.index).or_insert_with(start).clone())
     }
 
-    /// If `task` panics, it is dropped and the thread goes on.
-    pub fn run(&self, task: impl FnOnce() + Send + 'static) {
-        self.0.submit(|_| task());
-        self.0.flush_queue();
+    /// `task` runs on this stream, once the ops queued on it so far have reached CubeCL. If it panics,
+    /// it is dropped and the thread goes on.
+    pub fn queue_drained(&self, task: impl FnOnce() + Send + 'static) {
+        let (fusion, stream) = (self.fusion.clone(), StreamId::current());
+        self.queue.submit(move |_| fusion.drained(stream, task));
+    }
+
+    /// Without it, the thread starts on its queue only when that is full or a read waits.
+    pub fn flush(&self) {
+        self.queue.flush_queue();
     }
 }
 

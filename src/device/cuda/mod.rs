@@ -26,7 +26,7 @@ use cubecl::server::{ComputeServer, ServerError};
 
 use super::cube::BackendKind;
 use super::{free_pool, stream_id};
-use fusion_thread::FusionThread;
+pub(crate) use fusion_thread::FusionThread;
 use leaks::Leaks;
 
 /// CubeCL has a pool for each stream. Blocks get one that no thread is likely to share, so that
@@ -78,12 +78,9 @@ impl Cuda {
 
     /// Returns at once. `then` runs when the ops queued on the stream so far have reached CubeCL.
     fn once_drained(&self, stream: StreamId, then: impl FnOnce() + Send + 'static) {
-        let kind = self.kind.clone();
-        let drain = move || kind.drained(stream, then);
-        match &self.fusion_thread {
-            Some(thread) => thread.run(drain),
-            None => drain(),
-        }
+        let Some(thread) = &self.fusion_thread else { return stream.executes(then) };
+        stream.executes(|| thread.queue_drained(then));
+        thread.flush();
     }
 }
 

@@ -1,12 +1,14 @@
 //! Runs a kernel as an op of either of Burn's CUDA backends, with Fusion or without.
 
 mod card;
+mod direct;
 mod launch;
 #[cfg(test)]
 mod tests;
 
-use burn_backend::tensor::{BoolTensor, FloatTensor};
+use burn_backend::tensor::BoolTensor;
 use burn_backend::{Backend, TensorMetadata};
+use burn_cubecl::tensor::CubeTensor;
 use burn_offload_core::device::Stored;
 use burn_offload_kernels::Kernel;
 use burn_offload_kernels::cuda::Output;
@@ -15,20 +17,23 @@ use cubecl::server::Handle;
 
 pub(crate) use card::are_burns_matmuls_faster_unfused;
 pub(super) use card::{card, is_cuda};
+pub(crate) use direct::Direct;
 
-use super::{StoredOperand, count};
+use super::{StoredOperand, Value, count};
 use crate::convert::ToBurn;
 use crate::device::cube;
 use launch::{from_burn, over_stored, to_burn};
 
-/// `stored` is the kernel's second operand, which `floats` then lacks.
+/// `stored` is the kernel's second operand, which `floats` then lacks. The outputs are direct if the
+/// first operand is.
 pub(crate) fn run<B: Backend>(
     kernel: Kernel,
-    floats: Vec<FloatTensor<B>>,
+    floats: Vec<Value<B>>,
     mask: Option<BoolTensor<B>>,
     stored: Option<StoredOperand>,
-) -> Vec<FloatTensor<B>> {
-    count::<B>(&B::float_device(&floats[0]), kernel.name());
+) -> Vec<Value<B>> {
+    let (device, name) = (floats[0].device(), kernel.name());
+    count::<B>(&device, name);
     let stored = stored.map(|(bytes, layout)| {
         let Stored::Device(handle) = bytes else { unreachable!("the device is a GPU") };
         (*handle.downcast::<Handle>().expect("the transport is CUDA's"), layout)
@@ -41,11 +46,22 @@ pub(crate) fn run<B: Backend>(
         }
     };
     let outputs = kernel.outputs().into_iter().map(describe).collect();
-    cube::custom_op::<B, CudaRuntime>(kernel.name(), floats, mask, outputs, move |inputs| {
+    let launch = move |inputs: Vec<CubeTensor<CudaRuntime>>| {
         let mut inputs = Vec::from_iter(inputs.into_iter().map(from_burn));
         if let Some((handle, layout)) = stored.clone() {
             inputs.insert(1, over_stored(handle, layout, &inputs[0]));
         }
         kernel.run(inputs).into_iter().map(to_burn).collect()
-    })
+    };
+    if matches!(floats[0], Value::Direct(_)) && mask.is_none() {
+        let inputs = floats.into_iter().map(|it| match it.into_direct() {
+            Value::Direct(direct) => direct,
+            _ => unreachable!("the operands are of one backend"),
+        });
+        let outputs = Direct::run::<B>(inputs.collect(), outputs, launch);
+        return outputs.into_iter().map(Value::Direct).collect();
+    }
+    let floats = floats.into_iter().map(Value::into_inner).collect();
+    let outputs = cube::custom_op::<B, CudaRuntime>(name, &device, floats, mask, outputs, launch);
+    outputs.into_iter().map(Value::Inner).collect()
 }

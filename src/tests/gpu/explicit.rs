@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::thread;
 
 use burn::prelude::*;
-use burn::tensor::DType;
+use burn::tensor::{DType, Tolerance};
+use burn_flex::Flex;
 use burn_offload_support::testing::alone::alone;
 use burn_offload_support::testing::{File, values};
 use cubecl::cuda::CudaDevice;
@@ -13,10 +14,13 @@ use super::spy::{self, Fences};
 use super::{DEVICE, MIB};
 use crate::tests::budget;
 use crate::tests::explicit::*;
-use crate::{Adapter, Kernels, MemorySize, ModelOptions, Offload, OffloadBackend, StorageFormat};
+use crate::{
+    Adapter, Kernels, MemorySize, ModelOptions, Offload, OffloadBackend, StorageFormat, ops,
+};
 
 fused_and_unfused!(
     attention_over_a_cache_is_right,
+    results_mix_with_burns_ops_on_any_thread,
     experts_have_the_same_bits_wherever_they_lie,
     experts_follow_a_budget_that_moves_and_take_adapters,
     the_fence_is_what_lets_threads_share_a_bank,
@@ -67,6 +71,38 @@ fn attention_over_a_cache_is_right<B: Backend<Device = CudaDevice>>() {
     });
 }
 
+fn results_mix_with_burns_ops_on_any_thread<B: Backend<Device = CudaDevice>>() {
+    with_own_kernels::<B>(|| {
+        fn chain<B: Backend>(x: Tensor<B, 2>, gain: Tensor<B, 1>) -> Tensor<B, 2> {
+            // Burn may work in place on a tensor that it takes to have no other owner.
+            let (sum, normed) = ops::add_rms_norm(x.clone(), x.clone().sin(), gain.clone(), 1e-5);
+            let gated = ops::swiglu(normed.clone() + 1.0, normed.clone());
+            ops::rms_norm(gated * sum.clone(), gain.clone(), 1e-5)
+                + sum
+                + normed
+                + x * gain.unsqueeze()
+        }
+        fn on_threads<B: Backend>() -> TensorData {
+            let from = |shape: &[usize]| values(1, shape, DType::F32);
+            let gain = Tensor::<B, 1>::from_data(from(&[96]), &B::Device::default());
+            let start = Tensor::<B, 2>::from_data(from(&[5, 96]), &gain.device());
+            let step = |x, _| {
+                let (x, gain) = (ops::rms_norm(x, gain.clone(), 1e-5), gain.clone());
+                thread::spawn(move || ops::rms_norm(chain(x, gain.clone()), gain, 1e-5))
+                    .join()
+                    .unwrap()
+            };
+            (0..3).fold(start, step).into_data()
+        }
+        let offload = Offload::<B>::new(&DEVICE, budget(MIB)).unwrap();
+        let ran = launches(&offload, || {
+            let (found, expected) = (on_threads::<OffloadBackend<B>>(), on_threads::<Flex>());
+            found.assert_approx_eq::<f32>(&expected, Tolerance::absolute(1e-3));
+        });
+        assert_eq!(ran, [("rms_norm".into(), 12), ("swiglu".into(), 3)].into());
+    });
+}
+
 const STEPS: [usize; 12] = [40, 1, 1, 1, 2, 1, 300, 1, 1, 8, 9, 1];
 
 fn steps<B: Backend>(layer: &ExpertLayer<B>, dtype: DType) -> Vec<TensorData> {
@@ -84,7 +120,7 @@ fn experts_have_the_same_bits_wherever_they_lie<B: Backend<Device = CudaDevice>>
                 let (folder, mut outputs) = (tempfile::tempdir().unwrap(), Vec::new());
                 let expert = EXPERT_BYTES * dtype.size() as u64 / 2;
                 for (experts, is_on_disk) in
-                    [(40, false), (6, false), (2, false), (6, true), (40, true)]
+                    [(40, false), (6, false), (2, false), (3, true), (40, true)]
                 {
                     let mut config = budget(experts * expert).with_spill_folder(folder.path());
                     if is_on_disk {
@@ -154,32 +190,37 @@ fn experts_follow_a_budget_that_moves_and_take_adapters<B: Backend<Device = Cuda
 
 fn the_fence_is_what_lets_threads_share_a_bank<B: Backend<Device = CudaDevice>>() {
     with_own_kernels::<B>(|| {
-        // In f32 a long pass runs for milliseconds, during which the other thread would evict.
-        let tokens = std::env::var("RACE_TEST_TOKENS").map_or(8000, |it| it.parse().unwrap());
+        // In f32 a long pass runs for many milliseconds, during which the other thread would evict.
+        let copies = std::env::var("RACE_TEST_TOKENS").map_or(200, |_| 1);
         let wrong_passes = |offload: Offload<B>| {
             let layer = offload.apply(Arrangement::Stacked.layer(DType::F32)).unwrap();
-            let pass = |layer: &ExpertLayer<_>, step: usize| {
-                layer.forward(step, if step == 0 { tokens } else { 1 }, DType::F32).into_data()
+            let long = inputs(0, 300, DType::F32).map(|it| it.repeat_dim(0, copies));
+            let short = Vec::from_iter((1..60).map(|step| inputs(step, 1, DType::F32)));
+            let run = |layer: ExpertLayer<_>, passes: Vec<[Tensor<_, 2>; 2]>| {
+                let outputs = Vec::from_iter(passes.into_iter().map(|it| layer.run(it, true)));
+                Vec::from_iter(outputs.into_iter().map(Tensor::into_data))
             };
-            let expected = Vec::from_iter((0..8).map(|step| pass(&layer, step)));
-            assert!(offload.report().cache_bytes / (2 * EXPERT_BYTES) <= PER_TOKEN as u64);
-            let wrong = |layer, steps: Vec<usize>| {
-                steps.into_iter().filter(|&step| pass(&layer, step) != expected[step]).count()
-            };
-            thread::scope(|scope| {
-                let (first, second) = (layer.clone(), layer.clone());
-                let long = scope.spawn(|| wrong(first, vec![0; 6]));
-                let mut short = 0;
-                while !long.is_finished() {
-                    short += wrong(second.clone(), (1..8).collect());
-                }
-                long.join().unwrap() + short
-            })
+            let work = [vec![long; 6], short];
+            let expected = work.clone().map(|passes| run(layer.clone(), passes));
+            assert_eq!(offload.report().cache_bytes / (2 * EXPERT_BYTES), PER_TOKEN as u64);
+            let found = thread::scope(|scope| {
+                let start = |passes| {
+                    let layer = layer.clone();
+                    scope.spawn(move || run(layer, passes))
+                };
+                work.map(start).map(|thread| thread.join().unwrap())
+            });
+            found
+                .concat()
+                .iter()
+                .zip(expected.concat())
+                .filter(|(found, it)| **found != *it)
+                .count()
         };
         // The cache holds exactly one token's choice.
-        let config = budget(2 * EXPERT_BYTES * (PER_TOKEN as u64 + 1));
+        let config = budget(2 * EXPERT_BYTES * PER_TOKEN as u64 + 40_000);
         assert_eq!(wrong_passes(Offload::new(&DEVICE, config.clone()).unwrap()), 0);
-        if std::env::var_os("RACE_TEST_TOKENS").is_none() {
+        if copies > 1 {
             assert!(wrong_passes(spy::offload(Fences::Ignored, &config)) > 0);
         }
     });

@@ -66,6 +66,7 @@ fn a_fence_follows_the_ops_in_fusions_queue_and_its_caller_goes_on() {
     let may_go_on = Mutex::new(may_go_on);
     let _held_up = custom_op::<Fused, CudaRuntime>(
         "held_up",
+        &DEVICE,
         vec![input.into_primitive().tensor()],
         None,
         vec![output],

@@ -14,7 +14,7 @@ use rayon::prelude::*;
 use super::{Run, StandIn};
 use crate::tests::gpu::{DEVICE, Fused, Unfused};
 use crate::tests::{budget, wave};
-use crate::{ModelOptions, Offload, OffloadBackend, OffloadConfig, StorageFormat};
+use crate::{ModelOptions, Offload, OffloadBackend, OffloadConfig, StorageFormat, ops};
 
 const HOPPER: u32 = 90;
 const WIDTH: usize = 64;
@@ -85,7 +85,8 @@ fn load_and_run<B: Backend<Device = CudaDevice>>() {
             .with_options(options)
             .load(config.init(&DEVICE), weights.checkpoint_in(folder.path()));
         let model: Stack<_> = loaded.map_err(|error| Fault(error.to_string()))?;
-        let output = model.forward(wave([8, WIDTH], 0)).exp().mean_dim(1);
+        let x = model.forward(wave([8, WIDTH], 0));
+        let output = ops::swiglu(x.clone(), x).exp().mean_dim(1);
         output.try_into_data().map_err(|error| Fault(error.to_string()))
     };
     match Fault::catch(attempt) {

@@ -6,6 +6,7 @@ mod sampling;
 
 use std::fs::File;
 use std::io::{self, IsTerminal};
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -56,6 +57,9 @@ pub struct Args {
     /// How many guesses each pass checks [default: by the measured times]
     #[arg(long, value_name = "N", requires = "draft", value_parser = value_parser!(u16).range(1..=1024))]
     draft_tokens: Option<u16>,
+    /// The most tokens of a prompt or a scored text in one pass [default: by the model's size]
+    #[arg(long, value_name = "N")]
+    batch_size: Option<NonZeroUsize>,
     /// Score this text, and generate none
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "system", "chat", "raw", "max_tokens", "stop", "SamplingFlags"])]
     perplexity: Option<PathBuf>,
@@ -75,6 +79,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut options = TextOptions::new(&args.model);
     (options.draft, options.draft_tokens) =
         (args.draft.clone(), args.draft_tokens.map(usize::from));
+    options.batch_size = args.batch_size;
     (options.resident, options.run) = (args.no_offload, args.run.options());
     if args.dry_run {
         let plan = options.dry_run()?;

@@ -36,6 +36,15 @@ fn assert_agrees(case: &str, model: &Path, prompt: &str, flags: &[&str]) {
 }
 
 #[test]
+fn each_gives_the_same_when_read_a_token_at_a_time() {
+    let expected = expected();
+    let prompt = Folder::words(&expected["prompt"]);
+    for case in expected["cases"].as_object().unwrap().keys() {
+        assert_agrees(case, family(case).write().path(), &prompt, &["--batch-size", "1"]);
+    }
+}
+
+#[test]
 fn each_gives_transformers_tokens_and_loss_from_the_configs_of_both_versions() {
     let (expected, small) = (expected(), ["--budget", "16KiB"]);
     let prompt = Folder::words(&expected["prompt"]);

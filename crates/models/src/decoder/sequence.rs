@@ -11,6 +11,7 @@ pub struct Sequence<B: Backend> {
     model: Decoder<B>,
     cache: KvCache<B>,
     vocab_size: usize,
+    max_chunk: usize,
     /// Of the last pass. They stay on the device, as only a few rows are ever read.
     logits: Option<Tensor<B, 2>>,
 }
@@ -18,7 +19,13 @@ pub struct Sequence<B: Backend> {
 impl<B: Backend> Sequence<B> {
     pub fn new(model: Decoder<B>, config: &DecoderConfig) -> Self {
         let cache = KvCache::new(config);
-        Self { model, cache, vocab_size: config.vocab_size, logits: None }
+        Self { model, cache, vocab_size: config.vocab_size, max_chunk: usize::MAX, logits: None }
+    }
+
+    /// A text is read in passes of at most this many tokens.
+    #[must_use]
+    pub fn with_max_chunk(self, max_chunk: usize) -> Self {
+        Self { max_chunk, ..self }
     }
 }
 
@@ -28,7 +35,7 @@ impl<B: Backend> LanguageModel for Sequence<B> {
     }
 
     fn chunk_tokens(&self, length: usize) -> usize {
-        self.cache.chunk_tokens(length, self.model.norm.gamma.dtype().size())
+        self.cache.chunk_tokens(length, self.model.norm.gamma.dtype().size()).min(self.max_chunk)
     }
 
     fn read(&mut self, nodes: &[Node], scored: usize) {

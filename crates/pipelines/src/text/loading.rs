@@ -13,7 +13,7 @@ use burn_offload_text::gguf::ROPE_DIVISORS;
 use super::model::Part;
 use super::perplexity::{Perplexity, perplexity};
 use super::weights::Weights;
-use super::{Source, TextModel};
+use super::{Source, TextModel, TextOptions};
 use crate::hardware::{AnyOffload, Hardware, Task, loader};
 use crate::inspect::Sizes;
 use crate::{DryRun, RunOptions, StorageFormat};
@@ -30,9 +30,9 @@ pub(super) struct Loaded {
 /// The model and its draft, on any backend.
 pub(super) trait AnyDecoders: Send {
     /// A generator with empty KV caches.
-    fn generator(&self, draft_tokens: Option<usize>) -> Generator<'static>;
+    fn generator(&self, options: &TextOptions) -> Generator<'static>;
 
-    fn perplexity(&self, tokens: &[u32]) -> Result<Perplexity>;
+    fn perplexity(&self, tokens: &[u32], options: &TextOptions) -> Result<Perplexity>;
 
     fn parameters(&self) -> usize;
 }
@@ -43,15 +43,19 @@ struct Decoders<B: Backend> {
 }
 
 impl<B: Backend> AnyDecoders for Decoders<B> {
-    fn generator(&self, draft_tokens: Option<usize>) -> Generator<'static> {
-        let sequence = |(model, config): &(Decoder<B>, _)| Sequence::new(model.clone(), config);
+    fn generator(&self, options: &TextOptions) -> Generator<'static> {
+        let sequence = |(model, config): &(Decoder<B>, _)| {
+            Sequence::new(model.clone(), config).with_max_chunk(options.max_batch())
+        };
         let generator = Generator::new(sequence(&self.main), Sampling::default());
-        self.draft.iter().fold(generator, |it, draft| it.with_draft(sequence(draft), draft_tokens))
+        self.draft
+            .iter()
+            .fold(generator, |it, draft| it.with_draft(sequence(draft), options.draft_tokens))
     }
 
-    fn perplexity(&self, tokens: &[u32]) -> Result<Perplexity> {
+    fn perplexity(&self, tokens: &[u32], options: &TextOptions) -> Result<Perplexity> {
         let (model, config) = &self.main;
-        perplexity(model, tokens, KvCache::new(config))
+        perplexity(model, tokens, KvCache::new(config), options.max_batch())
     }
 
     fn parameters(&self) -> usize {

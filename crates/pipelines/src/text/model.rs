@@ -1,5 +1,6 @@
 //! A language model that has been opened, but whose weights have not been fetched yet.
 
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -27,6 +28,9 @@ pub struct TextOptions {
     pub draft: Option<PathBuf>,
     /// How many guesses each pass checks. The default follows the measured times.
     pub draft_tokens: Option<usize>,
+    /// The most tokens of a prompt or a scored text in one pass. Fewer need less memory, and more
+    /// time. The default follows the model's size.
+    pub batch_size: Option<NonZeroUsize>,
     /// Loads the whole model onto Burn's plain backend, with no offloader, for comparison.
     pub resident: bool,
     /// Where and how it runs.
@@ -37,7 +41,18 @@ impl TextOptions {
     /// The defaults, for this [`model`](Self::model).
     pub fn new(model: impl Into<PathBuf>) -> Self {
         let run = RunOptions::default();
-        Self { model: model.into(), draft: None, draft_tokens: None, resident: false, run }
+        Self {
+            model: model.into(),
+            draft: None,
+            draft_tokens: None,
+            batch_size: None,
+            resident: false,
+            run,
+        }
+    }
+
+    pub(super) fn max_batch(&self) -> usize {
+        self.batch_size.map_or(usize::MAX, NonZeroUsize::get)
     }
 
     /// Tells the model's sizes and where its weights would go. Weights that are not on this machine

@@ -8,8 +8,8 @@ use burn_offload_models::decoder::{Decoder, KvCache};
 use burn_offload_text::decoding::NOT_FINITE;
 use serde::Serialize;
 
-/// Tokens are scored this many at a time, which bounds the size of the logits.
-const STRETCH: usize = 256;
+/// Bounds the size of the logits.
+const MAX_BATCH: usize = 256;
 
 /// How well a model predicts a text. Each token after the first is scored given all before it.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -25,11 +25,11 @@ pub(super) fn perplexity<B: Backend>(
     model: &Decoder<B>,
     tokens: &[u32],
     mut cache: KvCache<B>,
+    max_batch: usize,
 ) -> Result<Perplexity> {
     ensure!(tokens.len() > 1, "a text needs two tokens or more to be scored");
-    let mut surprise = 0.0;
-    for (read, next) in tokens[..tokens.len() - 1].chunks(STRETCH).zip(tokens[1..].chunks(STRETCH))
-    {
+    let (mut surprise, batch) = (0.0, max_batch.min(MAX_BATCH));
+    for (read, next) in tokens[..tokens.len() - 1].chunks(batch).zip(tokens[1..].chunks(batch)) {
         let logits = model.forward_each(read, &mut cache).cast(DType::F32);
         let next =
             Tensor::from_data(TensorData::new(next.to_vec(), [next.len(), 1]), &logits.device());

@@ -68,9 +68,8 @@ impl TextPipeline {
             Ok(request.cancel.flow())
         };
         loaded.run(|| {
-            let mut in_use = generator
-                .take()
-                .unwrap_or_else(|| loaded.decoders.generator(model.options.draft_tokens));
+            let mut in_use =
+                generator.take().unwrap_or_else(|| loaded.decoders.generator(&model.options));
             let reply = reply(&mut in_use, &model.vocabulary, &prompt, settings, on_progress)?;
             *generator = Some(in_use);
             Ok(reply)
@@ -110,7 +109,7 @@ impl TextPipeline {
             let tokens = self.model.vocabulary.encode_raw(text)?.tokens;
             check_prompt(&tokens, &self.model.main.config).map(|()| tokens)
         })?;
-        self.loaded.run(|| self.loaded.decoders.perplexity(&tokens))
+        self.loaded.run(|| self.loaded.decoders.perplexity(&tokens, &self.model.options))
     }
 
     /// Where the weights are, what has moved, and where the time went. Returns `None` for a

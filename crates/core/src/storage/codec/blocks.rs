@@ -4,6 +4,7 @@
 //! block, times a small integer of the group if the block has several groups. Wherever there is an
 //! offset the product is exact in `f32`, so a fused multiply-add gives the same bits.
 
+use std::hint::black_box;
 use std::ops::Range;
 use std::{fmt, io};
 
@@ -16,6 +17,8 @@ use crate::tensor::DType;
 
 const MAX_BLOCK: usize = 256;
 const MAX_GROUPS: usize = 16;
+/// The values that are decoded at once. No group is smaller.
+const LANES: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct BlockType {
@@ -238,21 +241,28 @@ impl BlockType {
 
     #[inline(always)]
     fn decode_one(&self, block: &[u8], values: &mut [f32]) {
-        let codes = &mut [0; MAX_BLOCK][..values.len()];
-        self.codes.read(block, codes);
-        let (len, groups) = (self.group as usize, (self.elements / self.group) as usize);
+        let groups = (self.elements / self.group) as usize;
         let scales = self.scale.read(block, groups);
         let offsets = match self.offset {
             Some(offset) => offset.read(block, groups),
             // Adding this changes nothing, not even the sign of a zero.
             None => [-0.0; MAX_GROUPS],
         };
-        for group in 0..groups {
-            let (values, codes) = (&mut values[group * len..][..len], &codes[group * len..][..len]);
-            for index in 0..len {
-                values[index] = scales[group] * f32::from(codes[index] as i8) + offsets[group];
-            }
+        // Written out, each piece has constant offsets and shifts.
+        macro_rules! for_each_piece {
+            ($($index:literal)*) => {$(
+                if let Some(values) = values.as_chunks_mut::<LANES>().0.get_mut($index) {
+                    let codes = self.codes.read(block, $index * LANES, LANES);
+                    let group = $index * LANES / self.group as usize;
+                    for lane in 0..LANES {
+                        values[lane] = scales[group] * codes[lane] as f32 + offsets[group];
+                    }
+                    // Without this, the compiler spreads lanes over pieces, and gathers their bytes.
+                    black_box(());
+                }
+            )*};
         }
+        for_each_piece!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
     }
 }
 
@@ -263,35 +273,40 @@ impl fmt::Debug for BlockType {
 }
 
 impl Plane {
-    /// Adds its fields to `into`, above the lowest `lift` bits.
+    /// `count` fields, from a multiple of that on.
     #[inline(always)]
-    fn read(self, block: &[u8], lift: u32, into: &mut [u8]) {
-        let (span, mask) = (self.span as usize, u8::MAX >> (8 - self.bits));
-        let (bits, runs_in_a_byte) = (self.bits as usize, 8 / self.bits as usize);
-        for run in 0..into.len() / span {
-            let bytes = &block[self.at as usize + run / runs_in_a_byte * span..][..span];
-            let (fields, shift) = (&mut into[run * span..][..span], run % runs_in_a_byte * bits);
-            for index in 0..span {
-                fields[index] |= (bytes[index] >> shift & mask) << lift;
-            }
+    fn read(self, block: &[u8], first: usize, count: usize) -> [i32; LANES] {
+        let [at, bits, span] = [self.at as usize, self.bits as usize, self.span as usize];
+        let place = |field: usize| {
+            let run = field / span;
+            (run / (8 / bits) * span + field % span, run % (8 / bits) * bits)
+        };
+        let (start, shift) = place(first);
+        let (bytes, mut fields) = (&block[at + start..][..=place(count - 1).0], [0; LANES]);
+        for (lane, field) in fields[..count].iter_mut().enumerate() {
+            *field = i32::from(bytes[place(lane).0]) >> (shift + place(lane).1) & ((1 << bits) - 1);
         }
+        fields
     }
 }
 
 impl Integers {
-    /// Fills zeroed memory with the bits of `i8`s.
     #[inline(always)]
-    fn read(self, block: &[u8], into: &mut [u8]) {
-        self.low.read(block, 0, into);
-        if let Some(high) = self.high {
-            high.read(block, self.low.bits, into);
+    fn read(self, block: &[u8], first: usize, count: usize) -> [i32; LANES] {
+        let mut fields = self.low.read(block, first, count);
+        let high = match self.high {
+            Some(high) => high.read(block, first, count),
+            None => [0; LANES],
+        };
+        for lane in 0..LANES {
+            let field = fields[lane] | high[lane] << self.low.bits;
+            fields[lane] = match self.meaning {
+                Meaning::Biased(bias) => field - i32::from(bias),
+                Meaning::Signed => (field as i8).into(),
+                Meaning::Table(table) => table[field as usize & 15].into(),
+            };
         }
-        let fields = into.iter_mut();
-        match self.meaning {
-            Meaning::Biased(bias) => fields.for_each(|it| *it = it.wrapping_sub(bias)),
-            Meaning::Signed => {}
-            Meaning::Table(table) => fields.for_each(|it| *it = table[usize::from(*it & 15)] as u8),
-        }
+        fields
     }
 }
 
@@ -300,28 +315,33 @@ impl Term {
     #[inline(always)]
     fn read(self, block: &[u8], groups: usize) -> [f32; MAX_GROUPS] {
         let byte = |at: u32| block[at as usize];
-        let half = |at| f16::from_le_bytes([byte(at), byte(at + 1)]).to_f32_const();
         let float = match self.float {
-            Float::Half(at) => half(at),
-            Float::NegatedHalf(at) => -half(at),
+            Float::Half(at) => f16::from_le_bytes([byte(at), byte(at + 1)]).to_f32(),
+            Float::NegatedHalf(at) => -f16::from_le_bytes([byte(at), byte(at + 1)]).to_f32(),
             Float::Exponent(at) => match u32::from(byte(at)) {
                 subnormal @ 0..2 => f32::from_bits(1 << (21 + subnormal)),
                 exponent => f32::from_bits((exponent - 1) << 23),
             },
         };
-        let (mut integers, mut first) = ([0; 2 * MAX_GROUPS], 0);
+        let mut integers = [0; MAX_GROUPS];
         match self.per_group {
             PerGroup::One => return [float; MAX_GROUPS],
-            PerGroup::Integers(fields, from) => {
-                first = from as usize;
-                fields.read(block, &mut integers[..first + groups]);
+            PerGroup::Integers(fields, first) => {
+                integers = fields.read(block, first as usize, groups)
             }
-            PerGroup::SixBit(set) => (0..4).for_each(|index| {
-                let (own, shared) = (byte(4 + 4 * set + index), byte(12 + index));
-                integers[index as usize] = own & 63;
-                integers[index as usize + 4] = shared >> (4 * set) & 15 | own >> 6 << 4;
-            }),
+            PerGroup::SixBit(set) => {
+                for index in 0..4 {
+                    let (own, shared) = (byte(4 + 4 * set + index), byte(12 + index));
+                    integers[index as usize] = (own & 63).into();
+                    integers[index as usize + 4] =
+                        (shared >> (4 * set) & 15 | own >> 6 << 4).into();
+                }
+            }
         }
-        std::array::from_fn(|group| float * f32::from(integers[first + group] as i8))
+        let mut values = [0.0; MAX_GROUPS];
+        for group in 0..groups {
+            values[group] = float * integers[group] as f32;
+        }
+        values
     }
 }
