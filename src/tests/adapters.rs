@@ -9,7 +9,7 @@ use burn_flex::{Flex, FlexDevice};
 use burn_offload_models::{Stack, StackConfig};
 use burn_offload_support::testing::{Weights, formats, is_same, round_to_bf16};
 
-use super::{Behaviour, Offloaded, budget, simulated};
+use super::{Behaviour, Offloaded, budget, simulated, with_burns_kernels};
 use crate::{ModelOptions, Offload, StorageFormat};
 
 const CPU: FlexDevice = FlexDevice;
@@ -19,17 +19,20 @@ const BUDGET: u64 = 13_000;
 
 /// Calls `check` for each format, with copies so slow that some are always in flight.
 fn for_each_format(check: impl Fn(&Offload<Flex>, Stack<Offloaded>, Stack<Flex>)) {
-    let weights = Weights::of(&round_to_bf16(CONFIG.init::<Flex>(&CPU)));
-    for format in formats().into_iter().chain([StorageFormat::Native]) {
-        let behaviour = Behaviour { copy_delay: Duration::from_millis(1), ..Behaviour::default() };
-        let (offload, device) = simulated(&budget(BUDGET), behaviour);
-        let loader = offload.with_options(ModelOptions::new().with_storage(format));
-        let model = loader.load(CONFIG.init(&CPU), &mut weights.store()).unwrap();
-        let reference = Weights::of(&model).fill(CONFIG.init(&CPU));
-        check(&offload, model, reference);
-        assert_eq!(device.races(), [""; 0], "{format:?}");
-        assert!(offload.report().peak_weight_bytes <= BUDGET, "{format:?}");
-    }
+    with_burns_kernels::<Flex>(|| {
+        let weights = Weights::of(&round_to_bf16(CONFIG.init::<Flex>(&CPU)));
+        for format in formats().into_iter().chain([StorageFormat::Native]) {
+            let behaviour =
+                Behaviour { copy_delay: Duration::from_millis(1), ..Behaviour::default() };
+            let (offload, device) = simulated(&budget(BUDGET), behaviour);
+            let loader = offload.with_options(ModelOptions::new().with_storage(format));
+            let model = loader.load(CONFIG.init(&CPU), &mut weights.store()).unwrap();
+            let reference = Weights::of(&model).fill(CONFIG.init(&CPU));
+            check(&offload, model, reference);
+            assert_eq!(device.races(), [""; 0], "{format:?}");
+            assert!(offload.report().peak_weight_bytes <= BUDGET, "{format:?}");
+        }
+    });
 }
 
 fn inputs() -> (Tensor<Offloaded, 2>, Tensor<Flex, 2>) {

@@ -29,9 +29,10 @@ use std::sync::Arc;
 
 use burn::prelude::*;
 use burn_flex::Flex;
+use burn_offload_support::testing::alone::alone;
 
 use crate::runtime::Runtime;
-use crate::{MemorySize, Offload, OffloadBackend, OffloadConfig};
+use crate::{Kernels, MemorySize, Offload, OffloadBackend, OffloadConfig};
 use simulated::{Behaviour, Simulated};
 
 type Offloaded = OffloadBackend<Flex>;
@@ -40,6 +41,14 @@ fn simulated(config: &OffloadConfig, behaviour: Behaviour) -> (Offload<Flex>, Si
     let device = Simulated::new(behaviour);
     let runtime = Runtime::over(Arc::new(device.clone()), &Default::default(), config).unwrap();
     (Offload { runtime }, device)
+}
+
+/// Runs `test` in a process of its own, where a format that rounds gives the bits of a dense model.
+fn with_burns_kernels<B: Backend>(test: impl FnOnce()) {
+    alone(|| {
+        OffloadBackend::<B>::set_kernels(&Default::default(), Kernels::Burn);
+        test();
+    });
 }
 
 fn budget(bytes: u64) -> OffloadConfig {

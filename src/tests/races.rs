@@ -153,17 +153,30 @@ impl Case {
         let (offload, device) = simulated(&config, self.behaviour.clone());
         let model = self.load::<S>(storage, &offload, &weights, folder.path()).unwrap();
         let reference = match storage {
-            NATIVE | Storage::Format(StorageFormat::Lossless) => reference,
             Storage::QuantizedByBurn => S::quantized(reference),
-            _ => Weights::of(&model).fill(S::init()),
+            _ => reference,
         };
+        // A format that rounds adds in an order of its own, which the budget must not change.
+        let rounds = !matches!(
+            storage,
+            NATIVE | Storage::Format(StorageFormat::Lossless) | Storage::QuantizedByBurn
+        );
+        let resident_folder = tempfile::tempdir().unwrap();
+        let resident = rounds.then(|| {
+            let roomy = Offload::new(&Default::default(), budget(1 << 24)).unwrap();
+            self.load::<S>(storage, &roomy, &weights, resident_folder.path()).unwrap()
+        });
 
         let agrees = |steps: &Vec<Vec<usize>>| {
             let (model, reference) = (model.clone(), reference.clone());
-            let steps = steps.clone();
+            let (resident, steps) = (resident.clone(), steps.clone());
             thread::spawn(move || {
                 steps.iter().enumerate().all(|(step, blocks)| {
-                    is_same(S::run(&model, step, blocks), S::run(&reference, step, blocks))
+                    let found = S::run(&model, step, blocks);
+                    match &resident {
+                        Some(resident) => is_same(found, S::run(resident, step, blocks)),
+                        None => is_same(found, S::run(&reference, step, blocks)),
+                    }
                 })
             })
         };

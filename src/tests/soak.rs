@@ -4,12 +4,13 @@ use std::sync::mpsc::channel;
 use std::thread;
 
 use burn::prelude::*;
+use burn_flex::Flex;
 use burn_offload_models::Zoo;
 use burn_offload_support::testing::{Weights, formats, zoo};
 use burn_std::rand::{RngExt, SeedableRng, StdRng};
 
-use super::budget;
 use super::rig::{Rig, Tolerance, on_the_simulated_device};
+use super::{budget, with_burns_kernels};
 use crate::{Grouping, MemorySize, ModelOptions, Offload, OffloadBackend, StorageFormat};
 
 const THREADS: usize = 2;
@@ -19,9 +20,11 @@ const MAX_BUDGET: u64 = 300_000;
 
 #[test]
 fn a_short_one_gives_the_resident_numbers() {
-    on_the_simulated_device(|rig| {
-        let host_bytes = soak(rig, 3, 100, |offload| offload.report().peak_host_bytes);
-        assert!(host_bytes[2] < 2 * host_bytes[0], "{host_bytes:?}");
+    with_burns_kernels::<Flex>(|| {
+        on_the_simulated_device(|rig| {
+            let host_bytes = soak(rig, 3, 100, |offload| offload.report().peak_host_bytes);
+            assert!(host_bytes[2] < 2 * host_bytes[0], "{host_bytes:?}");
+        });
     });
 }
 

@@ -8,11 +8,12 @@ use burn::module::{AutodiffModule, ModuleVisitor, Param};
 use burn::optim::{GradientsParams, Optimizer, SgdConfig};
 use burn::prelude::*;
 use burn::tensor::backend::AutodiffBackend;
+use burn_flex::Flex;
 use burn_offload_models::{Stack, StackConfig};
 use burn_offload_support::testing::{Weights, formats, jittered, round_to_bf16};
 
 use super::rig::{Rig, on_the_cpu};
-use super::{budget, wave};
+use super::{budget, wave, with_burns_kernels};
 use crate::{ModelOptions, OffloadBackend, StorageFormat};
 
 const CONFIG: StackConfig = StackConfig { blocks: 10, width: 32, hidden: 64 };
@@ -25,12 +26,16 @@ const BUDGET: u64 = 28_000;
 
 #[test]
 fn gradients_are_the_resident_ones() {
-    on_the_cpu(check_gradients::<_, NoCheckpointing>);
+    with_burns_kernels::<Flex>(|| {
+        on_the_cpu(check_gradients::<_, NoCheckpointing>);
+    });
 }
 
 #[test]
 fn they_are_when_activations_are_recomputed() {
-    on_the_cpu(check_gradients::<_, BalancedCheckpointing>);
+    with_burns_kernels::<Flex>(|| {
+        on_the_cpu(check_gradients::<_, BalancedCheckpointing>);
+    });
 }
 
 pub(super) fn check_gradients<B: Backend, C: CheckpointStrategy>(rig: &Rig<B>) {

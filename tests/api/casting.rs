@@ -16,7 +16,7 @@ use burn_offload_support::testing::{
     Weights, assert_same_steps, formats, is_same, scheme, values, zoo,
 };
 
-use crate::{CPU, Offloaded, SMALL, offload, twins};
+use crate::{CPU, Offloaded, SMALL, offload, twins, with_burns_kernels};
 
 fn stored_as(format: StorageFormat) -> ModelOptions {
     ModelOptions::new().with_storage(format)
@@ -53,35 +53,39 @@ impl<F: Fn(f32) -> f32> ModuleMapper<Flex> for Round<F> {
 
 #[test]
 fn a_cast_model_is_the_resident_one_with_rounded_weights() {
-    type Rounding = Box<dyn Fn(f32) -> f32>;
-    let roundings: [(_, Rounding); 4] = [
-        (StorageFormat::Fp8E4m3, Box::new(nearest_of("e4m3"))),
-        (StorageFormat::Fp8E5m2, Box::new(nearest_of("e5m2"))),
-        (StorageFormat::F16, Box::new(|it| f16::from_f32(it).to_f32())),
-        (StorageFormat::Bf16, Box::new(|it| bf16::from_f32(it).to_f32())),
-    ];
-    let (_, weights) = zoo::<Flex>(&CPU);
-    let folder = tempfile::tempdir().unwrap();
-    for (format, round) in roundings {
-        // Thirds are no bf16, so that rounding to it has something to do.
-        let source =
-            Weights::of(&weights.fill(Zoo::<Flex>::new(&CPU)).map(&mut Round(|it| it / 3.0)));
-        let rounded = Weights::of(&source.fill(Zoo::<Flex>::new(&CPU)).map(&mut Round(round)));
-        assert!(rounded != source);
-        let reference = rounded.fill(Zoo::<Flex>::new(&CPU));
-        for budget in [20_000, 1 << 20] {
+    with_burns_kernels(|| {
+        type Rounding = Box<dyn Fn(f32) -> f32>;
+        let roundings: [(_, Rounding); 4] = [
+            (StorageFormat::Fp8E4m3, Box::new(nearest_of("e4m3"))),
+            (StorageFormat::Fp8E5m2, Box::new(nearest_of("e5m2"))),
+            (StorageFormat::F16, Box::new(|it| f16::from_f32(it).to_f32())),
+            (StorageFormat::Bf16, Box::new(|it| bf16::from_f32(it).to_f32())),
+        ];
+        let (_, weights) = zoo::<Flex>(&CPU);
+        let folder = tempfile::tempdir().unwrap();
+        for (format, round) in roundings {
+            // Thirds are no bf16, so that rounding to it has something to do.
+            let source =
+                Weights::of(&weights.fill(Zoo::<Flex>::new(&CPU)).map(&mut Round(|it| it / 3.0)));
+            let rounded = Weights::of(&source.fill(Zoo::<Flex>::new(&CPU)).map(&mut Round(round)));
+            assert!(rounded != source);
+            let reference = rounded.fill(Zoo::<Flex>::new(&CPU));
+            for budget in [20_000, 1 << 20] {
+                let loader =
+                    offload(budget).with_options(stored_as(format).with_default_exemptions(false));
+                let model =
+                    loader.load(Zoo::new(&CPU), source.checkpoint_in(folder.path())).unwrap();
+                assert_eq!(model.forward(0).dtype(), DType::F32);
+                assert_same_steps(&model, &reference, 3);
+                assert!(Weights::of(&model) == rounded);
+            }
             let loader =
-                offload(budget).with_options(stored_as(format).with_default_exemptions(false));
-            let model = loader.load(Zoo::new(&CPU), source.checkpoint_in(folder.path())).unwrap();
-            assert_eq!(model.forward(0).dtype(), DType::F32);
+                offload(SMALL).with_options(stored_as(format).with_default_exemptions(false));
+            let model = loader.apply(source.fill(Zoo::new(&CPU))).unwrap();
             assert_same_steps(&model, &reference, 3);
-            assert!(Weights::of(&model) == rounded);
+            assert_same_steps(&offload(SMALL).restore(model).unwrap(), &reference, 1);
         }
-        let loader = offload(SMALL).with_options(stored_as(format).with_default_exemptions(false));
-        let model = loader.apply(source.fill(Zoo::new(&CPU))).unwrap();
-        assert_same_steps(&model, &reference, 3);
-        assert_same_steps(&offload(SMALL).restore(model).unwrap(), &reference, 1);
-    }
+    });
 }
 
 #[test]
@@ -280,29 +284,37 @@ fn a_weight_that_is_tied_to_an_exempt_one_stays_whole_and_single() {
 
 #[test]
 fn the_smallest_budget_counts_the_scratch_and_is_enough() {
-    let (_, weights) = zoo::<Flex>(&CPU);
-    for format in formats().into_iter().filter(|&format| format != StorageFormat::Lossless) {
-        let offload = offload(1 << 20);
-        let loader = offload.with_options(stored_as(format));
-        let plan = loader.dry_run(&weights.fill(Zoo::<Offloaded>::new(&CPU))).unwrap();
-        assert_eq!(plan.scratch_bytes, 4 * 24 * 24 * 3);
+    with_burns_kernels(|| {
+        let (_, weights) = zoo::<Flex>(&CPU);
+        for format in formats().into_iter().filter(|&format| format != StorageFormat::Lossless) {
+            let offload = offload(1 << 20);
+            let loader = offload.with_options(stored_as(format));
+            let plan = loader.dry_run(&weights.fill(Zoo::<Offloaded>::new(&CPU))).unwrap();
+            assert_eq!(plan.scratch_bytes, 4 * 24 * 24 * 3);
 
-        offload.set_weight_budget(MemorySize::bytes(plan.smallest_budget_bytes - 1)).unwrap();
-        let refused = loader.apply(weights.fill(Zoo::new(&CPU))).unwrap_err();
-        assert!(refused.to_string().contains("that packed weights are expanded into"), "{refused}");
-        let model = refused.into_model();
-        assert!(Weights::of(&model) == weights);
+            offload.set_weight_budget(MemorySize::bytes(plan.smallest_budget_bytes - 1)).unwrap();
+            let refused = loader.apply(weights.fill(Zoo::new(&CPU))).unwrap_err();
+            assert!(
+                refused.to_string().contains("that packed weights are expanded into"),
+                "{refused}"
+            );
+            let model = refused.into_model();
+            assert!(Weights::of(&model) == weights);
 
-        offload.set_weight_budget(MemorySize::bytes(plan.smallest_budget_bytes)).unwrap();
-        let model = loader.apply(model).unwrap();
-        assert_same_steps(&model, &Weights::of(&model).fill(Zoo::<Flex>::new(&CPU)), 2);
-        let report = offload.report();
-        assert!(report.peak_weight_bytes > plan.scratch_bytes, "{report}");
-        assert!(report.peak_weight_bytes <= plan.smallest_budget_bytes, "{report}");
-        assert_eq!((report.over_budget_allocations, report.stored_bytes), (0, plan.stored_bytes));
-        drop(model);
-        assert_eq!(offload.report().scratch_bytes, 0);
-    }
+            offload.set_weight_budget(MemorySize::bytes(plan.smallest_budget_bytes)).unwrap();
+            let model = loader.apply(model).unwrap();
+            assert_same_steps(&model, &Weights::of(&model).fill(Zoo::<Flex>::new(&CPU)), 2);
+            let report = offload.report();
+            assert!(report.peak_weight_bytes > plan.scratch_bytes, "{report}");
+            assert!(report.peak_weight_bytes <= plan.smallest_budget_bytes, "{report}");
+            assert_eq!(
+                (report.over_budget_allocations, report.stored_bytes),
+                (0, plan.stored_bytes)
+            );
+            drop(model);
+            assert_eq!(offload.report().scratch_bytes, 0);
+        }
+    });
 }
 
 #[test]

@@ -7,7 +7,7 @@ use burn_offload::{Checkpoint, ModelOptions, StorageFormat};
 use burn_offload_models::flux::{Flux, FluxConfig, Positions, Prompt, Schedule, unpack_latents};
 use burn_offload_support::testing::{self, Weights, is_same};
 
-use crate::{CPU, Offloaded, offload};
+use crate::{CPU, Offloaded, offload, with_burns_kernels};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/flux");
 const PATCHES: [usize; 2] = [3, 5];
@@ -61,11 +61,13 @@ fn one_pass_and_the_loop_give_diffusers_numbers() {
 
 #[test]
 fn the_latents_are_those_of_the_resident_model() {
-    for storage in [StorageFormat::Native, StorageFormat::Lossless, StorageFormat::Fp8E4m3] {
-        let model = load(storage);
-        let resident = Weights::of(&model).fill(config().init::<Flex>(&CPU));
-        assert!(is_same(denoise(&model), denoise(&resident)), "{storage:?}");
-    }
+    with_burns_kernels(|| {
+        for storage in [StorageFormat::Native, StorageFormat::Lossless, StorageFormat::Fp8E4m3] {
+            let model = load(storage);
+            let resident = Weights::of(&model).fill(config().init::<Flex>(&CPU));
+            assert!(is_same(denoise(&model), denoise(&resident)), "{storage:?}");
+        }
+    });
 }
 
 #[test]

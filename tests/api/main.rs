@@ -38,8 +38,9 @@ mod wan;
 mod work_stealing;
 
 use burn_flex::{Flex, FlexDevice};
-use burn_offload::{MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig};
+use burn_offload::{Kernels, MemorySize, ModelOptions, Offload, OffloadBackend, OffloadConfig};
 use burn_offload_models::Zoo;
+use burn_offload_support::testing::alone::alone;
 use burn_offload_support::testing::zoo;
 
 type Offloaded = OffloadBackend<Flex>;
@@ -50,6 +51,14 @@ const SMALL: u64 = 28_000;
 
 fn offload(bytes: u64) -> Offload<Flex> {
     Offload::new(&CPU, OffloadConfig::new().with_weight_budget(MemorySize::bytes(bytes))).unwrap()
+}
+
+/// Runs `test` in a process of its own, where a format that rounds gives the bits of a dense model.
+fn with_burns_kernels(test: impl FnOnce()) {
+    alone(|| {
+        Offloaded::set_kernels(&CPU, Kernels::Burn);
+        test();
+    });
 }
 
 /// An offloaded zoo and its resident twin.

@@ -135,22 +135,26 @@ fn short_lived_threads_leave_no_pools_behind<B: Backend<Device = CudaDevice>>() 
 }
 
 fn nothing_grows_in_a_soak<B: Backend<Device = CudaDevice>>() {
-    const ROUNDS: usize = 10;
-    const STEPS_IN_A_ROUND: usize = 1000;
-    /// Kernels are still being compiled in these.
-    const WARM_UP_ROUNDS: usize = 3;
-    const HOST_SLACK: u64 = 16 * MIB;
+    crate::tests::with_burns_kernels::<B>(|| {
+        const ROUNDS: usize = 10;
+        const STEPS_IN_A_ROUND: usize = 1000;
+        /// Kernels are still being compiled in these.
+        const WARM_UP_ROUNDS: usize = 3;
+        const HOST_SLACK: u64 = 16 * MIB;
 
-    let open_fences = Arc::new(AtomicUsize::new(0));
-    let counted = open_fences.clone();
-    let open = Box::new(move |config| spy::offload(Fences::Counted(counted.clone()), &config));
-    let figures = soak(&Rig { open, ..rig::<B>() }, ROUNDS, STEPS_IN_A_ROUND, |offload| {
-        offload.release();
-        (used(offload), resident_memory().unwrap(), open_fences.load(Relaxed))
+        let open_fences = Arc::new(AtomicUsize::new(0));
+        let counted = open_fences.clone();
+        let open = Box::new(move |config| spy::offload(Fences::Counted(counted.clone()), &config));
+        let figures = soak(&Rig { open, ..rig::<B>() }, ROUNDS, STEPS_IN_A_ROUND, |offload| {
+            offload.release();
+            (used(offload), resident_memory().unwrap(), open_fences.load(Relaxed))
+        });
+        println!("Device bytes, host bytes and open fences, after each round: {figures:?}");
+        let (device, host, _) = figures[WARM_UP_ROUNDS - 1];
+        for &(later_device, later_host, fences) in &figures[WARM_UP_ROUNDS..] {
+            assert!(
+                later_device <= device + SLACK && later_host <= host + HOST_SLACK && fences == 0
+            );
+        }
     });
-    println!("Device bytes, host bytes and open fences, after each round: {figures:?}");
-    let (device, host, _) = figures[WARM_UP_ROUNDS - 1];
-    for &(later_device, later_host, fences) in &figures[WARM_UP_ROUNDS..] {
-        assert!(later_device <= device + SLACK && later_host <= host + HOST_SLACK && fences == 0);
-    }
 }

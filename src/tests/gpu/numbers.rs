@@ -42,7 +42,9 @@ fn models_of_others_give_the_resident_numbers<B: Backend>() {
 }
 
 fn gradients_are_the_resident_ones<B: Backend>() {
-    training::check_gradients::<B, NoCheckpointing>(&rig());
+    crate::tests::with_burns_kernels::<B>(|| {
+        training::check_gradients::<B, NoCheckpointing>(&rig())
+    });
 }
 
 /// Fusion rounds a multiply and an add once, unless a streamed bias cuts the chain between them.
