@@ -10,12 +10,8 @@ use super::{StoredOperand, Value};
 pub(crate) enum Direct {}
 
 impl Direct {
-    pub fn serves<B: Backend>() -> bool {
-        false
-    }
-
-    pub fn of<B: Backend>(_: FloatTensor<B>) -> Self {
-        unreachable!("no backend is served")
+    pub fn of<B: Backend>(inner: FloatTensor<B>) -> Result<Self, FloatTensor<B>> {
+        Err(inner)
     }
 
     pub fn into_inner<B: Backend>(self) -> FloatTensor<B> {

@@ -11,7 +11,7 @@ use super::cuda::Direct;
 pub(crate) enum Value<B: Backend> {
     Inner(FloatTensor<B>),
     /// One that many kernels may read, as a weight is. Its clones share one [`Direct`] form.
-    Constant(FloatTensor<B>, Arc<OnceLock<Direct>>),
+    Constant(FloatTensor<B>, Arc<OnceLock<Option<Direct>>>),
     Direct(Direct),
 }
 
@@ -41,10 +41,10 @@ impl<B: Backend> Value<B> {
     /// Returns itself unless `B` is CUDA under Fusion.
     pub fn into_direct(self) -> Self {
         match self {
-            _ if !Direct::serves::<B>() => self,
-            Self::Inner(inner) => Self::Direct(Direct::of::<B>(inner)),
-            Self::Constant(inner, direct) => {
-                Self::Direct(direct.get_or_init(|| Direct::of::<B>(inner)).clone())
+            Self::Inner(inner) => Direct::of::<B>(inner).map_or_else(Self::Inner, Self::Direct),
+            Self::Constant(ref inner, ref direct) => {
+                let direct = direct.get_or_init(|| Direct::of::<B>(inner.clone()).ok());
+                direct.clone().map_or(self, Self::Direct)
             }
             Self::Direct(_) => self,
         }

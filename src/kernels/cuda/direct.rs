@@ -30,11 +30,11 @@ struct Promise {
 }
 
 impl Direct {
-    pub fn serves<B: Backend>() -> bool {
-        Kind::is_fused::<B>()
-    }
-
-    pub fn of<B: Backend>(inner: FloatTensor<B>) -> Self {
+    /// Hands the tensor back unless `B` is CUDA under Fusion.
+    pub fn of<B: Backend>(inner: FloatTensor<B>) -> Result<Self, FloatTensor<B>> {
+        if !Kind::is_fused::<B>() {
+            return Err(inner);
+        }
         let device = B::float_device(&inner);
         let direct = Self::promised(inner.shape(), inner.dtype(), same(device.clone()));
         let promised = direct.clone();
@@ -44,7 +44,7 @@ impl Direct {
         });
         // A task on another stream would not drain this one.
         fusion_thread::<B>(&device).queue_drained(|| ());
-        direct
+        Ok(direct)
     }
 
     pub fn into_inner<B: Backend>(self) -> FloatTensor<B> {
