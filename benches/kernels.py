@@ -79,7 +79,7 @@ def error_ratios(folder: Path, cases: dict[str, Case]) -> dict[str, float]:
         for path in folder.glob(f"{name}.*"):
             ours = torch.frombuffer(bytearray(path.read_bytes()), dtype=theirs.dtype).view(exact.shape).cuda()
             ratios[path.name] = ((ours - exact).abs().max() / (theirs - exact).abs().max()).nan_to_num(torch.inf).item()
-    assert len(ratios) == len(cases) + sum("attention" in name for name in cases), "some outputs are missing"
+    assert len(ratios) == len(cases) + sum("attention" in name or "linear" in name for name in cases), "some outputs are missing"
     return ratios
 
 

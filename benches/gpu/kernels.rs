@@ -36,10 +36,10 @@ pub fn speeds(args: &Args) -> Result<Table> {
     let (mut rows, device) = (Vec::new(), Default::default());
     if let Some(folder) = &args.cases {
         write_outputs(folder, "own", |_| true)?;
-        // Only attention has a second kernel. Products would go to Burn's, and be tuned for
-        // minutes.
         Offloaded::set_kernels(&device, Kernels::Ampere);
-        write_outputs(folder, "ampere", |case| case.contains("attention"))?;
+        write_outputs(folder, "ampere", |case| {
+            case.contains("attention") || case.contains("linear")
+        })?;
         return Ok(Table(rows));
     }
     // Fusion takes the host longer over an op than the smallest of these takes the device.

@@ -5,7 +5,7 @@ use burn_offload_core::tensor::DType;
 use crate::Op;
 use crate::cuda::{
     AdaptedLinear, Attention, Buffer, CachedAttention, Conv, Described, Experts, LayerNorm, Linear,
-    Matvec, Output, RmsNorm, SwiGlu, TILES, Tensor,
+    Matvec, Output, RmsNorm, RotatePairs, SwiGlu, Tensor,
 };
 
 /// The shared memory of an RTX card's multiprocessor.
@@ -44,6 +44,7 @@ enum Variant {
     LayerNorm(LayerNorm),
     Conv(Conv),
     RmsNorm(RmsNorm),
+    RotatePairs(RotatePairs),
     SwiGlu(SwiGlu),
     CachedAttention(CachedAttention),
     Experts(Experts),
@@ -56,7 +57,6 @@ pub fn choose(card: Card, op: &Op) -> Option<Kernel> {
             (Some(matvec), None) => Variant::Matvec(matvec),
             // With few rows, the base and each factor are a `matvec` of their own.
             (Some(_), Some(_)) => return None,
-            _ if !card.has_wgmma => return None,
             (_, None) => {
                 Variant::Linear(Linear::new(card, &op.input, &op.weight, op.bias.as_ref())?)
             }
@@ -66,6 +66,7 @@ pub fn choose(card: Card, op: &Op) -> Option<Kernel> {
         Op::LayerNorm(op) => Variant::LayerNorm(LayerNorm::new(op)?),
         Op::Conv2d(op) => Variant::Conv(Conv::new(op)?),
         Op::RmsNorm(op) => Variant::RmsNorm(RmsNorm::new(op)?),
+        Op::RotatePairs(op) => Variant::RotatePairs(RotatePairs::new(op)?),
         Op::SwiGlu(input) => Variant::SwiGlu(SwiGlu::new(input)?),
         Op::CachedAttention(op) => Variant::CachedAttention(CachedAttention::new(card, op)?),
         Op::Experts(op, step) => Variant::Experts(Experts::new(card, op, step)?),
@@ -83,10 +84,18 @@ impl Kernel {
         self.described().outputs(self.dtype)
     }
 
+    /// Whether it is a product of few rows, which rounds nothing to TF32.
+    pub fn is_matvec(&self) -> bool {
+        matches!(self.variant, Variant::Matvec(_))
+    }
+
     /// Whether its second operand is a weight that it can read as it is stored.
     pub fn reads_packed(&self) -> bool {
         match &self.variant {
             Variant::Matvec(_) => true,
+            Variant::Linear(it) | Variant::AdaptedLinear(AdaptedLinear { base: it, .. }) => {
+                it.reads_packed()
+            }
             Variant::Experts(it) => it.reads_packed(),
             _ => false,
         }
@@ -113,6 +122,7 @@ impl Kernel {
             Variant::LayerNorm(it) => it.launch(inputs, output),
             Variant::Conv(it) => it.launch(inputs, output),
             Variant::RmsNorm(it) => it.launch(inputs, outputs),
+            Variant::RotatePairs(it) => it.launch(inputs, output),
             Variant::SwiGlu(it) => it.launch(inputs, output),
             Variant::CachedAttention(it) => it.launch(inputs, output),
             Variant::Experts(it) => it.launch(inputs, outputs),
@@ -121,16 +131,12 @@ impl Kernel {
 
     /// This kernel with each tile size that it has, so that a test can compare them all.
     pub fn in_each_tile_size(&self) -> Vec<Self> {
-        let with = |tile| {
-            let mut kernel = self.clone();
-            match &mut kernel.variant {
-                Variant::Linear(it) => it.tile = tile,
-                Variant::AdaptedLinear(it) => (it.down.tile, it.base.tile) = (tile, tile),
-                _ => {}
-            }
-            kernel
+        let variants = match &self.variant {
+            Variant::Linear(it) => it.in_each_tile_size().map(Variant::Linear).into(),
+            Variant::AdaptedLinear(it) => it.in_each_tile_size().map(Variant::AdaptedLinear).into(),
+            other => vec![other.clone()],
         };
-        TILES.map(with).into()
+        variants.into_iter().map(|variant| Self { variant, dtype: self.dtype }).collect()
     }
 
     fn described(&self) -> &dyn Described {
@@ -142,6 +148,7 @@ impl Kernel {
             Variant::LayerNorm(it) => it,
             Variant::Conv(it) => it,
             Variant::RmsNorm(it) => it,
+            Variant::RotatePairs(it) => it,
             Variant::SwiGlu(it) => it,
             Variant::CachedAttention(it) => it,
             Variant::Experts(it) => it,

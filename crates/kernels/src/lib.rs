@@ -14,6 +14,6 @@ mod weight;
 pub use choice::{Card, Kernel, choose};
 pub use op::{
     AttentionOp, BankLayout, CachedAttentionOp, ConvOp, ExpertsOp, ExpertsStep, LayerNormOp,
-    LinearOp, LoraFactors, Op, Projection, RmsNormOp, Spec, VisibleKeys,
+    LinearOp, LoraFactors, Op, Projection, RmsNormOp, RotatePairsOp, Spec, VisibleKeys,
 };
 pub use weight::WeightLayout;

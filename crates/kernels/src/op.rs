@@ -27,6 +27,7 @@ pub enum Op {
     LayerNorm(LayerNormOp),
     Conv2d(ConvOp),
     RmsNorm(RmsNormOp),
+    RotatePairs(RotatePairsOp),
     /// `silu(gate) × up`, for two operands like this.
     SwiGlu(Spec),
     CachedAttention(CachedAttentionOp),
@@ -42,6 +43,7 @@ impl Op {
             | Self::LayerNorm(LayerNormOp { input, .. })
             | Self::Conv2d(ConvOp { input, .. })
             | Self::RmsNorm(RmsNormOp { input, .. })
+            | Self::RotatePairs(RotatePairsOp { input, .. })
             | Self::SwiGlu(input) => input.dtype,
             Self::CachedAttention(op) => op.dtype,
             Self::Experts(op, _) => op.dtype,
@@ -124,6 +126,18 @@ pub struct RmsNormOp {
     pub gain: Spec,
     pub addend: Option<Spec>,
     pub epsilon: f64,
+}
+
+/// Turns each pair of adjacent values of `[tokens, heads × head_size]`.
+///
+/// The other operands are each pair's cosine and sine, as `[tokens, head_size]` in f32, and the gain
+/// of a head.
+#[derive(Clone, Debug)]
+pub struct RotatePairsOp {
+    pub input: Spec,
+    pub head_size: usize,
+    /// Present if each head has an RMS norm first.
+    pub norm_epsilon: Option<f64>,
 }
 
 /// Stores a pass's keys and values in a KV cache, and attends over it.

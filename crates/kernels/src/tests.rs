@@ -18,7 +18,7 @@ fn attention(shapes: [[usize; 4]; 4], softcap: Option<f64>) -> AttentionOp {
 }
 
 #[test]
-fn a_matmul_needs_one_matrix_and_for_many_rows_hopper() {
+fn a_matmul_needs_one_matrix_and_one_type() {
     let name = |card, input, weight, bias| {
         choose(card, &Op::Linear(LinearOp { input, weight, lora: None, bias })).map(|it| it.name())
     };
@@ -29,10 +29,12 @@ fn a_matmul_needs_one_matrix_and_for_many_rows_hopper() {
         (HOPPER, 8, Some("matvec")),
         (HOPPER.as_rtx(), 8, Some("matvec")),
         (HOPPER, 9, Some("linear_wgmma")),
-        (HOPPER.as_rtx(), 9, None),
+        (HOPPER.as_rtx(), 9, Some("linear_mma")),
     ] {
         assert_eq!(name(card, bf16(&[rows, 7]), bf16(&[7, 3]), None), expected);
     }
+    let [input, weight] = [[9, 7], [7, 3]].map(|it| Spec { dtype: DType::F32, ..bf16(&it) });
+    assert_eq!(name(HOPPER, input, weight, None), Some("linear_mma"));
     for rows in [2, 50] {
         assert!(covers(&[2, rows, 7], &[1, 7, 3], Some(&[3])));
         assert!(!covers(&[2, rows, 7], &[2, 7, 3], None));
@@ -46,6 +48,19 @@ fn a_matmul_needs_one_matrix_and_for_many_rows_hopper() {
     }
     assert!(!covers(&[0, 7], &[7, 3], None));
     assert!(covers(&[2; 8], &[2, 3], None) && !covers(&[2; 9], &[2, 3], None));
+}
+
+#[test]
+fn a_packed_weight_is_read_in_place_unless_expanding_it_is_faster() {
+    let reads_packed = |card, input: &[usize]| {
+        let op = LinearOp { input: bf16(input), weight: bf16(&[7, 3]), lora: None, bias: None };
+        choose(card, &Op::Linear(op)).unwrap().reads_packed()
+    };
+    assert!(reads_packed(HOPPER, &[8, 7]) && !reads_packed(HOPPER, &[9, 7]));
+    assert!(
+        reads_packed(HOPPER.as_rtx(), &[2, 1024, 7])
+            && !reads_packed(HOPPER.as_rtx(), &[2, 1025, 7])
+    );
 }
 
 #[test]

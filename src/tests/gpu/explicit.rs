@@ -20,6 +20,7 @@ use crate::{
 
 fused_and_unfused!(
     attention_over_a_cache_is_right,
+    pairs_are_turned_in_one_launch,
     results_mix_with_burns_ops_on_any_thread,
     experts_have_the_same_bits_wherever_they_lie,
     experts_follow_a_budget_that_moves_and_take_adapters,
@@ -68,6 +69,18 @@ fn attention_over_a_cache_is_right<B: Backend<Device = CudaDevice>>() {
             [1, 32, 5].repeat(9).into_iter().for_each(|count| twins.chain(count));
         }
         check_sliding::<OffloadBackend<B>>([2, 1, 64], BF16);
+    });
+}
+
+fn pairs_are_turned_in_one_launch<B: Backend<Device = CudaDevice>>() {
+    with_own_kernels::<B>(|| {
+        let offload = Offload::<B>::new(&DEVICE, budget(MIB)).unwrap();
+        for (shape, dtype) in
+            [([37, 5, 128], BF16), ([9, 3, 70], DType::F16), ([1, 1, 6], DType::F32)]
+        {
+            let ran = launches(&offload, || check_pair_rotation::<OffloadBackend<B>>(shape, dtype));
+            assert_eq!(ran, [("rotate_pairs".into(), 2)].into());
+        }
     });
 }
 
@@ -133,7 +146,7 @@ fn experts_have_the_same_bits_wherever_they_lie<B: Backend<Device = CudaDevice>>
                     let (report, case) =
                         (offload.report(), (arrangement, format, experts, is_on_disk));
                     // A bank needs no RAM if the device holds every expert.
-                    match is_on_disk && experts < 40 {
+                    match is_on_disk && report.stored_bytes > experts * expert {
                         true => assert!(ran["one_expert"] > 0 && report.read_bytes > 0, "{case:?}"),
                         false => {
                             assert_eq!(ran, [("routed_experts".into(), 12)].into(), "{case:?}")

@@ -31,33 +31,32 @@ fn the_release_fence_is_what_keeps_numbers_right<B: Backend<Device = CudaDevice>
     let weights = Weights::of(&round_to_bf16(config.init::<B>(&DEVICE)));
     // A sanitizer slows kernels so much that far fewer will do.
     let tokens = std::env::var("RACE_TEST_TOKENS").map_or(32_768, |it| it.parse().unwrap());
-    let input = Tensor::<B, 2>::random([tokens, 1024], Distribution::Default, &DEVICE);
-    let offloaded_input = Tensor::<OffloadBackend<B>, 2>::from_data(input.to_data(), &DEVICE);
+    let input =
+        Tensor::<OffloadBackend<B>, 2>::random([tokens, 1024], Distribution::Default, &DEVICE);
 
     let wrong_steps = |offload: Offload<B>, format| {
         let loader = offload.with_options(ModelOptions::new().with_storage(format));
         let model = loader.load(config.init(&DEVICE), &mut weights.store()).unwrap();
-        let reference = Weights::of(&model).fill(config.init::<B>(&DEVICE));
+        let reference = Weights::of(&model).fill(config.init::<OffloadBackend<B>>(&DEVICE));
         let expected = reference.forward(input.clone()).into_data();
         assert!(expected.iter::<f32>().take(1 << 16).all(f32::is_finite));
-        let outputs: Vec<_> = (0..STEPS).map(|_| model.forward(offloaded_input.clone())).collect();
+        let outputs: Vec<_> = (0..STEPS).map(|_| model.forward(input.clone())).collect();
         outputs.into_iter().filter(|output| output.to_data() != expected).count()
     };
-    // Each budget has room for three matrices, and for an expansion if there is one.
-    for (format, bytes) in [
-        (StorageFormat::Native, 13 * MIB),
-        (StorageFormat::Lossless, 9 * MIB),
-        (StorageFormat::Fp8Scaled, 7 * MIB + MIB / 2),
-    ] {
-        assert_eq!(
-            wrong_steps(Offload::new(&DEVICE, budget(bytes)).unwrap(), format),
-            0,
-            "{format:?}"
-        );
-        assert!(
-            wrong_steps(spy::offload(Fences::Ignored, &budget(bytes)), format) > 0,
-            "{format:?}"
-        );
+    // Each budget has room for three matrices, and for an expansion if there is one. A kernel that
+    // reads lossless packing in place would follow the overwritten index out of its buffer.
+    let cases = [
+        (StorageFormat::Native, Kernels::Auto, 13 * MIB),
+        (StorageFormat::Lossless, Kernels::Burn, 9 * MIB),
+        (StorageFormat::Fp8Scaled, Kernels::Burn, 7 * MIB + MIB / 2),
+        (StorageFormat::Fp8Scaled, Kernels::Auto, 7 * MIB + MIB / 2),
+    ];
+    for (format, kernels, bytes) in cases {
+        OffloadBackend::<B>::set_kernels(&DEVICE, kernels);
+        let fenced = wrong_steps(Offload::new(&DEVICE, budget(bytes)).unwrap(), format);
+        assert_eq!(fenced, 0, "{format:?} with {kernels:?}");
+        let unfenced = wrong_steps(spy::offload(Fences::Ignored, &budget(bytes)), format);
+        assert!(unfenced > 0, "{format:?} with {kernels:?}");
     }
 }
 

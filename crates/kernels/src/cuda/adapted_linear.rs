@@ -7,25 +7,28 @@ use burn_offload_core::tensor::DType;
 
 use super::linear::{Epilogue, Linear};
 use super::{Buffer, Described, Output, Tensor};
-use crate::op::are_half_precision;
+use crate::op::are_floats;
 use crate::{Card, LinearOp, LoraFactors};
 
 #[derive(Clone, Debug)]
 pub(crate) struct AdaptedLinear {
-    pub down: Linear,
+    down: Linear,
     pub base: Linear,
     scale: f64,
 }
 
 impl AdaptedLinear {
-    const NAME: &str = "adapted_linear_wgmma";
-
     pub fn new(card: Card, op: &LinearOp, lora: &LoraFactors) -> Option<Self> {
         let base = Linear::new(card, &op.input, &op.weight, op.bias.as_ref())?;
         let down = Linear::new(card, &op.input, &lora.down, None)?;
         let up_shape = [*down.output.last()?, *base.output.last()?];
-        let is_covered = are_half_precision([&op.input, &lora.up]) && *lora.up.shape == up_shape;
+        let is_covered = are_floats([&op.input, &lora.up]) && *lora.up.shape == up_shape;
         is_covered.then_some(Self { down, base, scale: lora.scale })
+    }
+
+    pub fn in_each_tile_size(&self) -> [Self; 3] {
+        let [down, base] = [&self.down, &self.base].map(Linear::in_each_tile_size);
+        std::array::from_fn(|it| Self { down: down[it].clone(), base: base[it].clone(), ..*self })
     }
 
     pub fn launch<B: Buffer>(
@@ -34,7 +37,7 @@ impl AdaptedLinear {
         output: &Tensor<B>,
     ) {
         let [input, weight, down, up] = [(); 4].map(|()| inputs.next().expect("there are four"));
-        let narrow = input.padded_like(self.down.output.clone(), Self::NAME);
+        let narrow = input.padded_like(self.down.output.clone(), self.name());
         self.down.run([&input, &down], None, Epilogue::Scale(self.scale), &narrow);
         self.base.run([&input, &weight], inputs.next(), Epilogue::Add([&narrow, &up]), output);
     }
@@ -42,7 +45,7 @@ impl AdaptedLinear {
 
 impl Described for AdaptedLinear {
     fn name(&self) -> &'static str {
-        Self::NAME
+        if self.base.uses_wgmma { "adapted_linear_wgmma" } else { "adapted_linear_mma" }
     }
 
     fn outputs(&self, dtype: DType) -> Vec<Output> {

@@ -2,7 +2,7 @@
 // the matmul of one warp.
 
 // Starts copying `bytes`, which are at most 16, and fills the rest of the chunk with zeros.
-DEVICE void copy_chunk(u32 to, const u16* from, int bytes) {
+DEVICE void copy_chunk(u32 to, const void* from, int bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
@@ -11,11 +11,16 @@ DEVICE void copy_chunk(u32 to, const u16* from, int bytes) {
                  : "=r"(registers[0]), "=r"(registers[1]), "=r"(registers[2]), "=r"(registers[3]) \
                  : "r"(address))
 
-// Adds a matmul of 16 × 16 by 16 × 16 to eight registers.
+#if IS_F32
+#define MMA "m16n8k8.row.col.f32.tf32.tf32.f32"
+#else
+#define MMA "m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32"
+#endif
+
+// Adds a matmul of 16 rows by 16 columns, over 32 bytes of K, to eight registers.
 DEVICE void multiply(float* sums, const u32* left, const u32 (&right)[4]) {
     UNROLL for (int i = 0; i < 2; i++) {
-        asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32"
-            " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        asm("mma.sync.aligned." MMA " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
             : "+f"(sums[4 * i]), "+f"(sums[4 * i + 1]), "+f"(sums[4 * i + 2]), "+f"(sums[4 * i + 3])
             : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[2 * i]), "r"(right[2 * i + 1]));
     }

@@ -28,6 +28,16 @@ DEVICE int warp_index() { return __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0); }
 
 DEVICE int divide_up(int count, int size) { return (count - 1) / size + 1; }
 
+// The first row and column of a matmul's tile. Tiles go down a band of 2048 rows before they go
+// across, so that those which are computed at one time share their operands in L2.
+template <int ROWS, int COLUMNS>
+DEVICE int2 corner_of_tile(int tile, int rows, int columns) {
+    constexpr int BAND = 2048 / ROWS;
+    const int in_a_band = BAND * divide_up(columns, COLUMNS);
+    const int top = tile / in_a_band * BAND, index = tile % in_a_band, height = min(BAND, divide_up(rows, ROWS) - top);
+    return make_int2((top + index % height) * ROWS, index / height * COLUMNS);
+}
+
 // Rounds two values to elements, with the first in the low half.
 DEVICE u32 pack(float first, float second) {
     u32 pair;

@@ -1,51 +1,30 @@
-//! Launches `linear_wgmma.cu`.
+//! Many rows times a weight: chooses between `linear_wgmma.cu` and `linear_mma.cu`, and a tile.
 
 use burn_offload_core::tensor::{DType, Shape};
-use bytemuck::{Pod, Zeroable, cast_slice};
 
-use super::launch::{COMMON, HOPPER, Launch, Program, SHARED_OVERHEAD, element_type};
-use super::{Buffer, Described, Output, Tensor};
-use crate::op::{are_half_precision, fits_an_int};
+use super::launch::Defines;
+use super::{Buffer, Described, Output, Tensor, linear_mma, linear_wgmma};
+use crate::op::{are_floats, fits_an_int};
 use crate::{Card, Spec};
 
-pub(super) static PROGRAM: Program =
-    Program::new(Linear::NAME, &[COMMON, HOPPER, include_str!("linear_wgmma.cu")]);
-
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Problem {
-    rows: i64,
-    columns: i64,
-    k: i64,
-    bias_stride: i64,
-    second_k: i64,
-    scale: f64,
-}
-
+/// The part of the output that a block takes. A kernel sums in the same order with each of its
+/// tiles, so the choice changes no number.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Tile {
-    rows: usize,
-    columns: usize,
-    stages: usize,
+pub(super) struct Tile {
+    pub rows: usize,
+    pub columns: usize,
+    /// The rows and columns that each warp takes.
+    pub warp: [usize; 2],
+    pub stages: usize,
     /// The time that a multiprocessor takes over it, in hundredths of the largest tile's.
-    cost: usize,
+    pub cost: usize,
 }
-
-/// Every tile sums in the same order, so the choice changes no number.
-pub(crate) const TILES: [Tile; 3] = [
-    Tile { rows: 128, columns: 256, stages: 4, cost: 100 },
-    Tile { rows: 128, columns: 128, stages: 6, cost: 58 },
-    Tile { rows: 64, columns: 64, stages: 12, cost: 33 },
-];
-/// The heights of the boxes that the weight is read in and the output is written in.
-const WEIGHT_BOX: usize = 64;
-const OUTPUT_BOX: usize = 16;
-const BOX_ROW_BYTES: usize = 128;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Linear {
     pub output: Shape,
-    pub tile: Tile,
+    tile: Tile,
+    pub uses_wgmma: bool,
     multiprocessors: usize,
 }
 
@@ -57,20 +36,47 @@ pub(super) enum Epilogue<'a, B> {
     Add([&'a Tensor<B>; 2]),
 }
 
+/// One launch of either kernel. All but the weights are matrices with aligned rows.
+pub(super) struct Matmul<'a, B> {
+    pub tile: Tile,
+    pub input: Tensor<B>,
+    pub weight: &'a Tensor<B>,
+    pub second: Option<(Tensor<B>, &'a Tensor<B>)>,
+    pub scale: Option<f64>,
+    pub bias: Option<Tensor<B>>,
+    pub output: Tensor<B>,
+}
+
 impl Tile {
-    fn count(self, rows: usize, columns: usize) -> usize {
+    pub fn count(self, rows: usize, columns: usize) -> usize {
         rows.div_ceil(self.rows) * columns.div_ceil(self.columns)
+    }
+
+    pub fn threads(self) -> usize {
+        32 * self.rows / self.warp[0] * self.columns / self.warp[1]
+    }
+}
+
+impl<B> Matmul<'_, B> {
+    /// The macros that both kernels have.
+    pub fn defines(&self) -> Defines {
+        vec![
+            ("TILE_ROWS", self.tile.rows),
+            ("TILE_COLUMNS", self.tile.columns),
+            ("STAGES", self.tile.stages),
+            ("HAS_BIAS", self.bias.is_some().into()),
+            ("IS_SCALED", self.scale.is_some().into()),
+            ("HAS_SECOND", self.second.is_some().into()),
+        ]
     }
 }
 
 impl Linear {
-    pub(super) const NAME: &str = "linear_wgmma";
-
     pub fn new(card: Card, input: &Spec, weight: &Spec, bias: Option<&Spec>) -> Option<Self> {
         let mut output = input.shape.clone();
         let (batch, &[k, columns]) = weight.shape.split_last_chunk()?;
         let rows = output.num_elements().checked_div(k)?;
-        let is_covered = are_half_precision([input, weight].into_iter().chain(bias))
+        let is_covered = are_floats([input, weight].into_iter().chain(bias))
             && output.len() >= weight.shape.len()
             && output.last() == Some(&k)
             && batch.iter().all(|&len| len == 1)
@@ -81,11 +87,22 @@ impl Linear {
         is_covered.then_some(())?;
 
         *output.last_mut()? = columns;
-        let time =
-            |tile: &Tile| tile.count(rows, columns).div_ceil(card.multiprocessors) * tile.cost;
+        let (uses_wgmma, multiprocessors) =
+            (card.has_wgmma && input.dtype != DType::F32, card.multiprocessors);
+        let time = |tile: &Tile| tile.count(rows, columns).div_ceil(multiprocessors) * tile.cost;
         // With few rows the time goes to reading the weight, and small tiles spread that best.
-        let tiles = TILES.into_iter().filter(|tile| rows > 64 || tile.rows == 64);
-        Some(Self { output, tile: tiles.min_by_key(time)?, multiprocessors: card.multiprocessors })
+        let tiles = tiles(uses_wgmma).into_iter().filter(|tile| rows > 64 || tile.rows == 64);
+        Some(Self { output, tile: tiles.min_by_key(time)?, uses_wgmma, multiprocessors })
+    }
+
+    /// Whether a packed weight is better decoded in the kernel than expanded before it.
+    pub fn reads_packed(&self) -> bool {
+        let rows: usize = self.output.iter().rev().skip(1).product();
+        !self.uses_wgmma && rows <= linear_mma::MAX_DECODING_ROWS
+    }
+
+    pub fn in_each_tile_size(&self) -> [Self; 3] {
+        tiles(self.uses_wgmma).map(|tile| Self { tile, ..self.clone() })
     }
 
     pub fn launch<B: Buffer>(
@@ -99,66 +116,35 @@ impl Linear {
 
     pub(super) fn run<B: Buffer>(
         &self,
-        operands: [&Tensor<B>; 2],
+        [input, weight]: [&Tensor<B>; 2],
         bias: Option<Tensor<B>>,
         epilogue: Epilogue<B>,
         output: &Tensor<B>,
     ) {
-        let (tile, matrix) = (self.tile, |tensor: &Tensor<B>| tensor.as_matrix(Self::NAME));
-        let is_row_major = !operands[1].transposed().has_aligned_rows();
-        let laid_out = |[input, weight]: [&Tensor<B>; 2]| match is_row_major {
-            true => [matrix(input), matrix(weight)],
-            false => [matrix(input), matrix(&weight.transposed())],
-        };
-        let ([input, weight], output) = (laid_out(operands), matrix(output));
         let (scale, second) = match epilogue {
             Epilogue::None => (None, None),
             Epilogue::Scale(scale) => (Some(scale), None),
-            Epilogue::Add(operands) => (None, Some(laid_out(operands))),
+            Epilogue::Add([input, weight]) => (None, Some((input.as_matrix(self.name()), weight))),
         };
-        let mut maps = vec![input.map(tile.rows), weight.map(WEIGHT_BOX), output.map(OUTPUT_BOX)];
-        if let Some([input, weight]) = &second {
-            maps.extend([input.map(tile.rows), weight.map(WEIGHT_BOX)]);
+        let [input, output] = [input, output].map(|it| it.as_matrix(self.name()));
+        let matmul = Matmul { tile: self.tile, input, weight, second, scale, bias, output };
+        match self.uses_wgmma {
+            true => linear_wgmma::launch(matmul, self.multiprocessors),
+            false => linear_mma::launch(matmul),
         }
-
-        let (rows, columns) = (input.shape[0], output.shape[1]);
-        let box_rows = tile.stages * (tile.rows + tile.columns) + 2 * tile.rows;
-        B::launch(Launch {
-            program: &PROGRAM,
-            defines: vec![
-                ("TILE_ROWS", tile.rows),
-                ("TILE_COLUMNS", tile.columns),
-                ("STAGES", tile.stages),
-                ("HAS_BIAS", bias.is_some().into()),
-                ("IS_ROW_MAJOR", is_row_major.into()),
-                ("IS_SCALED", scale.is_some().into()),
-                ("HAS_SECOND", second.is_some().into()),
-                element_type(input.dtype),
-            ],
-            blocks: tile.count(rows, columns).min(self.multiprocessors),
-            // A warpgroup for each 64 rows, and one that copies.
-            threads: 128 * (tile.rows / 64 + 1),
-            shared_bytes: box_rows * BOX_ROW_BYTES + SHARED_OVERHEAD,
-            maps,
-            buffers: &[&bias.as_ref().unwrap_or(&input).buffer],
-            problem: cast_slice(&[Problem {
-                rows: rows as i64,
-                columns: columns as i64,
-                k: input.shape[1] as i64,
-                bias_stride: bias.as_ref().map_or(0, |bias| bias.strides[0] as i64),
-                second_k: second.as_ref().map_or(0, |[input, _]| input.shape[1] as i64),
-                scale: scale.unwrap_or(1.0),
-            }]),
-        });
     }
 }
 
 impl Described for Linear {
     fn name(&self) -> &'static str {
-        Self::NAME
+        if self.uses_wgmma { linear_wgmma::NAME } else { linear_mma::NAME }
     }
 
     fn outputs(&self, dtype: DType) -> Vec<Output> {
         vec![Output::padded(self.output.clone(), dtype)]
     }
+}
+
+fn tiles(uses_wgmma: bool) -> [Tile; 3] {
+    if uses_wgmma { linear_wgmma::TILES } else { linear_mma::TILES }
 }

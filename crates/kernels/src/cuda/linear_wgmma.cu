@@ -19,9 +19,6 @@ constexpr int BOX_BYTES = 64 * PANEL_ROW_BYTES;
 constexpr int INPUT_BYTES = TILE_ROWS * PANEL_ROW_BYTES;
 constexpr int STAGE_BYTES = INPUT_BYTES + PANELS * BOX_BYTES;
 constexpr int OUTPUT_BYTES = WARP_ROWS * PANEL_ROW_BYTES;
-// Tiles go down a band of this many rows before they go across, so that those which are computed
-// at one time share their operands in L2.
-constexpr int BAND_ROWS = 2048;
 
 struct Problem {
     i64 rows, columns, k, bias_stride, second_k;
@@ -36,13 +33,10 @@ struct Shared {
 // Calls `work(first_row, first_column)` for each of this block's tiles.
 template <typename Work>
 DEVICE void for_each_tile(const Problem& problem, Work work) {
-    constexpr int BAND = BAND_ROWS / TILE_ROWS;
-    const int down = divide_up(problem.rows, TILE_ROWS);
-    const int across = divide_up(problem.columns, TILE_COLUMNS);
-    for (int tile = blockIdx.x; tile < down * across; tile += gridDim.x) {
-        const int top = tile / (BAND * across) * BAND, index = tile % (BAND * across);
-        const int height = min(BAND, down - top);
-        work((top + index % height) * TILE_ROWS, index / height * TILE_COLUMNS);
+    const int tiles = divide_up(problem.rows, TILE_ROWS) * divide_up(problem.columns, TILE_COLUMNS);
+    for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+        const int2 corner = corner_of_tile<TILE_ROWS, TILE_COLUMNS>(tile, problem.rows, problem.columns);
+        work(corner.x, corner.y);
     }
 }
 

@@ -3,15 +3,16 @@
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::experts::Plan;
-use super::launch::{Launch, any_element_type};
+use super::launch::{Launch, PLAN, any_element_type};
 use super::weights::{Matrix, Product, UNIT, describe};
 use super::{Buffer, Tensor};
 use crate::WeightLayout;
 
+const SHARED: &str = include_str!("product.cuh");
 pub(super) const MATVEC: Product =
-    Product { entry_point: "matvec", source: include_str!("matvec.cu") };
+    Product { entry_point: "matvec", files: &[PLAN, SHARED, include_str!("matvec.cu")] };
 pub(super) const EXPERTS_MMA: Product =
-    Product { entry_point: "experts_mma", source: include_str!("experts_mma.cu") };
+    Product { entry_point: "experts_mma", files: &[PLAN, SHARED, include_str!("experts_mma.cu")] };
 
 /// The rows and the outputs of a block of `experts_mma`.
 pub(super) const MMA_TILE: usize = 128;

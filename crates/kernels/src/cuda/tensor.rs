@@ -85,6 +85,11 @@ impl<B: Buffer> Tensor<B> {
         }
     }
 
+    /// The same for a weight, with a row for each output if it is to run along the inputs.
+    pub(super) fn as_stored_matrix(&self, runs_along_inputs: bool, kernel: &'static str) -> Self {
+        if runs_along_inputs { self.transposed().as_matrix(kernel) } else { self.as_matrix(kernel) }
+    }
+
     /// A view with only these axes, in this order.
     pub(super) fn with_axes<const N: usize>(&self, axes: [usize; N]) -> Self {
         self.view(axes.map(|it| self.shape[it]).into(), axes.map(|it| self.strides[it]).into())

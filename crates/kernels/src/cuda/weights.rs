@@ -9,7 +9,7 @@ use burn_offload_core::tensor::DType;
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 
-use super::launch::{AMPERE, COMMON, Defines, ELEMENT, PLAN, Program};
+use super::launch::{AMPERE, COMMON, Defines, ELEMENT, Program};
 use crate::WeightLayout;
 
 /// The values that a thread decodes at once.
@@ -54,7 +54,7 @@ enum Scales {
 /// A kernel that reads weights, before it is told their format.
 pub(super) struct Product {
     pub entry_point: &'static str,
-    pub source: &'static str,
+    pub files: &'static [&'static str],
 }
 
 impl Product {
@@ -69,9 +69,8 @@ impl Product {
             let reader = blocks.map_or(include_str!("codes.cuh").to_owned(), |kind| {
                 format!("#define BLOCK_TYPE {}\n{}", initializer(kind), include_str!("blocks.cuh"))
             });
-            let shared = [COMMON, AMPERE, ELEMENT, PLAN, include_str!("weights.cuh")];
-            let own = [reader.leak(), include_str!("product.cuh"), self.source];
-            let files = [&shared[..], &own].concat().leak();
+            let shared = [COMMON, AMPERE, ELEMENT, include_str!("weights.cuh"), reader.leak()];
+            let files = [&shared, self.files].concat().leak();
             &*Box::leak(Box::new(Program::new(self.entry_point, files)))
         };
         PROGRAMS.lock().entry((self.entry_point, blocks.map(|it| it.name))).or_insert_with(join)
@@ -82,9 +81,7 @@ impl Product {
 pub(super) fn describe(layout: &WeightLayout, offset: u64) -> (Matrix, Defines) {
     let (first, pitch) = (layout.first, layout.pitch());
     let mut matrix = Matrix { first: first as i64, pitch: pitch as i64, ..Matrix::zeroed() };
-    let granule = if layout.codec.is_some() { UNIT } else { VECTOR_BYTES / layout.dtype.size() };
-    let mut is_aligned = offset.is_multiple_of(VECTOR_BYTES as u64)
-        && [first, pitch].iter().all(|it| it.is_multiple_of(granule));
+    let mut is_aligned = is_aligned(layout, offset);
     let mut scales = Scales::None;
     let codes = match layout.codec {
         // `blocks.cuh` takes no notice of it.
@@ -127,6 +124,13 @@ pub(super) fn describe(layout: &WeightLayout, offset: u64) -> (Matrix, Defines) 
         ("IS_RAGGED", (!layout.width().is_multiple_of(UNIT)).into()),
     ];
     (matrix, defines)
+}
+
+/// Whether each of its rows starts where a vector can be loaded.
+pub(super) fn is_aligned(layout: &WeightLayout, offset: u64) -> bool {
+    let granule = if layout.codec.is_some() { UNIT } else { VECTOR_BYTES / layout.dtype.size() };
+    offset.is_multiple_of(VECTOR_BYTES as u64)
+        && [layout.first, layout.pitch()].iter().all(|it| it.is_multiple_of(granule))
 }
 
 /// The block type as an initializer of the struct in `blocks.cuh`.

@@ -2,15 +2,20 @@
 
 use burn::nn::{Linear, RmsNorm, RmsNormConfig};
 use burn::prelude::*;
+use burn_offload_ops::PairRotation;
 
 use super::{EPSILON, FluxConfig};
-use crate::attention::{Rotary, attend};
+use crate::attention::{attend, rotation_over};
 use crate::layers::linear;
 use crate::matmul::project;
 
 /// Where each token of the text and the image stands.
 #[derive(Clone, Debug)]
-pub struct Positions<B: Backend>(Rotary<B>);
+pub struct Positions<B: Backend> {
+    text: PairRotation<B>,
+    image: PairRotation<B>,
+    both: PairRotation<B>,
+}
 
 impl<B: Backend> Positions<B> {
     pub fn new(
@@ -21,11 +26,9 @@ impl<B: Backend> Positions<B> {
     ) -> Self {
         let image = (0..rows * columns).map(|token| [0, token / columns, token % columns]);
         let places = std::iter::repeat_n([0; 3], text_tokens).chain(image);
-        Self(Rotary::over(places, config.axes_dims_rope, device))
-    }
-
-    fn attend(&self, [queries, keys, values]: [Tensor<B, 3>; 3]) -> Tensor<B, 2> {
-        attend([self.0.rotate(queries), self.0.rotate(keys), values])
+        let both = rotation_over(places, config.axes_dims_rope, device);
+        let image = both.of_tokens(text_tokens..text_tokens + rows * columns);
+        Self { text: both.of_tokens(0..text_tokens), image, both }
     }
 }
 
@@ -33,15 +36,19 @@ fn norm<B: Backend>(config: &FluxConfig, device: &B::Device) -> RmsNorm<B> {
     RmsNormConfig::new(config.attention_head_dim).with_epsilon(EPSILON).init(device)
 }
 
-/// Queries, keys and values, of which the first two are normed for each head.
+/// Queries, keys and values, of which the first two are normed and rotated.
 fn heads<B: Backend>(
     x: Tensor<B, 2>,
     [to_q, to_k, to_v]: [&Linear<B>; 3],
     [norm_q, norm_k]: [&RmsNorm<B>; 2],
+    rotation: &PairRotation<B>,
 ) -> [Tensor<B, 3>; 3] {
     let ([tokens, width], [head]) = (x.dims(), norm_q.gamma.dims());
-    let split = |linear| project(linear, x.clone()).reshape([tokens, width / head, head]);
-    [norm_q.forward(split(to_q)), norm_k.forward(split(to_k)), split(to_v)]
+    let turned = |linear, norm: &RmsNorm<B>| {
+        rotation.apply_normed(project(linear, x.clone()), norm.gamma.val(), norm.epsilon)
+    };
+    [turned(to_q, norm_q), turned(to_k, norm_k), project(to_v, x.clone())]
+        .map(|it| it.reshape([tokens, width / head, head]))
 }
 
 /// One set of weights for all tokens.
@@ -62,11 +69,8 @@ impl<B: Backend> SingleAttention<B> {
     }
 
     pub fn forward(&self, x: Tensor<B, 2>, positions: &Positions<B>) -> Tensor<B, 2> {
-        positions.attend(heads(
-            x,
-            [&self.to_q, &self.to_k, &self.to_v],
-            [&self.norm_q, &self.norm_k],
-        ))
+        let projections = [&self.to_q, &self.to_k, &self.to_v];
+        attend(heads(x, projections, [&self.norm_q, &self.norm_k], &positions.both))
     }
 }
 
@@ -113,12 +117,13 @@ impl<B: Backend> JointAttention<B> {
         positions: &Positions<B>,
     ) -> [Tensor<B, 2>; 2] {
         let ([image_tokens, _], [text_tokens, _]) = (image.dims(), text.dims());
-        let image =
-            heads(image, [&self.to_q, &self.to_k, &self.to_v], [&self.norm_q, &self.norm_k]);
+        let projections = [&self.to_q, &self.to_k, &self.to_v];
+        let image = heads(image, projections, [&self.norm_q, &self.norm_k], &positions.image);
         let projections = [&self.add_q_proj, &self.add_k_proj, &self.add_v_proj];
-        let text = heads(text, projections, [&self.norm_added_q, &self.norm_added_k]);
+        let text =
+            heads(text, projections, [&self.norm_added_q, &self.norm_added_k], &positions.text);
         let joined = [0, 1, 2].map(|it| Tensor::cat(vec![text[it].clone(), image[it].clone()], 0));
-        let mixed = positions.attend(joined);
+        let mixed = attend(joined);
         [
             project(&self.to_out[0], mixed.clone().narrow(0, text_tokens, image_tokens)),
             project(&self.to_add_out, mixed.narrow(0, 0, text_tokens)),

@@ -3,9 +3,10 @@
 use burn::module::{Initializer, Param};
 use burn::nn::{LayerNorm, LayerNormConfig, Linear, RmsNorm, RmsNormConfig};
 use burn::prelude::*;
+use burn_offload_ops::{PairRotation, rms_norm};
 
 use super::WanConfig;
-use crate::attention::{Rotary, attend};
+use crate::attention::attend;
 use crate::layers::{FeedForward, linear, modulate, wide};
 use crate::matmul::project;
 
@@ -58,7 +59,7 @@ impl<B: Backend> Block<B> {
         x: Tensor<B, 2>,
         text: &Tensor<B, 2>,
         time: &Tensor<B, 3>,
-        rotary: &Rotary<B>,
+        rotation: &PairRotation<B>,
     ) -> Tensor<B, 2> {
         let [shift, scale, gate, ffn_shift, ffn_scale, ffn_gate] =
             modulation(&self.scale_shift_table, time);
@@ -69,7 +70,7 @@ impl<B: Backend> Block<B> {
 
         let normed = modulate(x.clone(), shift, scale, self.epsilon);
         let [queries, keys, values] = self.attn1.heads(normed.clone(), normed);
-        let mixed = self.attn1.mix([rotary.rotate(queries), rotary.rotate(keys), values]);
+        let mixed = self.attn1.mix([rotation.apply(queries), rotation.apply(keys), values]);
         let x = add_gated(x, mixed, gate);
 
         let normed = self.norm2.iter().fold(x.clone(), |x, norm| norm.forward(x));
@@ -107,14 +108,14 @@ impl<B: Backend> Attention<B> {
     }
 
     /// Queries of `x`, and keys and values of `source`. The norms span all heads.
-    fn heads(&self, x: Tensor<B, 2>, source: Tensor<B, 2>) -> [Tensor<B, 3>; 3] {
-        let queries = self.norm_q.forward(project(&self.to_q, x));
-        let keys = self.norm_k.forward(project(&self.to_k, source.clone()));
+    fn heads(&self, x: Tensor<B, 2>, source: Tensor<B, 2>) -> [Tensor<B, 2>; 3] {
+        let normed = |x, norm: &RmsNorm<B>| rms_norm(x, norm.gamma.val(), norm.epsilon);
+        let queries = normed(project(&self.to_q, x), &self.norm_q);
+        let keys = normed(project(&self.to_k, source.clone()), &self.norm_k);
         [queries, keys, project(&self.to_v, source)]
-            .map(|it| it.reshape([0, self.heads as i32, -1]))
     }
 
-    fn mix(&self, heads: [Tensor<B, 3>; 3]) -> Tensor<B, 2> {
-        project(&self.to_out[0], attend(heads))
+    fn mix(&self, heads: [Tensor<B, 2>; 3]) -> Tensor<B, 2> {
+        project(&self.to_out[0], attend(heads.map(|it| it.reshape([0, self.heads as i32, -1]))))
     }
 }

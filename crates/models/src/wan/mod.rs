@@ -9,10 +9,11 @@ use burn::nn::Linear;
 use burn::nn::conv::{Conv3d, Conv3dConfig};
 use burn::prelude::*;
 use burn::tensor::activation::silu;
+use burn_offload_ops::PairRotation;
 
 pub use config::WanConfig;
 
-use crate::attention::Rotary;
+use crate::attention::rotation_over;
 use crate::layers::{Embedder, gelu, linear, modulate, sinusoids};
 use crate::matmul::{matmul, project};
 use block::{Block, modulation, modulation_table};
@@ -37,7 +38,7 @@ struct Conditioner<B: Backend> {
 
 /// Where each token of a video stands.
 #[derive(Clone, Debug)]
-pub struct Positions<B: Backend>(Rotary<B>);
+pub struct Positions<B: Backend>(PairRotation<B>);
 
 impl<B: Backend> Positions<B> {
     /// For latents of so many frames, rows and columns.
@@ -45,7 +46,7 @@ impl<B: Backend> Positions<B> {
         let [frames, rows, columns] = patches(size, config.patch_size);
         let place = |token| [token / (rows * columns), token / columns % rows, token % columns];
         let (head, part) = (config.attention_head_dim, config.attention_head_dim / 6 * 2);
-        Self(Rotary::over(
+        Self(rotation_over(
             (0..frames * rows * columns).map(place),
             [head - 2 * part, part, part],
             device,

@@ -39,22 +39,18 @@ fn product(row: &[f64], weight: &Operand) -> Vec<(f64, f64)> {
 fn offsets_beyond_32_bits_are_right() {
     let (random, dtype) = (&mut Random(1), DType::BF16);
     let (input, up) = (dense(random, &[ROWS, 8], 1.0), dense(random, &[8, WIDTH], 1.0));
-    let operands = [&input.tensor, &up.tensor];
-    let (huge, row) =
-        launch(&kernel_for(this_card(), describe::linear(operands, None)), &operands, WIDTH);
-    assert_close(
-        &row,
-        &product(&input.values[8 * (ROWS - 1)..], &up),
-        dtype,
-        linear::SLACK,
-        "into it",
-    );
-
     let down = dense(random, &[WIDTH, 8], 1.0);
-    let operands = [&huge, &down.tensor];
-    let (_, found) =
-        launch(&kernel_for(this_card(), describe::linear(operands, None)), &operands, 8);
-    assert_close(&found, &product(&row, &down), dtype, linear::SLACK, "out of it");
+    let [_, (huge, row)] = [this_card().as_rtx(), this_card()].map(|card| {
+        let times = |operands: [&Tensor; 2], count| {
+            launch(&kernel_for(card, describe::linear(operands, None)), &operands, count)
+        };
+        let (huge, row) = times([&input.tensor, &up.tensor], WIDTH);
+        let expected = product(&input.values[8 * (ROWS - 1)..], &up);
+        assert_close(&row, &expected, dtype, linear::SLACK, "into it");
+        let (_, found) = times([&huge, &down.tensor], 8);
+        assert_close(&found, &product(&row, &down), dtype, linear::SLACK, "out of it");
+        (huge, row)
+    });
 
     // Each row of `huge` is 128 pixels of 128 channels, and the output is as large.
     let (mut image, mut filters) = (huge.clone(), dense(random, &[HEAD, HEAD], 1.0));

@@ -90,8 +90,8 @@ fn check_settings<B: Backend<Device = CudaDevice>>(is_fused: bool) {
         (Kernels::Burn, BURNS, DType::BF16),
         (Kernels::Own, OURS, DType::BF16),
         (Kernels::Own, OURS, DType::F16),
-        (Kernels::Own, BURNS, DType::F32),
-        (Kernels::Ampere, ["attention_mma", "burn_linear", "layer_norm"], DType::BF16),
+        (Kernels::Own, ["burn_attention", "burn_layer_norm", "linear_mma"], DType::F32),
+        (Kernels::Ampere, ["attention_mma", "layer_norm", "linear_mma"], DType::BF16),
         (Kernels::Auto, if is_fused { OURS } else { BURNS }, DType::BF16),
     ] {
         OffloadBackend::<B>::set_kernels(&DEVICE, kernels);
@@ -107,7 +107,7 @@ fn check_settings<B: Backend<Device = CudaDevice>>(is_fused: bool) {
             &values_of(found.clone()),
             &expected,
             dtype,
-            // Burn's products of f32 are made in TF32, which rounds as f16 does.
+            // Products of f32 are made in TF32, which rounds as f16 does.
             6.0 * unit_roundoff(dtype).max(unit_roundoff(DType::F16)),
             &case,
         );
@@ -117,7 +117,7 @@ fn check_settings<B: Backend<Device = CudaDevice>>(is_fused: bool) {
                 "{case} differs from the plain backend"
             );
         }
-        if names == OURS {
+        if !names.contains(&"burn_attention") {
             let offloaded = offload.apply(Block::new(dtype)).unwrap();
             assert!(offloaded.forward(dtype) == found, "{case} differs when it is offloaded");
         }
