@@ -21,7 +21,6 @@ use burn::prelude::Backend;
 use burn::tensor::bf16;
 use burn_offload::{Kernels, MemorySize, Offload, OffloadBackend, OffloadConfig, StorageFormat};
 use clap::{Parser, ValueEnum};
-use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 
 use measure::Card;
 
@@ -125,9 +124,6 @@ impl Args {
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    let mut config = CubeClRuntimeConfig::from_current_dir().override_from_env();
-    config.compilation.cache.get_or_insert_default();
-    CubeClRuntimeConfig::set(config);
     // This is what says so if there is no GPU.
     args.offload(None)?;
     Offloaded::set_kernels(&Default::default(), args.kernels);

@@ -45,6 +45,10 @@ pub(crate) fn are_burns_matmuls_faster_unfused<B: Backend>(_: &B::Device) -> boo
     false
 }
 
+pub(crate) fn may_differ_from_burn<B: Backend>(_: &B::Device) -> bool {
+    false
+}
+
 pub(crate) fn run<B: Backend>(
     _: Kernel,
     _: Vec<Value<B>>,

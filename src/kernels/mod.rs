@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 
 #[cfg(not(feature = "cuda"))]
 use absent as cuda;
-pub(crate) use cuda::{are_burns_matmuls_faster_unfused, run};
+pub(crate) use cuda::{are_burns_matmuls_faster_unfused, may_differ_from_burn, run};
 pub(crate) use state::{count, launches, set_choice};
 pub(crate) use value::Value;
 
@@ -37,7 +37,7 @@ pub(crate) type StoredOperand = (Stored, Option<WeightLayout>);
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Kernels {
-    /// On CUDA, this crate's under Fusion and Burn's without it. On the CPU, and for products in
+    /// On CUDA, this crate's under Fusion and Burn's without it. On the CPU, and for few rows in
     /// f32, this crate's only where the weight is in a format that rounds.
     #[default]
     Auto,
@@ -62,9 +62,10 @@ pub(crate) fn instead_of_burn<B: Backend>(
     is_rounded: bool,
 ) -> Option<Kernel> {
     let op = cuda::is_cuda::<B>(device).then(op)?;
-    let keeps_burns_bits =
+    // Burn may round f32 to TF32 even for few rows, so an exact `matvec` would give other numbers.
+    let keeps_burns_rounding =
         op.dtype() == DType::F32 && !is_rounded && state::choice::<B>(device) == Kernels::Auto;
-    let kernel = choose::<B>(device, &op).filter(|_| !keeps_burns_bits);
+    let kernel = choose::<B>(device, &op).filter(|it| !(it.is_matvec() && keeps_burns_rounding));
     let left_to_burn = match op {
         _ if kernel.is_some() => return kernel,
         // The caller then asks again, without the adapter.

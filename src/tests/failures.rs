@@ -38,6 +38,22 @@ fn a_refused_pin_is_reported_and_changes_no_number() {
 }
 
 #[test]
+fn under_a_limit_on_pinning_the_staging_ring_comes_before_the_weights() {
+    // The ring is 32 pieces of a 128th of the host budget.
+    let (host_budget, ring) = (8 << 20, 2 << 20);
+    let behaviour = Behaviour { pinnable_bytes: Some(ring + 20_000), ..Behaviour::default() };
+    let config = budget(50_000).with_host_budget(MemorySize::bytes(host_budget));
+    let (offload, device) = simulated(&config, behaviour);
+    let (reference, weights) = zoo::<Flex>(&Default::default());
+    let model = offload.load(Zoo::new(&Default::default()), &mut weights.store()).unwrap();
+    assert_same_steps(&model, &reference, 4);
+
+    let report = offload.report();
+    assert!(device.usage.lock().pinned_bytes > ring, "{report}");
+    assert!((1..report.model_bytes).contains(&report.failed_pin_bytes), "{report}");
+}
+
+#[test]
 fn a_failed_copy_panics_with_the_path_and_the_cause_from_then_on() {
     let behaviour = Behaviour { failing_copy: Some(5), ..Behaviour::default() };
     let (_offload, _, model, _) = loaded(50_000, behaviour);

@@ -32,6 +32,7 @@ pub(crate) struct Behaviour {
     pub total_memory: u64,
     /// Counted from 0.
     pub failing_pins: Range<usize>,
+    pub pinnable_bytes: Option<u64>,
     pub failing_copy: Option<usize>,
     pub crashes_in: Option<Duty>,
     pub has_release_fence: bool,
@@ -55,6 +56,7 @@ impl Default for Behaviour {
             copy_delay: Duration::ZERO,
             total_memory: 1 << 30,
             failing_pins: 0..0,
+            pinnable_bytes: None,
             failing_copy: None,
             crashes_in: None,
             has_release_fence: true,
@@ -140,6 +142,7 @@ impl Device<TensorPrimitive<Flex>> for Simulated {
             copies_in_place: true,
             tensors_outlive_leases: false,
             maps_host_memory: false,
+            limits_pinning: self.behaviour.lock().pinnable_bytes.is_some(),
             may_compute_on_host: true,
             lookup_latency_bytes: 0,
             lookup_slowdown: 2,
@@ -155,10 +158,11 @@ impl Device<TensorPrimitive<Flex>> for Simulated {
     fn pin(&self, pages: &Pages) {
         self.perform(Duty::Pinning);
         pages.pin_with(|bytes| {
-            let failing = self.behaviour.lock().failing_pins.clone();
+            let Behaviour { failing_pins, pinnable_bytes, .. } = self.behaviour.lock().clone();
             let (mut usage, bytes) = (self.usage.lock(), bytes.len() as u64);
             usage.pins += 1;
-            if failing.contains(&(usage.pins - 1)) {
+            let is_over = pinnable_bytes.is_some_and(|most| usage.pinned_bytes + bytes > most);
+            if is_over || failing_pins.contains(&(usage.pins - 1)) {
                 return Pinning::Refused;
             }
             usage.pinned_bytes += bytes;

@@ -17,7 +17,7 @@ pub struct ModelFlags {
     /// Where to compute
     #[arg(long, value_enum, default_value_t = Backend::Auto)]
     backend: Backend,
-    /// The type of weights and activations [default: bf16 on a GPU, f32 on the CPU]
+    /// The type of weights and activations [default: bf16 on a GPU, f16 on an older one, f32 on the CPU]
     #[arg(long, value_enum)]
     dtype: Option<Dtype>,
     /// Let the checkpoint's tensors that match go unused, such as a bias that the config leaves out

@@ -1,5 +1,7 @@
 //! The `burn-offload` program. It turns flags into a pipeline's requests, and its events into output.
 
+#[cfg(feature = "cuda")]
+mod cuda;
 mod flags;
 mod generate;
 mod image;
@@ -41,6 +43,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    #[cfg(feature = "cuda")]
+    {
+        // SAFETY: the program has started no thread yet.
+        unsafe { cuda::adopt_packaged_toolkit() };
+        cuda::show_compilations();
+    }
     terminal::exit_with(|| match Program::parse().command {
         Command::Generate(args) => generate::run(*args),
         Command::Image(args) => image::run(&args),

@@ -29,9 +29,9 @@ const FLAGS: [(&str, &str); 10] = [
     ("`ImageOptions::model`", "--model"),
     ("`ImageOptions::transformer`", "--transformer"),
 ];
-const BYTES: &str = "{msg} {wide_bar} {bytes}/{total_bytes}, {eta} left";
-const SHARE: &str = "{msg} {wide_bar} {percent:>3}%";
-const STEPS: &str = "{msg} {wide_bar} {pos}/{len}, {eta} left";
+const BYTES: &str = "{msg}{prefix} {wide_bar} {bytes}/{total_bytes}, {eta} left";
+const SHARE: &str = "{msg}{prefix} {wide_bar} {percent:>3}%";
+const STEPS: &str = "{msg}{prefix} {wide_bar} {pos}/{len}, {eta} left";
 
 /// It is drawn only on a terminal.
 static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
@@ -82,10 +82,23 @@ pub fn show_progress(event: Event) {
         Event::Prompt { done, total } => {
             draw("Reading the prompt", SHARE, done as u64, total as u64)
         }
-        Event::StageStarted { model } => draw(&format!("Running {model}"), "{msg}", 0, 1),
+        Event::StageStarted { model } => draw(&format!("Running {model}"), "{msg}{prefix}", 0, 1),
         Event::Step { done, total, .. } => draw("Denoising", STEPS, done as u64, total as u64),
         _ => {}
     }
+}
+
+/// Says on the present bar why it stands still. Without a bar it says nothing, as a new one would
+/// overwrite a line of the reply.
+#[cfg(feature = "cuda")]
+pub fn count_compilation() {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+    static COMPILED: AtomicUsize = AtomicUsize::new(0);
+    let count = COMPILED.fetch_add(1, Relaxed) + 1;
+    bar()
+        .iter()
+        .for_each(|it| it.set_prefix(format!(" (compiling kernel {count} for a first run)")));
 }
 
 pub fn clear_progress() {
@@ -117,7 +130,9 @@ fn draw(label: &str, template: &str, done: u64, total: u64) {
         let style = ProgressStyle::with_template(template).expect("the template is valid");
         ProgressBar::new(total).with_style(style).with_message(label.to_owned()).with_position(done)
     };
-    bar.get_or_insert_with(new).set_position(done);
+    let bar = bar.get_or_insert_with(new);
+    bar.set_prefix("");
+    bar.set_position(done);
 }
 
 /// Shows what the libraries log.

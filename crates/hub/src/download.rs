@@ -77,9 +77,11 @@ impl Transfer<'_> {
                 self.path.display()
             ))
         };
-        let mut file =
-            File::options().create(true).append(true).open(self.path).map_err(cannot_write)?;
-        file.set_len(done).map_err(cannot_write)?;
+        let file = match done {
+            0 => File::create(self.path),
+            _ => File::options().append(true).open(self.path),
+        };
+        let mut file = file.map_err(cannot_write)?;
         let mut buffer = vec![0; 1 << 20];
         let cause = loop {
             let progress = Download { file: self.name, done, total: self.remote.size };

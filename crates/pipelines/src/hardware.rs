@@ -30,19 +30,19 @@ pub(crate) struct Hardware {
 
 impl Hardware {
     pub fn choose(options: &RunOptions) -> Result<Self> {
-        let is_gpu = match (options.processor != Processor::Cpu).then(open_gpu) {
-            Some(Err(cause)) => {
+        let on_gpu = match (options.processor != Processor::Cpu).then(open_gpu).transpose() {
+            Ok(opened) => opened,
+            Err(cause) => {
                 ensure!(
                     options.processor == Processor::Auto,
                     "no usable GPU: {cause}. Use `Processor::Cpu`"
                 );
                 tracing::info!("No usable GPU ({cause}), so this runs on the CPU.");
-                false
+                None
             }
-            opened => opened.is_some(),
         };
-        let default = if is_gpu { Precision::Bf16 } else { Precision::F32 };
-        Ok(Self { is_gpu, precision: options.precision.unwrap_or(default) })
+        let precision = options.precision.or(on_gpu).unwrap_or(Precision::F32);
+        Ok(Self { is_gpu: on_gpu.is_some(), precision })
     }
 
     pub fn dtype(self) -> DType {
@@ -102,23 +102,20 @@ impl Hardware {
     }
 }
 
+/// Returns the type that the card is fastest in.
 #[cfg(feature = "cuda")]
-fn open_gpu() -> Result<()> {
-    use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
+fn open_gpu() -> Result<Precision> {
+    use burn_offload_core::device::cuda::Version;
 
-    // CubeCL keeps its tuning between runs, but its compiled kernels only when asked to.
-    CubeClRuntimeConfig::storage().lock().get_or_insert_with(|| {
-        let mut config = CubeClRuntimeConfig::from_current_dir().override_from_env();
-        config.compilation.cache.get_or_insert_default();
-        config.into()
-    });
+    /// Tensor cores have had bf16 since the RTX 30 and the A100.
+    const AMPERE: Version = Version(8, 0);
     // Without a driver or a card this is an error, where the backend itself would panic.
     Offload::<burn_cuda::Cuda>::new(&Default::default(), OffloadConfig::new())?;
-    Ok(())
+    Ok(if Version::of_cards()?[0] >= AMPERE { Precision::Bf16 } else { Precision::F16 })
 }
 
 #[cfg(not(feature = "cuda"))]
-fn open_gpu() -> Result<()> {
+fn open_gpu() -> Result<Precision> {
     anyhow::bail!("built without the `cuda` feature")
 }
 

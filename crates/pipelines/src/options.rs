@@ -14,8 +14,8 @@ use crate::{Cancel, Event, Kernels, MemorySize, StorageFormat};
 pub struct RunOptions {
     /// Where to compute.
     pub processor: Processor,
-    /// The type of weights and activations. The default is bf16 on a GPU and f32 on the CPU. Burn
-    /// allows a process only one for each device.
+    /// The type of weights and activations. The default is bf16 on a GPU, f16 on one that is older
+    /// than the RTX 30, and f32 on the CPU. Burn allows a process only one for each device.
     pub precision: Option<Precision>,
     /// Device memory for weights. By default a GPU gives them what activations leave, and the CPU
     /// three quarters of the available RAM.

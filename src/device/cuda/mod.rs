@@ -5,14 +5,13 @@ mod block;
 mod fusion_thread;
 pub(super) mod launch_errors;
 mod leaks;
-mod toolkit;
 
 use std::any::Any;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use burn_backend::{Backend, Device as _, DeviceHandle, StreamId, TensorPrimitive};
-use burn_offload_core::device::cuda::CopyStream;
+use burn_offload_core::device::cuda::{CopyStream, check_compiler, kernel_cache, toolkit};
 use burn_offload_core::device::{
     Block, Capabilities, Device, DeviceMemory, Fault, Signal, Stream, TransportKind,
 };
@@ -20,6 +19,9 @@ use burn_offload_core::storage::Pages;
 use burn_offload_core::tensor::Padding;
 use cubecl::Runtime;
 use cubecl::client::ComputeClient;
+use cubecl::config::cache::CacheConfig;
+use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
+use cubecl::cuda::install::cuda_path;
 use cubecl::cuda::{CudaDevice, CudaRuntime};
 use cubecl::future::block_on;
 use cubecl::server::{ComputeServer, ServerError};
@@ -39,6 +41,18 @@ const LOOKUP_SLOWDOWN: u64 = 64;
 
 fn server_fault(error: ServerError) -> Fault {
     Fault(format!("CubeCL reports: {error}"))
+}
+
+/// CubeCL does so only if it is configured to. Call this before anything reads that config.
+pub(super) fn keep_compiled_kernels<B: Backend>(device: &B::Device) {
+    if BackendKind::<CudaRuntime>::device_of::<B>(device).is_some() {
+        CubeClRuntimeConfig::storage().lock().get_or_insert_with(|| {
+            let mut config = CubeClRuntimeConfig::from_current_dir().override_from_env();
+            let chosen = config.compilation.cache.take();
+            config.compilation.cache = chosen.or_else(|| kernel_cache().map(CacheConfig::File));
+            config.into()
+        });
+    }
 }
 
 /// Call it before the first op on `stream`.
@@ -67,8 +81,9 @@ impl Cuda {
         };
         // Opened first, as it reports a missing driver or card where CubeCL would panic.
         let copies = Arc::new(CopyStream::open(device.index)?);
-        toolkit::check_compiler()?;
-        toolkit::check_headers(cubecl::cuda::install::cuda_path().as_deref())?;
+        toolkit::load(cuda_path().as_deref())?;
+        check_compiler(device.index)?;
+        keep_compiled_kernels::<B>(of_backend);
         let client = CudaRuntime::client(device);
         let (server, kind) = (DeviceHandle::new(device.to_id()), BackendKind::of::<B>(device));
         let fusion_thread = FusionThread::of::<B>(of_backend);
@@ -92,6 +107,7 @@ impl<B: Backend> Device<TensorPrimitive<B>> for Cuda {
             copies_in_place: true,
             tensors_outlive_leases: false,
             maps_host_memory: true,
+            limits_pinning: self.copies.limits_pinning(),
             may_compute_on_host: false,
             lookup_latency_bytes: LOOKUP_WAIT_BYTES,
             lookup_slowdown: LOOKUP_SLOWDOWN,

@@ -29,12 +29,18 @@ pub(in crate::kernels) fn is_cuda<B: Backend>(device: &B::Device) -> bool {
 /// The card as the device is set to use it. Returns `None` if ops are to be left to Burn.
 pub(in crate::kernels) fn card<B: Backend>(of_backend: &B::Device) -> Option<Card> {
     let device = Kind::device_of::<B>(of_backend)?;
-    match state::choice::<B>(of_backend) {
-        Kernels::Auto if Kind::is_fused::<B>() => identify(device),
-        Kernels::Own => identify(device),
-        Kernels::Ampere => identify(device).map(Card::as_rtx),
-        Kernels::Auto | Kernels::Burn => None,
-    }
+    let card = may_differ_from_burn::<B>(of_backend).then(|| identify(device))??;
+    Some(if state::choice::<B>(of_backend) == Kernels::Ampere { card.as_rtx() } else { card })
+}
+
+/// Whether it is a CUDA device that need not give the plain backend's bits.
+pub(crate) fn may_differ_from_burn<B: Backend>(device: &B::Device) -> bool {
+    is_cuda::<B>(device)
+        && match state::choice::<B>(device) {
+            Kernels::Auto => Kind::is_fused::<B>(),
+            Kernels::Burn => false,
+            Kernels::Own | Kernels::Ampere => true,
+        }
 }
 
 /// On Hopper, Burn's fastest matmuls load through the tensor memory accelerator, and those cannot

@@ -15,7 +15,7 @@ use burn_offload_kernels::cuda::Output;
 use cubecl::cuda::CudaRuntime;
 use cubecl::server::Handle;
 
-pub(crate) use card::are_burns_matmuls_faster_unfused;
+pub(crate) use card::{are_burns_matmuls_faster_unfused, may_differ_from_burn};
 pub(super) use card::{card, is_cuda};
 pub(crate) use direct::Direct;
 

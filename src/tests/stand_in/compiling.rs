@@ -15,23 +15,23 @@ use super::{Run, StandIn};
 use crate::tests::budget;
 use crate::tests::explicit::Arrangement;
 use crate::tests::gpu::{DEVICE, Unfused};
-use crate::{Adapter, Checkpoint, Kernels, ModelOptions, Offload, OffloadBackend, ops};
+use crate::{
+    Adapter, Checkpoint, Kernels, ModelOptions, Offload, OffloadBackend, StorageFormat, ops,
+};
 
 type B = OffloadBackend<Unfused>;
 
-/// A100, RTX 30, RTX 40, Hopper and RTX 50.
-const CARDS: [u32; 5] = [80, 86, 89, 90, 120];
+const TURING: u32 = 75;
+/// RTX 20, A100, RTX 30, RTX 40, Hopper and RTX 50.
+const CARDS: [u32; 6] = [TURING, 80, 86, 89, 90, 120];
 const WIDTH: usize = 256;
 
 #[test]
 #[ignore = "needs NVRTC and its headers; `scripts/check_kernels.sh` fetches them"]
 fn every_kernel_compiles_for_every_card() {
     if is_alone() {
-        return launch_all(if std::env::var_os("IS_BF16").is_some() {
-            DType::BF16
-        } else {
-            DType::F16
-        });
+        let dtype = if std::env::var_os("IS_BF16").is_some() { DType::BF16 } else { DType::F16 };
+        return launch_all(dtype, std::env::var("STAND_IN_CARD").unwrap() == TURING.to_string());
     }
     let stand_in = StandIn::new();
     let command = |card, dtype| {
@@ -40,13 +40,16 @@ fn every_kernel_compiles_for_every_card() {
         (card, command)
     };
     let commands = CARDS.map(|card| ["IS_BF16", "IS_F16"].map(|dtype| command(card, dtype)));
-    Vec::from_iter(commands.into_iter().flatten()).into_par_iter().for_each(
+    // The first is bf16 on a card that does not have it.
+    Vec::from_iter(commands.into_iter().flatten().skip(1)).into_par_iter().for_each(
         |(card, mut command)| {
             let run = Run::of(&mut command);
             let own = if card == 90 { &["attention_wgmma", "linear_wgmma"][..] } else { &[] };
             let common = "attention_mma conv_mma layer_norm copy_into_rows expand matvec rms_norm \
                  swiglu store_keys attention_split attention_join route fetch_experts experts_mma \
-                 mix_experts";
+                 mix_experts linear_mma rotate_pairs";
+            // There every op is left to Burn, whose kernels must compile too.
+            let common = if card == TURING { "expand matmul" } else { common };
             for kernel in own.iter().copied().chain(common.split_whitespace()) {
                 assert!(
                     run.count(&format!("launch {kernel}")) > 0,
@@ -59,7 +62,7 @@ fn every_kernel_compiles_for_every_card() {
 }
 
 /// A kernel that does not compile fails the sync at the end.
-fn launch_all(dtype: DType) {
+fn launch_all(dtype: DType, is_left_to_burn: bool) {
     set_default_dtypes::<Unfused>(&DEVICE, dtype, IntDType::I32).unwrap();
     for kernels in [Kernels::Own, Kernels::Ampere] {
         B::set_kernels(&DEVICE, kernels);
@@ -77,8 +80,11 @@ fn launch_all(dtype: DType) {
         let bias = bias.map(|it| it.into_primitive().tensor());
         drop(B::layer_norm(input.tensor(), gain.tensor(), bias, 1e-5));
     }
-    if std::env::var("STAND_IN_CARD").unwrap() == "90" {
-        launch_products();
+    if !is_left_to_burn {
+        launch_products(dtype);
+    }
+    if dtype == DType::BF16 {
+        launch_tiles(DType::F32);
     }
     launch_readers();
     launch_explicit_ops(dtype);
@@ -105,16 +111,18 @@ fn launch_attention() {
     }
 }
 
-/// Each tile and each layout, with a bias and without, and with an adapter.
-fn launch_products() {
+/// Each tile and each layout, with a bias and without.
+fn launch_tiles(dtype: DType) {
+    let empty = |shape: [usize; 2]| Tensor::<B, 2>::empty(shape, (&DEVICE, dtype));
     for (rows, columns) in [(9, WIDTH), (2048, 1024), (2048, 2048)] {
+        let bias = Tensor::empty([columns], (&DEVICE, dtype));
         drop(linear(empty([rows, WIDTH]), empty([WIDTH, columns]), None));
-        drop(linear(
-            empty([rows, WIDTH]),
-            empty([columns, WIDTH]).transpose(),
-            Some(empty([columns])),
-        ));
+        drop(linear(empty([rows, WIDTH]), empty([columns, WIDTH]).transpose(), Some(bias)));
     }
+}
+
+fn launch_products(dtype: DType) {
+    launch_tiles(dtype);
     let file = tempfile::NamedTempFile::new().unwrap();
     let factors = [("0.lora_A.weight", [8, WIDTH]), ("0.lora_B.weight", [WIDTH, 8])];
     let with =
@@ -125,7 +133,7 @@ fn launch_products() {
     model = offload.apply(model).unwrap();
     offload.add_adapter(&mut model, &Adapter::open(&file).unwrap(), 1.0).unwrap();
     drop(model[0].forward(empty([9, WIDTH])));
-    assert_eq!(offload.report().kernels["adapted_linear_wgmma"], 1);
+    assert!(offload.report().kernels.keys().any(|name| name.starts_with("adapted_linear")));
 }
 
 /// In f32 too, which only these kernels and `matvec` take.
@@ -134,6 +142,7 @@ fn launch_explicit_ops(half: DType) {
         let empty = |shape: [usize; 2]| Tensor::<B, 2>::empty(shape, (&DEVICE, dtype));
         let (x, gain) = (empty([1, 64]), || Tensor::empty([64], (&DEVICE, dtype)));
         drop(ops::add_rms_norm(x.clone(), ops::swiglu(x.clone(), x.clone()), gain(), 1e-5));
+        drop(ops::PairRotation::new([0.0; 32], 64, &DEVICE).apply_normed(x.clone(), gain(), 1e-5));
         let (mut cache, rotation) =
             (ops::KvCache::new([None]), ops::Rotation::new(&[1.0; 32], 1.0, &[0]));
         cache.append(1);
@@ -147,11 +156,14 @@ fn launch_explicit_ops(half: DType) {
     }
 }
 
-/// The expansion and the `matvec` of each format.
+/// The expansion and the `matvec` of each format, and a larger product with each kind of reader.
 fn launch_readers() {
     let offload = Offload::<Unfused>::new(&DEVICE, budget(16 << 20)).unwrap();
-    let expand = |[weight]: [Param<Tensor<B, 2>>; 1]| {
+    let expand = |[weight]: [Param<Tensor<B, 2>>; 1], has_many_rows| {
         drop(linear(empty([1, WIDTH]), weight.val().transpose(), None));
+        if has_many_rows {
+            drop(linear(empty([9, WIDTH]), weight.val().transpose(), None));
+        }
         let weight = [weight.val().into_primitive()].map(TensorPrimitive::tensor);
         B::with_inner(weight, crate::Aliasing::Never, drop);
     };
@@ -159,13 +171,16 @@ fn launch_readers() {
         || [Param::from_tensor(Tensor::from_data(values(0, &[8, WIDTH], DType::F32), &DEVICE))];
     for format in formats() {
         let loader = offload.with_options(ModelOptions::new().with_storage(format));
-        expand(loader.apply(weight()).unwrap());
+        expand(loader.apply(weight()).unwrap(), format == StorageFormat::Fp8E4m3);
     }
     for (number, kind) in BLOCK_TYPES {
         let file = tempfile::NamedTempFile::new().unwrap();
         Gguf::default()
             .with_tensor("0", number, &[8, WIDTH], &finite_blocks(0, kind, 8 * WIDTH))
             .write(&file);
-        expand(offload.load(weight(), Checkpoint::open(&file).unwrap()).unwrap());
+        expand(
+            offload.load(weight(), Checkpoint::open(&file).unwrap()).unwrap(),
+            kind.name == "Q4_K",
+        );
     }
 }

@@ -2,6 +2,8 @@
 // without a GPU. Device memory is host memory, and kernels do nothing.
 //
 // STAND_IN_CARD    The compute capability, such as 86.
+// STAND_IN_DRIVER  The latest CUDA that the driver runs, such as 12040. The default is 13000.
+// STAND_IN_NVRTC   The compiler's version, in the same form.
 // STAND_IN_REFUSE  The call that fails: "allocation 7", "compile 0", "load 3" or "launch 12".
 // STAND_IN_LOG     A file that gets a line for each such call, and "refused" after the one that failed.
 
@@ -31,6 +33,8 @@ static int is_refused(const char *kind, int *count, const char *detail) {
     return refuses;
 }
 
+static int version_in(const char *variable) { return getenv(variable) ? atoi(getenv(variable)) : 13000; }
+
 #ifdef NVRTC
 
 enum { COMPILATION_ERROR = 6 };
@@ -38,6 +42,19 @@ static const char LOG[] = "error: the stand-in refuses this kernel";
 
 SUCCEEDS(nvrtcCreateProgram)
 SUCCEEDS(nvrtcDestroyProgram)
+
+int nvrtcVersion(int *major, int *minor) {
+    *major = version_in("STAND_IN_NVRTC") / 1000, *minor = version_in("STAND_IN_NVRTC") % 1000 / 10;
+    return 0;
+}
+
+int nvrtcGetNumSupportedArchs(int *count) { *count = 6; return 0; }
+
+int nvrtcGetSupportedArchs(int *cards) {
+    int known[] = {75, 80, 86, 89, 90, version_in("STAND_IN_NVRTC") >= 12080 ? 120 : 90};
+    memcpy(cards, known, sizeof known);
+    return 0;
+}
 
 int nvrtcCompileProgram() {
     static int count;
@@ -64,6 +81,7 @@ SUCCEEDS(cuEventSynchronize)
 SUCCEEDS(cuFuncSetAttribute)
 SUCCEEDS(cuMemHostRegister_v2)
 SUCCEEDS(cuMemHostUnregister)
+SUCCEEDS(cuModuleUnload)
 SUCCEEDS(cuStreamDestroy_v2)
 SUCCEEDS(cuStreamSynchronize)
 SUCCEEDS(cuStreamWaitEvent)
@@ -79,6 +97,7 @@ int cuStreamCreate(void **handle) { return open_handle(handle); }
 int cuCtxSetCurrent(void *handle) { context = handle; return 0; }
 int cuCtxGetCurrent(void **handle) { *handle = context; return 0; }
 int cuDeviceGet(int *device) { *device = 0; return 0; }
+int cuDriverGetVersion(int *version) { *version = version_in("STAND_IN_DRIVER"); return 0; }
 int cuDeviceGetCount(int *count) { *count = 1; return 0; }
 int cuDeviceTotalMem_v2(size_t *total) { *total = CARD_BYTES; return 0; }
 int cuMemGetInfo_v2(size_t *free, size_t *total) { *free = *total = CARD_BYTES; return 0; }
@@ -92,7 +111,7 @@ int cuGetErrorName(int error, const char **name) { return cuGetErrorString(error
 
 int cuDeviceGetAttribute(int *value, int attribute) {
     int card = atoi(getenv("STAND_IN_CARD"));
-    int shared_bytes = (card == 90 ? 228 : card == 80 ? 164 : 100) << 10;
+    int shared_bytes = (card == 90 ? 228 : card == 80 ? 164 : card == 75 ? 65 : 100) << 10;
     switch (attribute) {
     case 1: case 2: case 3: *value = 1024; break; // A block's threads, width and height
     case 4: *value = 64; break;                   // Its depth

@@ -5,6 +5,7 @@ mod compiling;
 mod decoding;
 mod opening;
 mod refusals;
+mod toolkit;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -34,9 +35,11 @@ impl StandIn {
     /// With a stand-in for NVRTC too, and empty headers.
     fn with_compiler() -> Self {
         let stand_in = Self::new();
-        stand_in.build("libnvrtc.so", &["-DNVRTC"]);
-        fs::create_dir(stand_in.path("include")).unwrap();
-        for header in ["cuda_runtime.h", "cuda_fp16.h", "cuda_bf16.h", "mma.h"] {
+        for folder in ["lib", "include/crt"] {
+            fs::create_dir_all(stand_in.path(folder)).unwrap();
+        }
+        stand_in.build("lib/libnvrtc.so", &["-DNVRTC", "-Wl,-soname,libnvrtc.so"]);
+        for header in ["cuda_runtime.h", "cuda_fp16.h", "cuda_bf16.h", "mma.h", "crt/mma.h"] {
             fs::write(stand_in.path("include").join(header), "").unwrap();
         }
         stand_in
@@ -61,10 +64,13 @@ impl StandIn {
     /// Runs the calling test again, on a card of that compute capability.
     fn command(&self, card: u32) -> Command {
         let others = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-        let folders = [self.path("")].into_iter().chain(env::split_paths(&others));
+        let folders =
+            ["", "lib"].map(|it| self.path(it)).into_iter().chain(env::split_paths(&others));
         let mut command = this_test();
         command.env("LD_LIBRARY_PATH", env::join_paths(folders).unwrap());
         command.env("STAND_IN_CARD", card.to_string()).current_dir(self.path(""));
+        // Each run compiles afresh, and no stand-in's output may get into the user's own cache.
+        command.env("XDG_CACHE_HOME", tempfile::tempdir_in(&self.0).unwrap().keep());
         if self.path("include").exists() {
             command.env("CUDA_PATH", self.path(""));
         }

@@ -82,6 +82,7 @@ impl Device<Onloaded> for Cuda {
             copies_in_place: true,
             tensors_outlive_leases: true,
             maps_host_memory: false,
+            limits_pinning: self.copies.limits_pinning(),
             may_compute_on_host: false,
             ..Capabilities::PORTABLE
         }

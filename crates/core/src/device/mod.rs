@@ -38,6 +38,8 @@ pub struct Capabilities {
     pub tensors_outlive_leases: bool,
     /// Whether kernels can read pinned host memory, as [banks](crate::runtime::Bank) need.
     pub maps_host_memory: bool,
+    /// Whether only part of RAM can be pinned. The staging ring is then pinned before any weight.
+    pub limits_pinning: bool,
     /// Whether the backend's ops, or the expansion of packed weights, may run on the CPU.
     pub may_compute_on_host: bool,
     /// Looking up a table's rows on the host takes as long as streaming `lookup_latency_bytes +
@@ -53,6 +55,7 @@ impl Capabilities {
         copies_in_place: false,
         tensors_outlive_leases: false,
         maps_host_memory: false,
+        limits_pinning: false,
         may_compute_on_host: true,
         lookup_latency_bytes: 0,
         lookup_slowdown: 1,

@@ -159,7 +159,8 @@ impl SourceFile {
 
     /// Adds to a spill file, and returns the offset.
     pub fn append(&self, bytes: &[u8]) -> io::Result<u64> {
-        let mut file = &self.handles.read().cached;
+        // On Windows a read would move the cursor in between.
+        let mut file = &self.handles.write().cached;
         let offset = io::Seek::seek(&mut file, io::SeekFrom::End(0))?;
         io::Write::write_all(&mut file, bytes).map(|()| offset)
     }

@@ -1,15 +1,17 @@
 //! Private copies of checkpoints, made before a save that may overwrite them.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::path::Path;
 
-use super::file::SourceFile;
+use super::file::{SourceFile, fill};
 use super::store::create_spill_file;
+
+const PIECE: u64 = 4 << 20;
 
 /// Copies the file to one without a name.
 pub(super) fn snapshot(
-    mut original: &File,
+    original: &File,
     source: &SourceFile,
     spill_folder: &Path,
 ) -> io::Result<File> {
@@ -17,8 +19,13 @@ pub(super) fn snapshot(
         return Ok(clone);
     }
     let mut copy = create_spill_file(spill_folder, source.len())?;
-    io::Seek::rewind(&mut original)?;
-    io::copy(&mut original, &mut copy)?;
+    // By offset, since on Windows each read of another thread moves the file's cursor.
+    let mut buffer = vec![0; PIECE as usize];
+    for offset in (0..source.len()).step_by(PIECE as usize) {
+        let len = PIECE.min(source.len() - offset) as usize;
+        fill(original, offset, &mut buffer[..len], len)?;
+        copy.write_all(&buffer[..len])?;
+    }
     Ok(copy)
 }
 

@@ -80,6 +80,15 @@ pub fn available_memory() -> u64 {
     HostMemory::now().available
 }
 
+/// The bytes that a process may pin, where the GPU's driver has a limit.
+///
+/// On Windows, and through it under WSL2, that is about half of RAM. CubeCL pins some of it, and at
+/// the limit the card's own allocations can fail too.
+pub fn pinnable_memory() -> Option<u64> {
+    let is_under_wsl = Path::new("/dev/dxg").exists();
+    (cfg!(windows) || is_under_wsl).then(|| HostMemory::now().total / 5 * 2)
+}
+
 /// The user's cache folder, unless that is in RAM, as the temporary folder often is.
 pub(super) fn default_spill_folder() -> PathBuf {
     let cache = dirs::cache_dir().filter(|cache| !is_in_ram(cache));

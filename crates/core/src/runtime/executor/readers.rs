@@ -84,6 +84,10 @@ impl Readers {
             readers
                 .spawn("offload-reader", move || serve(&*device, &queue, &staging, slot_bytes))?;
         }
+        if device.capabilities().limits_pinning {
+            let take = |_| staging.take(host.reads.piece_bytes(), |pages| device.pin(pages));
+            (0..Host::STAGING_SLOTS).map(take).collect::<io::Result<Vec<_>>>()?;
+        }
         let stages = device.capabilities().copies_in_place;
         Ok(Self { host: host.clone(), staging, stages, tasks, _threads: readers })
     }

@@ -30,6 +30,7 @@ impl Device<()> for Logging {
             copies_in_place: true,
             tensors_outlive_leases: self.tensors_outlive_leases,
             maps_host_memory: false,
+            limits_pinning: false,
             may_compute_on_host: false,
             lookup_latency_bytes: 0,
             lookup_slowdown: 1,

@@ -1,12 +1,29 @@
 //! A copy stream and pinned memory, straight from the CUDA driver. CubeCL copies every upload
 //! through pageable memory, which is why weights bypass it.
 
-use std::sync::Arc;
+mod kernel_cache;
+pub mod toolkit;
+mod versions;
+
+use std::sync::{Arc, LazyLock};
 
 use cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
 
+pub use kernel_cache::kernel_cache;
+pub use versions::{Version, check_compiler};
+
 use super::{Chunk, DeviceMemory, Fault, Signal};
-use crate::storage::{Pages, Pinning};
+use crate::storage::{Pages, Pinning, Quota, Reservation, pinnable_memory};
+
+/// What this process may pin, on all cards together.
+static PINNABLE: LazyLock<Arc<Quota>> =
+    LazyLock::new(|| Quota::new(pinnable_memory().unwrap_or(u64::MAX)));
+
+pub fn require_driver() -> Result<(), Fault> {
+    // SAFETY: this only tries to load the driver's library, as any call into it would.
+    let is_present = unsafe { sys::is_culib_present() };
+    is_present.then_some(()).ok_or_else(|| Fault("no CUDA driver is installed".to_owned()))
+}
 
 impl From<DriverError> for Fault {
     fn from(error: DriverError) -> Self {
@@ -31,10 +48,7 @@ pub struct CopyStream {
 
 impl CopyStream {
     pub fn open(ordinal: usize) -> Result<Self, Fault> {
-        // SAFETY: this only tries to load the driver's library, as every call below would.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(Fault("no CUDA driver is installed".to_owned()));
-        }
+        require_driver()?;
         let context = CudaContext::new(ordinal)?;
         Ok(Self { stream: context.new_stream()?, context })
     }
@@ -53,8 +67,12 @@ impl CopyStream {
         Ok(DeviceMemory { free: free as u64, total: total as u64 })
     }
 
+    pub fn limits_pinning(&self) -> bool {
+        PINNABLE.capacity() < u64::MAX
+    }
+
     pub fn pin(&self, pages: &Pages) {
-        let register = |bytes: &[u8]| {
+        let register = |bytes: &[u8], _reservation| {
             self.make_current()?;
             let (start, flags) = (bytes.as_ptr().cast_mut(), sys::CU_MEMHOSTREGISTER_DEVICEMAP);
             // SAFETY: `Pages` keeps the range mapped until the guard has been dropped, which
@@ -63,14 +81,16 @@ impl CopyStream {
             Ok::<_, Fault>(Pinned {
                 context: self.context.clone(),
                 start: start.expose_provenance(),
+                _reservation,
             })
         };
-        pages.pin_with(|bytes| match register(bytes) {
-            Ok(guard) => Pinning::Pinned { _guard: Box::new(guard) },
-            Err(fault) => {
+        pages.pin_with(|bytes| match PINNABLE.reserve(bytes.len() as u64).map(|it| register(bytes, it)) {
+            Some(Ok(guard)) => Pinning::Pinned { _guard: Box::new(guard) },
+            Some(Err(fault)) => {
                 tracing::warn!(%fault, "could not pin host memory, so copies from it are slower");
                 Pinning::Refused
             }
+            None => Pinning::Refused,
         });
     }
 
@@ -141,6 +161,7 @@ impl<T> Drop for InFlight<T> {
 struct Pinned {
     context: Arc<CudaContext>,
     start: usize,
+    _reservation: Reservation,
 }
 
 impl Drop for Pinned {
