@@ -58,6 +58,8 @@ pub struct Device {
     pub launch_latency: Duration,
     /// What a group's first copy spends on pinning. No op is launched meanwhile.
     pub pinning: Duration,
+    /// In bytes a second, if it is not [`LINK_SPEED`].
+    pub link_speed: Option<f64>,
     pub ignores_release_fence: bool,
     pub sizes: HashMap<GroupId, u64>,
     pub allocated: u64,
@@ -101,8 +103,9 @@ impl Device {
                     begins += self.pinning;
                 }
                 let bytes = self.sizes[&group];
-                let takes = Duration::from_secs_f64(bytes as f64 / LINK_SPEED)
-                    + self.schedule.delay(self.schedule.copy_delay);
+                let takes =
+                    Duration::from_secs_f64(bytes as f64 / self.link_speed.unwrap_or(LINK_SPEED))
+                        + self.schedule.delay(self.schedule.copy_delay);
                 self.note(begins, Access::WriteBegins, group, location);
                 self.note(begins + takes, Access::WriteEnds, group, location);
                 self.copies.push(begins + takes);

@@ -5,5 +5,6 @@ mod device;
 mod host;
 mod planning;
 mod safety;
+mod slow_links;
 mod sparse;
 mod streaming;
