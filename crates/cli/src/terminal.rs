@@ -1,7 +1,7 @@
 //! All that goes to stderr: progress, notes, warnings and errors. stdout has only results.
 
 use std::fmt::{Debug, Display};
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::panic;
 use std::process::ExitCode;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -108,14 +108,19 @@ pub fn clear_progress() {
 }
 
 /// Says that what has been piped in was not read, and `why`.
+#[cfg(unix)]
 pub fn warn_of_unread_input(why: &str) {
+    use std::io::IsTerminal;
+
     // Reading it could wait for ever, or take lines that a shell's loop has yet to read.
-    #[cfg(unix)]
     if !io::stdin().is_terminal() && rustix::io::ioctl_fionread(io::stdin()).is_ok_and(|it| it > 0)
     {
         note(format!("warning: the text that was piped in is not read, as {why}."));
     }
 }
+
+#[cfg(not(unix))]
+pub fn warn_of_unread_input(_: &str) {}
 
 fn bar() -> MutexGuard<'static, Option<ProgressBar>> {
     BAR.lock().unwrap_or_else(PoisonError::into_inner)

@@ -31,7 +31,13 @@ const WIDTH: usize = 256;
 fn every_kernel_compiles_for_every_card() {
     if is_alone() {
         let dtype = if std::env::var_os("IS_BF16").is_some() { DType::BF16 } else { DType::F16 };
-        return launch_all(dtype, std::env::var("STAND_IN_CARD").unwrap() == TURING.to_string());
+        set_default_dtypes::<Unfused>(&DEVICE, dtype, IntDType::I32).unwrap();
+        match std::env::var("STAND_IN_CARD").unwrap() == TURING.to_string() {
+            true => launch_what_turing_runs(),
+            false => launch_all(dtype),
+        }
+        // A kernel that does not compile fails this.
+        return B::sync(&DEVICE).unwrap();
     }
     let stand_in = StandIn::new();
     let command = |card, dtype| {
@@ -48,7 +54,6 @@ fn every_kernel_compiles_for_every_card() {
             let common = "attention_mma conv_mma layer_norm copy_into_rows expand matvec rms_norm \
                  swiglu store_keys attention_split attention_join route fetch_experts experts_mma \
                  mix_experts linear_mma rotate_pairs";
-            // There every op is left to Burn, whose kernels must compile too.
             let common = if card == TURING { "expand matmul" } else { common };
             for kernel in own.iter().copied().chain(common.split_whitespace()) {
                 assert!(
@@ -61,9 +66,15 @@ fn every_kernel_compiles_for_every_card() {
     );
 }
 
-/// A kernel that does not compile fails the sync at the end.
-fn launch_all(dtype: DType, is_left_to_burn: bool) {
-    set_default_dtypes::<Unfused>(&DEVICE, dtype, IntDType::I32).unwrap();
+/// There the ops are Burn's, and only the expansion of packed weights is this crate's.
+fn launch_what_turing_runs() {
+    let options = AttentionModuleOptions { scale: Some(0.1), ..Default::default() };
+    let [query, key, value] = [(); 3].map(|()| empty([1, 1, 64, 64]));
+    drop(attention(query, key, value, None, None, options));
+    launch_readers(false);
+}
+
+fn launch_all(dtype: DType) {
     for kernels in [Kernels::Own, Kernels::Ampere] {
         B::set_kernels(&DEVICE, kernels);
         launch_attention();
@@ -80,15 +91,13 @@ fn launch_all(dtype: DType, is_left_to_burn: bool) {
         let bias = bias.map(|it| it.into_primitive().tensor());
         drop(B::layer_norm(input.tensor(), gain.tensor(), bias, 1e-5));
     }
-    if !is_left_to_burn {
-        launch_products(dtype);
-    }
+    launch_products(dtype);
     if dtype == DType::BF16 {
         launch_tiles(DType::F32);
     }
-    launch_readers();
     launch_explicit_ops(dtype);
-    B::sync(&DEVICE).unwrap();
+    B::set_kernels(&DEVICE, Kernels::Ampere);
+    launch_readers(true);
 }
 
 fn empty<const D: usize>(shape: [usize; D]) -> Tensor<B, D> {
@@ -157,12 +166,11 @@ fn launch_explicit_ops(half: DType) {
 }
 
 /// The expansion and the `matvec` of each format, and a larger product with each kind of reader.
-fn launch_readers() {
+fn launch_readers(has_products: bool) {
     let offload = Offload::<Unfused>::new(&DEVICE, budget(16 << 20)).unwrap();
     let expand = |[weight]: [Param<Tensor<B, 2>>; 1], has_many_rows| {
-        drop(linear(empty([1, WIDTH]), weight.val().transpose(), None));
-        if has_many_rows {
-            drop(linear(empty([9, WIDTH]), weight.val().transpose(), None));
+        for rows in [1].into_iter().chain(has_many_rows.then_some(9)).filter(|_| has_products) {
+            drop(linear(empty([rows, WIDTH]), weight.val().transpose(), None));
         }
         let weight = [weight.val().into_primitive()].map(TensorPrimitive::tensor);
         B::with_inner(weight, crate::Aliasing::Never, drop);

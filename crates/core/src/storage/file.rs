@@ -262,7 +262,7 @@ fn reopen_direct(_: &File) -> Option<File> {
     None
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_os = "linux"))]
 mod tests {
     use super::*;
     use crate::storage::Pages;

@@ -21,6 +21,7 @@ pub(super) fn replace_entry(
     path: &Path,
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> io::Result<()> {
+    #[cfg_attr(not(unix), expect(unused_mut))]
     let mut builder = tempfile::Builder::new();
     let earlier = path.metadata().ok().map(|it| it.permissions());
     // As for any new file, the umask narrows this.
