@@ -11,7 +11,7 @@ git clone --quiet "$checkout" "$work/clone"
 cargo package --locked --workspace --exclude burn-offload-examples --exclude burn-offload-support \
     --no-verify --manifest-path "$work/clone/Cargo.toml" --target-dir "$work"
 mkdir "$work/archive" "$work/.cargo"
-tar -xf "$work"/package/burn-offload-[0-9]*.crate -C "$work/archive" --strip-components 1
+tar -xf "$work"/package/burn-offload-[0-9].*.crate -C "$work/archive" --strip-components 1
 # The other archives stand in for their published versions.
 echo '[patch.crates-io]' >"$work/.cargo/config.toml"
 echo "burn-offload = { path = \"$work/archive\" }" >>"$work/.cargo/config.toml"
