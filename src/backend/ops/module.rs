@@ -6,8 +6,8 @@ use burn_backend::ops::{
 };
 use burn_backend::tensor::{BoolTensor, IntTensor};
 
-use crate::backend::{LeasedOperands, Operand, attention, conv, lookup, matmul, norm};
-use crate::{Aliasing, OffloadBackend, OffloadTensor};
+use crate::backend::{attention, conv, lookup, matmul, norm};
+use crate::{OffloadBackend, OffloadTensor};
 
 impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
     forward! { Never:
@@ -82,6 +82,29 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
             x: Float, kernel_size: [[usize; 2]], stride: [[usize; 2]], padding: [[usize; 2]],
             dilation: [[usize; 2]], ceil_mode: bool
         ) -> Float;
+        max_pool1d_with_indices(
+            x: Float, kernel_size: usize, stride: usize, padding: usize, dilation: usize,
+            ceil_mode: bool
+        ) -> {MaxPool1dWithIndices: output: Float, indices: Int};
+        max_pool1d_with_indices_backward(
+            x: Float, kernel_size: usize, stride: usize, padding: usize, dilation: usize,
+            ceil_mode: bool, output_grad: Float, indices: Int
+        ) -> {MaxPool1dBackward: x_grad: Float};
+        max_pool2d_with_indices(
+            x: Float, kernel_size: [[usize; 2]], stride: [[usize; 2]], padding: [[usize; 2]],
+            dilation: [[usize; 2]], ceil_mode: bool
+        ) -> {MaxPool2dWithIndices: output: Float, indices: Int};
+        max_pool2d_with_indices_backward(
+            x: Float, kernel_size: [[usize; 2]], stride: [[usize; 2]], padding: [[usize; 2]],
+            dilation: [[usize; 2]], ceil_mode: bool, output_grad: Float, indices: Int
+        ) -> {MaxPool2dBackward: x_grad: Float};
+        deform_conv2d_backward(
+            x: Float, offset: Float, weight: Float, mask: MaybeFloat, bias: MaybeFloat,
+            output_grad: Float, options: [DeformConvOptions<2>]
+        ) -> {DeformConv2dBackward:
+            x_grad: Float, offset_grad: Float, weight_grad: Float, mask_grad: MaybeFloat,
+            bias_grad: MaybeFloat
+        };
         interpolate(x: Float, output_size: [[usize; 2]], options: InterpolateOptions) -> Float;
         interpolate_backward(
             x: Float, grad: Float, output_size: [[usize; 2]], options: InterpolateOptions
@@ -150,145 +173,5 @@ impl<B: Backend> ModuleOps<Self> for OffloadBackend<B> {
 
     fn embedding(weights: OffloadTensor<B>, indices: IntTensor<B>) -> OffloadTensor<B> {
         lookup::embedding(weights, indices)
-    }
-
-    fn deform_conv2d_backward(
-        x: OffloadTensor<B>,
-        offset: OffloadTensor<B>,
-        weight: OffloadTensor<B>,
-        mask: Option<OffloadTensor<B>>,
-        bias: Option<OffloadTensor<B>>,
-        output_grad: OffloadTensor<B>,
-        options: DeformConvOptions<2>,
-    ) -> DeformConv2dBackward<Self> {
-        let operands = LeasedOperands::of(
-            [&x, &offset, &weight]
-                .into_iter()
-                .chain(&mask)
-                .chain(&bias)
-                .chain([&output_grad])
-                .map(Operand::Float),
-            Aliasing::Possible,
-        );
-        let inner = operands.run(|operands| {
-            B::deform_conv2d_backward(
-                operands.take(x),
-                operands.take(offset),
-                operands.take(weight),
-                mask.map(|it| operands.take(it)),
-                bias.map(|it| operands.take(it)),
-                operands.take(output_grad),
-                options,
-            )
-        });
-        DeformConv2dBackward::new(
-            OffloadTensor::from_inner(inner.x_grad),
-            OffloadTensor::from_inner(inner.offset_grad),
-            OffloadTensor::from_inner(inner.weight_grad),
-            inner.mask_grad.map(OffloadTensor::from_inner),
-            inner.bias_grad.map(OffloadTensor::from_inner),
-        )
-    }
-
-    fn max_pool1d_with_indices(
-        x: OffloadTensor<B>,
-        kernel_size: usize,
-        stride: usize,
-        padding: usize,
-        dilation: usize,
-        ceil_mode: bool,
-    ) -> MaxPool1dWithIndices<Self> {
-        let operands = LeasedOperands::of([&x].into_iter().map(Operand::Float), Aliasing::Possible);
-        let inner = operands.run(|operands| {
-            B::max_pool1d_with_indices(
-                operands.take(x),
-                kernel_size,
-                stride,
-                padding,
-                dilation,
-                ceil_mode,
-            )
-        });
-        MaxPool1dWithIndices::new(OffloadTensor::from_inner(inner.output), inner.indices)
-    }
-
-    fn max_pool1d_with_indices_backward(
-        x: OffloadTensor<B>,
-        kernel_size: usize,
-        stride: usize,
-        padding: usize,
-        dilation: usize,
-        ceil_mode: bool,
-        output_grad: OffloadTensor<B>,
-        indices: IntTensor<B>,
-    ) -> MaxPool1dBackward<Self> {
-        let operands = LeasedOperands::of(
-            [&x, &output_grad].into_iter().map(Operand::Float),
-            Aliasing::Possible,
-        );
-        let inner = operands.run(|operands| {
-            B::max_pool1d_with_indices_backward(
-                operands.take(x),
-                kernel_size,
-                stride,
-                padding,
-                dilation,
-                ceil_mode,
-                operands.take(output_grad),
-                indices,
-            )
-        });
-        MaxPool1dBackward::new(OffloadTensor::from_inner(inner.x_grad))
-    }
-
-    fn max_pool2d_with_indices(
-        x: OffloadTensor<B>,
-        kernel_size: [usize; 2],
-        stride: [usize; 2],
-        padding: [usize; 2],
-        dilation: [usize; 2],
-        ceil_mode: bool,
-    ) -> MaxPool2dWithIndices<Self> {
-        let operands = LeasedOperands::of([&x].into_iter().map(Operand::Float), Aliasing::Possible);
-        let inner = operands.run(|operands| {
-            B::max_pool2d_with_indices(
-                operands.take(x),
-                kernel_size,
-                stride,
-                padding,
-                dilation,
-                ceil_mode,
-            )
-        });
-        MaxPool2dWithIndices::new(OffloadTensor::from_inner(inner.output), inner.indices)
-    }
-
-    fn max_pool2d_with_indices_backward(
-        x: OffloadTensor<B>,
-        kernel_size: [usize; 2],
-        stride: [usize; 2],
-        padding: [usize; 2],
-        dilation: [usize; 2],
-        ceil_mode: bool,
-        output_grad: OffloadTensor<B>,
-        indices: IntTensor<B>,
-    ) -> MaxPool2dBackward<Self> {
-        let operands = LeasedOperands::of(
-            [&x, &output_grad].into_iter().map(Operand::Float),
-            Aliasing::Possible,
-        );
-        let inner = operands.run(|operands| {
-            B::max_pool2d_with_indices_backward(
-                operands.take(x),
-                kernel_size,
-                stride,
-                padding,
-                dilation,
-                ceil_mode,
-                operands.take(output_grad),
-                indices,
-            )
-        });
-        MaxPool2dBackward::new(OffloadTensor::from_inner(inner.x_grad))
     }
 }

@@ -1,8 +1,9 @@
 //! The macro that turns a table of signatures into forwarding methods.
 //!
 //! A row is `name(argument: kind, ..) -> kind;`. A kind is one of the names in [`kind`], or any
-//! other type, in brackets if it is more than one word. A table begins with the [`Aliasing`] of
-//! its rows; when in doubt an op belongs under `Possible`. A `Dense` operand is one that CubeCL
+//! other type, in brackets if it is more than one word. A result may also be a pair of kinds, or
+//! one of Burn's structs as `{Name: field: kind, ..}`. A table begins with the [`Aliasing`] of its
+//! rows; when in doubt an op belongs under `Possible`. A `Dense` operand is one that CubeCL
 //! misreads if it is a view.
 //!
 //! [`Aliasing`]: crate::Aliasing
@@ -30,6 +31,7 @@ macro_rules! kind {
     (Bool) => { B::BoolTensorPrimitive };
     (Device) => { &B::Device };
     (($first:tt, $second:tt)) => { (kind!($first), kind!($second)) };
+    ({$name:ident: $($fields:tt)*}) => { $name<Self> };
     ([$other:ty]) => { $other };
     ($other:ident) => { $other };
 }
@@ -59,10 +61,15 @@ macro_rules! unwrap {
 #[rustfmt::skip]
 macro_rules! wrap {
     ($value:expr => Float) => { $crate::OffloadTensor::from_inner($value) };
+    ($value:expr => MaybeFloat) => { $value.map($crate::OffloadTensor::from_inner) };
     ($value:expr => Quant) => { $crate::OffloadQuantizedTensor::from_inner($value) };
     ($value:expr => ($first:tt, $second:tt)) => {{
         let (first, second) = $value;
         (wrap!(first => $first), wrap!(second => $second))
+    }};
+    ($value:expr => {$name:ident: $($field:ident: $kind:tt),*}) => {{
+        let $name { $($field),* } = $value;
+        $name { $($field: wrap!($field => $kind)),* }
     }};
     ($value:expr => $other:tt) => { $value };
 }

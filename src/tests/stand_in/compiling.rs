@@ -168,7 +168,7 @@ fn launch_explicit_ops(half: DType) {
 /// The expansion and the `matvec` of each format, and a larger product with each kind of reader.
 fn launch_readers(has_products: bool) {
     let offload = Offload::<Unfused>::new(&DEVICE, budget(16 << 20)).unwrap();
-    let expand = |[weight]: [Param<Tensor<B, 2>>; 1], has_many_rows| {
+    let expand = |[weight]: [Param<Tensor<B, 2>>; 1], has_many_rows: bool| {
         for rows in [1].into_iter().chain(has_many_rows.then_some(9)).filter(|_| has_products) {
             drop(linear(empty([rows, WIDTH]), weight.val().transpose(), None));
         }

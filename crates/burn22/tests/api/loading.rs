@@ -79,7 +79,11 @@ fn what_a_source_lacks_or_has_too_much_of_is_named() {
     let lenient = offload.with_options(ModelOptions::new().allow_missing("layers.5"));
     lenient.load(Stack::blank(), Checkpoint::open(&lacking).unwrap()).unwrap().outputs();
 
-    let _model = offload.load(short, Checkpoint::open(&whole).unwrap()).unwrap();
+    let error =
+        offload.load(short.clone(), Checkpoint::open(&whole).unwrap()).unwrap_err().to_string();
+    assert!(error.contains("layers.5.bias") && error.contains("allow_unused"), "{error}");
+    let lenient = offload.with_options(ModelOptions::new().allow_unused("layers.5"));
+    let _model = lenient.load(short, Checkpoint::open(&whole).unwrap()).unwrap();
     assert_eq!(offload.report().models[0].unused_tensors, ["layers.5.bias", "layers.5.weight"]);
 
     let wide = Stack { layers: vec![LinearConfig::new(WIDTH, 7).init(&Device::default())] };
