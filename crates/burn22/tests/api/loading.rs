@@ -83,8 +83,17 @@ fn what_a_source_lacks_or_has_too_much_of_is_named() {
         offload.load(short.clone(), Checkpoint::open(&whole).unwrap()).unwrap_err().to_string();
     assert!(error.contains("layers.5.bias") && error.contains("allow_unused"), "{error}");
     let lenient = offload.with_options(ModelOptions::new().allow_unused("layers.5"));
-    let _model = lenient.load(short, Checkpoint::open(&whole).unwrap()).unwrap();
-    assert_eq!(offload.report().models[0].unused_tensors, ["layers.5.bias", "layers.5.weight"]);
+    lenient.load(short, Checkpoint::open(&whole).unwrap()).unwrap();
+
+    #[derive(Module, Debug)]
+    struct WithTower {
+        layers: Vec<Linear>,
+        tower: Linear,
+    }
+    let tower = LinearConfig::new(2, 2).init(&Device::default());
+    let (_third, larger) = saved(&WithTower { layers: Stack::blank().layers, tower });
+    let _model = offload.load(Stack::blank(), Checkpoint::open(&larger).unwrap()).unwrap();
+    assert_eq!(offload.report().models[0].unused_tensors, ["tower.bias", "tower.weight"]);
 
     let wide = Stack { layers: vec![LinearConfig::new(WIDTH, 7).init(&Device::default())] };
     let error = offload.load(wide, Checkpoint::open(&whole).unwrap()).unwrap_err().to_string();
