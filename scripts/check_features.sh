@@ -33,6 +33,13 @@ forbid cuda "$AUTOTUNE|$FUSION"
 forbid cuda,fusion "$AUTOTUNE"
 forbid cuda,autotune "$FUSION"
 
+# A copy of cudarc that has no version asks `nvcc`, and fails to build if that is too new.
+copies=$(cargo tree --locked -p burn-offload --edges normal,build --prefix none --format '{lib} [{f}]' | grep '^cudarc ')
+if grep -v cuda-13000 <<<"$copies"; then
+    echo "the above must have a CUDA version"
+    exit 1
+fi
+
 # Fails if a package's tree, along these edges, has a name that begins with the pattern.
 lacks() {
     local packages
