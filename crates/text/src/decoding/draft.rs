@@ -65,7 +65,7 @@ impl<'a> Draft<'a> {
             let mut leaves = Vec::from_iter(ranked[..=size].iter().copied().filter(is_leaf));
             leaves.truncate(self.sizing.step_size(&Vec::from_iter(leaves.iter().map(gain))));
             if leaves.is_empty() {
-                self.expected = Some(chances[..size].iter().sum());
+                self.expected = (guesses.len() > 1).then(|| chances[..size].iter().sum());
                 return nodes(&guesses, &ranked[..=size], text.len() - 1);
             }
             let known = guesses.len();

@@ -4,7 +4,8 @@
 //! whose expected tokens exceed the price of its time by most.
 //!
 //! The draft also has an account, in tokens' worth of time. It gains what it saves against plain
-//! decoding, and rests while it is in debt. So a poor draft costs little more than its allowance.
+//! decoding, rests once it is in debt, and is tried again when it can pay for a failure. So a poor
+//! draft costs little more than its advance and its allowance.
 
 use std::collections::BTreeSet;
 
@@ -16,14 +17,20 @@ const MAX_SIZE: usize = 255;
 /// Without timings, a step extends this part of the tree's size, if it gains so many tokens.
 const STEP_DIVISOR: usize = 8;
 const MIN_GAIN: f64 = 0.05;
-/// Each token earns the draft this much, which pays for trying it again.
-const ALLOWANCE: f64 = 0.025;
+/// The draft starts with this much, and each token earns it the allowance.
+const ADVANCE: f64 = 0.5;
+const ALLOWANCE: f64 = 0.02;
+/// A failed try costs about this many of the draft's steps. No more than the limit is asked, as
+/// the steps may have been timed while kernels compiled.
+const STEPS_OF_A_TRY: f64 = 4.0;
+const MAX_STAKE: f64 = 4.0;
 /// Savings beyond this are forgotten, so that a draft which has turned poor soon rests.
 const MAX_CREDIT: f64 = 16.0;
 /// The first pass of a size may compile kernels, which happens only once. It is charged at most this.
 const MAX_FIRST_LOSS: f64 = 1.0;
-/// Plain turns that are timed before the draft is judged, as the first of those may compile too.
-const FIRST_RESTS: usize = 2;
+/// The large model has its own speed only after this many turns without the draft. Until then it is
+/// getting back the memory that the draft took.
+const SETTLING_RESTS: usize = 6;
 /// The weight that the past keeps at each turn.
 const MEMORY: f64 = 0.9;
 /// The draft's own chances are trusted at first, with the weight of this many observed tokens.
@@ -35,8 +42,9 @@ pub(super) struct Sizing {
     passes: Timings,
     steps: Timings,
     has_begun: bool,
-    /// The turns without the draft so far, and the seconds of one.
+    /// The turns since the draft last ran.
     rests: usize,
+    /// The seconds that a turn would take if there were no draft.
     plain: Option<f64>,
     credit: f64,
     /// The powers of two that passes have reached.
@@ -50,25 +58,40 @@ pub(super) struct Sizing {
 
 impl Sizing {
     pub fn new(fixed: Option<usize>) -> Self {
-        Self { fixed, ..Self::default() }
+        Self { fixed, credit: ADVANCE, ..Self::default() }
     }
 
     /// Whether this turn should use the draft at all. The first does, so that the draft reads the
     /// prompt when the large model does.
     pub fn begin_turn(&mut self) -> bool {
-        // A pass over one token can have kernels of its own, so it is timed and not estimated.
-        let knows_plain = self.rests >= FIRST_RESTS && self.passes.has(1);
-        !std::mem::replace(&mut self.has_begun, true)
-            || self.fixed.is_some()
-            || (knows_plain && self.credit >= 0.0)
+        if !std::mem::replace(&mut self.has_begun, true) || self.fixed.is_some() {
+            return true;
+        }
+        let Some(plain) = self.plain else { return false };
+        let step = self.steps.estimates().next().map_or(0.0, |(_, seconds)| seconds / plain);
+        let stake = MAX_STAKE.min(STEPS_OF_A_TRY * step);
+        let may_run = match self.rests {
+            0 => self.credit >= 0.0,
+            rests => rests >= SETTLING_RESTS && self.credit >= stake,
+        };
+        // Steps that seem too slow to take are forgotten in time, and then taken again.
+        if may_run {
+            self.steps.end_turn();
+        }
+        may_run
     }
 
-    /// A turn without the draft took this long.
+    /// A turn in which the draft took no step lasted this long.
     pub fn note_rest(&mut self, seconds: f64) {
         self.passes.record(1, seconds);
-        self.plain = self.passes.estimates().next().map(|(_, seconds)| seconds);
+        self.rests += 1;
+        if self.rests >= SETTLING_RESTS {
+            self.plain = self.passes.estimates().next().map(|(_, seconds)| seconds);
+        } else if let Some(plain) = self.plain {
+            self.credit -= (seconds / plain - 1.0).max(0.0);
+        }
         self.rate = self.rate.max(self.plain.map_or(0.0, f64::recip));
-        (self.rests, self.credit) = (self.rests + 1, self.credit + ALLOWANCE);
+        self.credit = MAX_CREDIT.min(self.credit + ALLOWANCE);
     }
 
     /// How many of the guesses to check. Their `chances` are in falling order.
@@ -101,8 +124,10 @@ impl Sizing {
         tokens: usize,
         [pass, turn]: [f64; 2],
     ) {
-        [&mut self.passes, &mut self.steps].into_iter().for_each(Timings::end_turn);
+        self.passes.end_turn();
         self.passes.record(guesses + 1, pass);
+        // One token takes no longer than several, so a plain turn that did was not typical.
+        (self.rests, self.plain) = (0, self.plain.map(|plain| plain.min(pass)));
         let is_first = self.sizes_seen.insert((guesses + 1).next_power_of_two());
         let saved =
             self.plain.map_or(0.0, |plain| (1.0 + ALLOWANCE) * tokens as f64 - turn / plain);
@@ -194,6 +219,27 @@ mod tests {
             let time = relative_time(|_| turn);
             assert!((1.0..1.05).contains(&time), "{time} for {turn:?}");
         }
+    }
+
+    #[test]
+    fn the_dearer_its_steps_the_later_a_draft_is_tried() {
+        let rests = |step| {
+            let mut sizing = Sizing::new(None);
+            sizing.begin_turn();
+            sizing.note_step(2, step);
+            std::iter::from_fn(|| (!sizing.begin_turn()).then(|| sizing.note_rest(1.0))).count()
+        };
+        let [cheap, dear, compiling] = [0.1, 0.4, 50.0].map(rests);
+        assert!(cheap == SETTLING_RESTS && (50..60).contains(&dear) && compiling < 200);
+    }
+
+    #[test]
+    fn slow_first_turns_of_the_large_model_are_not_taken_for_the_drafts_gain() {
+        let mut sizing = Sizing::new(None);
+        sizing.begin_turn();
+        (0..SETTLING_RESTS).for_each(|_| sizing.note_rest(5.0));
+        let mut turn = || sizing.begin_turn().then(|| sizing.note_pass(1, 0.5, 1, [1.0, 1.5]));
+        assert_eq!(std::iter::from_fn(&mut turn).take(50).count(), 2);
     }
 
     #[test]

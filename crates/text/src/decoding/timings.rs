@@ -30,10 +30,6 @@ impl Timings {
         }
     }
 
-    pub fn has(&self, size: usize) -> bool {
-        self.by_size.contains_key(&size)
-    }
-
     pub fn end_turn(&mut self) {
         self.by_size.retain(|_, samples| {
             samples.age += 1;

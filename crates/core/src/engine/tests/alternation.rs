@@ -101,3 +101,20 @@ fn a_draft_gives_its_memory_back_when_it_rests_is_dropped_or_no_longer_fits() {
         assert_eq!((pair.host.over_budget, pair.host.device.audit()), (0, Ok(())));
     }
 }
+
+#[test]
+fn a_draft_that_is_only_tried_now_and_then_does_not_keep_the_memory() {
+    for (loops, turns) in [(1, 3), (3, 1), (3, 3)] {
+        let mut pair = Pair::new(400);
+        let large = step(&pair.large, 100);
+        let turn = [repeated(&step(&pair.draft, DRAFT_MICROS), loops), large.clone()].concat();
+        for rests in [20, 12, 16] {
+            pair.host.run(repeated(&turn, turns));
+            pair.host.run(repeated(&large, 8));
+            let before = pair.host.device.copied_bytes;
+            pair.host.run(repeated(&large, rests - 8));
+            let copied = (pair.host.device.copied_bytes - before) / MIB / (rests as u64 - 8);
+            assert!(copied < 650, "{copied} MiB a step after {turns} turns of {loops} loops");
+        }
+    }
+}
