@@ -1,6 +1,6 @@
 """Compares this crate's kernels with PyTorch's, for speed and for error.
 
-It needs torch, safetensors and nvidia-ml-py. It fails if an error is over twice PyTorch's.
+It needs torch, triton, safetensors and nvidia-ml-py. It fails if an error is over twice PyTorch's.
 """
 
 import argparse
@@ -124,6 +124,17 @@ def compare_speeds(command: Command) -> None:
         print(f"{rows[0]['op']} {rows[0]['shape']}: {ours:.0f} against {theirs:.0f}, {ours / theirs:.2f} ×")
 
 
+def compare_with_triton(command: Command) -> None:
+    """Both use only the instructions and the shared memory of an RTX card."""
+    from triton_mma import best_teraflops
+
+    flags = ["--kernels", "ampere", "--repeats", str(REPEATS)]
+    rows = json.loads(subprocess.run([*command, *flags], stdout=subprocess.PIPE, check=True).stdout)["rows"]
+    for row in (it for it in rows if it["op"].startswith("linear")):
+        ours, theirs = row["teraflops"], best_teraflops(*row["shape"])
+        print(f"{row['op']} {row['shape']} as on an RTX card: {ours:.0f} against Triton's {theirs:.0f}, {ours / theirs:.2f} ×")
+
+
 def compare_errors(command: Command) -> None:
     cases = make_cases()
     with tempfile.TemporaryDirectory() as folder:
@@ -140,13 +151,12 @@ def compare_errors(command: Command) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bench", type=Path, help="a built `gpu` benchmark, in place of `cargo bench`")
-    parser.add_argument("--only", choices=["speed", "error"])
+    parser.add_argument("--only", choices=["speed", "triton", "error"])
     args = parser.parse_args()
     command = [*benchmark(args.bench), "kernels", "--json"]
-    if args.only != "error":
-        compare_speeds(command)
-    if args.only != "speed":
-        compare_errors(command)
+    for name, compare in [("speed", compare_speeds), ("triton", compare_with_triton), ("error", compare_errors)]:
+        if args.only in [None, name]:
+            compare(command)
 
 
 if __name__ == "__main__":

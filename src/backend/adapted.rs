@@ -1,4 +1,5 @@
 //! A weight with adapters: `base + Σ scale × left × right`, which is never worked out as a whole.
+//! Only differences from a whole parameter, which are mostly for biases and norms, are added to it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -20,12 +21,19 @@ pub(crate) struct Adapted<B: Backend> {
 
 #[derive(Clone)]
 pub(crate) struct Term<B: Backend> {
-    /// Matrices whose matmul has the base's last two axes.
-    pub factors: [OffloadTensor<B>; 2],
+    pub change: Change<B>,
     /// The factors as they were loaded. A view of one would not keep it counted in the budget.
-    pub _loaded: Arc<[OffloadTensor<B>; 2]>,
+    pub _loaded: Arc<[OffloadTensor<B>]>,
     pub scale: f64,
     pub strength: Arc<Strength>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Change<B: Backend> {
+    /// Matrices whose matmul has the base's last two axes.
+    Factors([OffloadTensor<B>; 2]),
+    /// It has the base's shape.
+    Difference(OffloadTensor<B>),
 }
 
 /// All the terms of one adapter share it.
@@ -61,7 +69,7 @@ impl<B: Backend> Adapted<B> {
 
     pub(super) fn view(&self, view: View) -> OffloadTensor<B> {
         let (shape, rank) = (self.base.shape(), self.base.rank());
-        let last_two = view.permutation(rank).map(|order| [order[rank - 2], order[rank - 1]]);
+        let last_two = view.permutation(rank).and_then(|order| order.last_chunk().copied());
         let viewed = |[left, right]: [OffloadTensor<B>; 2]| match &view {
             View::Reshape(new) | View::Expand(new) if new.ends_with(&shape[rank - 2..]) => {
                 [left, right]
@@ -80,16 +88,41 @@ impl<B: Backend> Adapted<B> {
             _ => self.refuse(),
         };
         let term = |term: &Arc<Term<B>>| {
-            Arc::new(Term { factors: viewed(term.factors.clone()), ..Term::clone(term) })
+            let change = match term.change.clone() {
+                Change::Factors(factors) => Change::Factors(viewed(factors)),
+                Change::Difference(whole) => Change::Difference(whole.view(view.clone())),
+            };
+            Arc::new(Term { change, ..Term::clone(term) })
         };
         let terms = self.terms.iter().map(term).collect();
         Self { base: self.base.clone().view(view), terms, path: self.path.clone() }.into_tensor()
     }
 
-    /// The factors of each term that has an effect, with its whole scale.
-    fn active_terms(&self) -> impl Iterator<Item = (&[OffloadTensor<B>; 2], f64)> {
-        let scaled = self.terms.iter().map(|it| (&it.factors, it.scale * it.strength.get()));
+    /// Each change that has an effect, with its whole scale.
+    fn active_changes(&self) -> impl Iterator<Item = (&Change<B>, f64)> {
+        let scaled = self.terms.iter().map(|it| (&it.change, it.scale * it.strength.get()));
         scaled.filter(|(_, scale)| *scale != 0.0)
+    }
+
+    fn active_terms(&self) -> impl Iterator<Item = (&[OffloadTensor<B>; 2], f64)> {
+        self.active_changes().filter_map(|(change, scale)| match change {
+            Change::Factors(factors) => Some((factors, scale)),
+            Change::Difference(_) => None,
+        })
+    }
+
+    /// The base with the differences, and without the factors.
+    pub(super) fn shifted_base(&self) -> OffloadTensor<B> {
+        self.active_changes().fold(self.base.clone(), |sum, (change, scale)| match change {
+            Change::Difference(whole) => add(sum, whole.clone(), scale),
+            Change::Factors(_) => sum,
+        })
+    }
+
+    /// For an op that cannot apply factors.
+    pub(super) fn as_operand(&self) -> OffloadTensor<B> {
+        let has_factors = self.terms.iter().any(|it| matches!(it.change, Change::Factors(_)));
+        if has_factors { self.refuse() } else { self.shifted_base() }
     }
 
     /// Adds to `output`, which the base gave, what `op` makes of each term's factors.
@@ -109,12 +142,12 @@ impl<B: Backend> Adapted<B> {
         bias: Option<&OffloadTensor<B>>,
         with_base: impl FnOnce(OffloadTensor<B>) -> OffloadTensor<B>,
     ) -> OffloadTensor<B> {
-        let mut terms = self.active_terms().peekable();
-        let in_kernel = terms
-            .peek()
-            .and_then(|&(factors, scale)| self.linear_in_one_kernel(x, bias, factors, scale));
+        let (base, mut terms) = (self.shifted_base(), self.active_terms().peekable());
+        let in_kernel = terms.peek().and_then(|&(factors, scale)| {
+            Self::linear_in_one_kernel([x, &base], bias, factors, scale)
+        });
         let terms = terms.skip(in_kernel.is_some().into());
-        let output = in_kernel.unwrap_or_else(|| with_base(self.base.clone()));
+        let output = in_kernel.unwrap_or_else(|| with_base(base));
         terms.fold(output, |sum, (factors, scale)| {
             let apply = |x, factor: &OffloadTensor<B>| matmul::linear(x, factor.clone(), None);
             add(sum, factors.iter().fold(x.clone(), apply), scale)
@@ -122,18 +155,17 @@ impl<B: Backend> Adapted<B> {
     }
 
     fn linear_in_one_kernel(
-        &self,
-        x: &OffloadTensor<B>,
+        [x, base]: [&OffloadTensor<B>; 2],
         bias: Option<&OffloadTensor<B>>,
         [down, up]: &[OffloadTensor<B>; 2],
         scale: f64,
     ) -> Option<OffloadTensor<B>> {
         // The budget need not hold streamed factors beside the base, or a base that runs in tiles.
         let is_streamed = down.as_lazy().or(up.as_lazy()).is_some();
-        if is_streamed || tiles::of(&self.base, Outputs::Columns).is_some() {
+        if is_streamed || tiles::of(base, Outputs::Columns).is_some() {
             return None;
         }
-        let operands = [x, &self.base, down, up];
+        let operands = [x, base, down, up];
         let kernel = kernels::instead_of_burn::<B>(
             &x.device(),
             || describe::adapted_linear(operands, bias, scale),
@@ -144,7 +176,7 @@ impl<B: Backend> Adapted<B> {
 
     /// The base with its terms, times `x`.
     pub(super) fn times(&self, x: OffloadTensor<B>) -> OffloadTensor<B> {
-        self.add_terms(matmul::matmul(self.base.clone(), x.clone()), |factors| {
+        self.add_terms(matmul::matmul(self.shifted_base(), x.clone()), |factors| {
             factors.into_iter().rfold(x.clone(), |x, factor| {
                 let shape = [&vec![1; x.rank() - 2], &factor.shape()[..]].concat();
                 matmul::matmul(factor.view(View::Reshape(shape.into())), x)

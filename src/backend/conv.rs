@@ -40,21 +40,24 @@ impl Sums {
     }
 }
 
-pub(super) fn conv2d<B: Backend>(
-    x: OffloadTensor<B>,
-    weight: OffloadTensor<B>,
+type Inner<B, const AXES: usize> =
+    fn(FloatTensor<B>, FloatTensor<B>, Option<FloatTensor<B>>, ConvOptions<AXES>) -> FloatTensor<B>;
+
+pub(super) fn conv<B: Backend, const AXES: usize>(
+    [x, weight]: [OffloadTensor<B>; 2],
     bias: Option<OffloadTensor<B>>,
-    options: ConvOptions<2>,
+    options: ConvOptions<AXES>,
+    inner: Inner<B, AXES>,
 ) -> OffloadTensor<B> {
     if let Some(kernel) = kernels::instead_of_burn::<B>(
         &x.device(),
-        || describe::conv2d([&x, &weight], bias.as_ref(), &options),
+        || describe::conv([&x, &weight], bias.as_ref(), &options),
         false,
     ) {
         return with_kernel(kernel, [x, weight].into_iter().chain(bias), None);
     }
     let sums = Sums::WideIfTuned.with_groups(options.groups);
-    burns([x, weight], bias, sums, |[x, weight], bias| B::conv2d(x, weight, bias, options))
+    burns([x, weight], bias, sums, |[x, weight], bias| inner(x, weight, bias, options))
 }
 
 /// Runs one of Burn's convolutions, in f32 if its sums would otherwise be narrow.

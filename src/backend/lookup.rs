@@ -17,7 +17,7 @@ pub(super) fn embedding<B: Backend>(
     if let Some(adapted) = table.as_adapted() {
         let rows = |table| embedding(table, indices.clone());
         let term = |[left, right]: [_; 2]| matmul::linear(rows(left), right, None);
-        return adapted.add_terms(rows(adapted.base.clone()), term);
+        return adapted.add_terms(rows(adapted.shifted_base()), term);
     }
     pick(table, 0, indices, None, B::embedding)
 }
@@ -29,7 +29,7 @@ pub(super) fn select<B: Backend>(
 ) -> OffloadTensor<B> {
     if let Some(adapted) = weight.as_adapted().filter(|it| it.base.rank() == 2) {
         let picked = |matrix| select(matrix, axis, indices.clone());
-        return adapted.add_terms(picked(adapted.base.clone()), |[left, right]| match axis {
+        return adapted.add_terms(picked(adapted.shifted_base()), |[left, right]| match axis {
             0 => matmul::matmul(picked(left), right),
             _ => matmul::matmul(left, picked(right)),
         });

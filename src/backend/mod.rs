@@ -32,7 +32,7 @@ use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, BackendTypes, DType, DTypeUsageSet, ExecutionError, TensorData};
 use burn_offload_core::runtime::OpKind;
 
-pub(crate) use adapted::{Adapted, Strength, Term};
+pub(crate) use adapted::{Adapted, Change, Strength, Term};
 pub(crate) use capture::{Capture, OnProgress, is_storable_quantization};
 pub(crate) use lazy::Lazy;
 pub use operands::Aliasing;

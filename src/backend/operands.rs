@@ -7,7 +7,9 @@ use burn_offload_core::tensor::Axes;
 
 use super::lease::{self, isolate};
 use super::slices::{self, Narrowed};
-use super::{Lazy, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, QuantizedRepr, Repr};
+use super::{
+    Adapted, Lazy, OffloadBackend, OffloadQuantizedTensor, OffloadTensor, QuantizedRepr, Repr,
+};
 use crate::device::arrange;
 use crate::kernels::Value;
 use crate::runtime::{Lease, Registration};
@@ -45,6 +47,14 @@ impl<'a, B: Backend> Operand<'a, B> {
         }
     }
 
+    #[inline]
+    fn as_adapted(&self) -> Option<&'a Adapted<B>> {
+        match self {
+            Self::Float(float) => float.as_adapted(),
+            Self::Quantized(_) => None,
+        }
+    }
+
     fn bytes(&self) -> u64 {
         match self {
             Self::Float(float) => float.bytes(),
@@ -66,6 +76,8 @@ impl<B: Backend> Clone for Operand<'_, B> {
 pub(super) struct LeasedOperands<B: Backend> {
     /// One for each handle among the operands, last first.
     tensors: Vec<TensorPrimitive<B>>,
+    /// What stands in for each operand that has an adapter, last first.
+    shifted: Vec<OffloadTensor<B>>,
     leases: Vec<Lease<B>>,
 }
 
@@ -84,10 +96,13 @@ impl<B: Backend> LeasedOperands<B> {
         aliasing: Aliasing,
         kind: OpKind,
     ) -> Self {
-        if operands.clone().any(|operand| operand.as_lazy().is_some()) {
+        if operands
+            .clone()
+            .any(|operand| operand.as_lazy().is_some() || operand.as_adapted().is_some())
+        {
             return Self::of_weights(&operands.collect::<Vec<_>>(), aliasing, kind);
         }
-        Self { tensors: Vec::new(), leases: Vec::new() }
+        Self { tensors: Vec::new(), shifted: Vec::new(), leases: Vec::new() }
     }
 
     /// Runs one of the inner backend's ops, on whichever thread its leases ask for.
@@ -105,7 +120,10 @@ impl<B: Backend> LeasedOperands<B> {
         match operand.0 {
             Repr::Resident(resident) => resident.into_inner(),
             Repr::Lazy(_) => self.tensors.pop().expect("every handle was listed").tensor(),
-            Repr::Adapted(adapted) => adapted.refuse(),
+            Repr::Adapted(_) => {
+                let shifted = self.shifted.pop().expect("every operand was listed");
+                self.take(shifted)
+            }
         }
     }
 
@@ -137,8 +155,15 @@ impl<B: Backend> LeasedOperands<B> {
         }
     }
 
-    fn of_weights(operands: &[Operand<B>], aliasing: Aliasing, kind: OpKind) -> Self {
-        let mut handles: Vec<_> = operands.iter().filter_map(|operand| operand.as_lazy()).collect();
+    fn of_weights<'a>(operands: &[Operand<'a, B>], aliasing: Aliasing, kind: OpKind) -> Self {
+        let adapted = operands.iter().filter_map(Operand::as_adapted);
+        let shifted = Vec::from_iter(adapted.map(Adapted::as_operand).rev());
+        let mut stand_ins = shifted.iter().rev();
+        let handle_of = |operand: &Operand<'a, B>| match operand.as_adapted() {
+            Some(_) => stand_ins.next()?.as_lazy(),
+            None => operand.as_lazy(),
+        };
+        let mut handles: Vec<_> = operands.iter().filter_map(handle_of).collect();
         let mut narrowed: Vec<_> = handles.iter().map(|handle| slices::narrow(handle)).collect();
         let mut wholes = vec![None; handles.len()];
         for (index, narrowed) in narrowed.iter_mut().enumerate() {
@@ -212,7 +237,8 @@ impl<B: Backend> LeasedOperands<B> {
         let has_work = is_copied.contains(&true) || handles.iter().any(|it| !it.views.is_empty());
         let views = || handles.into_iter().zip(wholes).zip(is_copied).map(view).rev().collect();
         let is_isolated = has_work && leases.iter().any(Lease::<B>::is_isolated);
-        Self { tensors: if is_isolated { isolate(views) } else { views() }, leases }
+        let tensors = if is_isolated { isolate(views) } else { views() };
+        Self { tensors, shifted, leases }
     }
 }
 

@@ -45,11 +45,12 @@ pub(crate) fn layer_norm<T: TensorMetadata>(
     Op::LayerNorm(LayerNormOp { input, gain, bias: bias.map(spec), epsilon })
 }
 
-pub(crate) fn conv2d<T: TensorMetadata>(
+pub(crate) fn conv<T: TensorMetadata, const AXES: usize>(
     operands: [&T; 2],
     bias: Option<&T>,
-    &ConvOptions { stride, padding, dilation, groups }: &ConvOptions<2>,
+    &ConvOptions { stride, padding, dilation, groups }: &ConvOptions<AXES>,
 ) -> Op {
     let [input, weight] = operands.map(spec);
-    Op::Conv2d(ConvOp { input, weight, bias: bias.map(spec), stride, padding, dilation, groups })
+    let [stride, padding, dilation] = [stride, padding, dilation].map(Vec::from);
+    Op::Conv(ConvOp { input, weight, bias: bias.map(spec), stride, padding, dilation, groups })
 }

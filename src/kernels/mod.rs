@@ -72,7 +72,8 @@ pub(crate) fn instead_of_burn<B: Backend>(
         Op::Linear(linear) if linear.lora.is_some() => return None,
         Op::Attention(_) => "burn_attention",
         Op::LayerNorm(_) => "burn_layer_norm",
-        Op::Conv2d(_) => "burn_conv2d",
+        Op::Conv(op) if op.stride.len() == 2 => "burn_conv2d",
+        Op::Conv(_) => "burn_conv3d",
         _ => "burn_linear",
     };
     count::<B>(device, left_to_burn);

@@ -1,8 +1,8 @@
-//! LoRA files on a loaded model. `tests/generate` and `tests/denoise` compare them with PEFT's and
+//! LoRA files on a loaded model. The program's tests compare them with PEFT's and
 //! diffusers' outputs.
 
 use burn::module::Param;
-use burn::nn::{EmbeddingConfig, Linear, LinearConfig, LinearLayout};
+use burn::nn::{EmbeddingConfig, LayerNorm, LayerNormConfig, Linear, LinearConfig, LinearLayout};
 use burn::prelude::*;
 use burn::tensor::{DType, Tolerance};
 use burn_flex::Flex;
@@ -193,4 +193,48 @@ fn layers_that_fit_nothing_are_all_named_and_the_model_stays_as_it_was() {
     let (fit, _folder) = adapter(&[("0", 1, [5, 6])]);
     assert!(matches!(offload.add_adapter(&mut model, &fit, f64::NAN), Err(Error::InvalidStrength)));
     assert!(is_same(model[0].forward(matrix(9, [3, 5])), base));
+}
+
+#[test]
+fn differences_shift_whole_parameters_in_any_op_and_follow_the_strength() {
+    const SHAPE: [usize; 2] = [37, 301];
+    type Model<B> = (Linear<B>, LayerNorm<B>);
+    fn new<B: Backend>() -> Model<B> {
+        let device = Default::default();
+        (LinearConfig::new(37, 301).init(&device), LayerNormConfig::new(301).init(&device))
+    }
+    fn run<B: Backend>((linear, norm): &Model<B>) -> Tensor<B, 2> {
+        norm.forward(linear.forward(matrix(9, [3, 37])))
+    }
+    let vector = |seed| values(seed, &[301], DType::F32);
+    let file = with_layer(File::default(), "0", 1, SHAPE)
+        .with("0.diff", &values(3, &[301, 37], DType::F32))
+        .with("0.diff_b", &vector(4))
+        .with("diffusion_model.1.diff", &vector(5))
+        .with("lora_unet_1.diff_b", &vector(6));
+    let path = tempfile::NamedTempFile::new().unwrap();
+    file.write(&path);
+
+    let weights = Weights::of(&new::<Flex>());
+    let merged = |strength: f32| {
+        let (mut linear, mut norm) = weights.fill(new::<Flex>());
+        let shift = |seed| move |it| it + Tensor::from_data(vector(seed), &CPU) * strength;
+        let change = delta(1, SHAPE) + matrix(3, [301, 37]).transpose();
+        linear.weight = linear.weight.map(|it| it + change * strength);
+        linear.bias = linear.bias.map(|it| it.map(shift(4)));
+        (norm.gamma, norm.beta) = (norm.gamma.map(shift(5)), norm.beta.map(|it| it.map(shift(6))));
+        run(&(linear, norm))
+    };
+    // In the smaller budget, the differences stream.
+    for budget in [1 << 20, 80_000] {
+        let offload = offload(budget);
+        let mut model = offload.load(new(), &mut weights.store()).unwrap();
+        let base = run(&model);
+        let handle = offload.add_adapter(&mut model, &Adapter::open(&path).unwrap(), 1.0).unwrap();
+        assert_close(run(&model), merged(1.0));
+        handle.set_strength(-0.5).unwrap();
+        assert_close(run(&model), merged(-0.5));
+        handle.set_strength(0.0).unwrap();
+        assert!(is_same(run(&model), base) && Weights::of(&model) == weights);
+    }
 }

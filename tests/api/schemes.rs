@@ -146,16 +146,47 @@ fn a_scale_can_be_given_a_known_name() {
     assert!(model.fc.weight.val().transpose().into_data() == expanded(|_, _| 0.5));
 }
 
+fn integers() -> File {
+    let codes = Vec::from_iter((0..ELEMENTS).map(|index| (index * index / 3) as u8));
+    let file = File::default().with_raw("fc.weight", "I8", &SHAPE, &codes);
+    file.with("fc.weight_scale", &values(0, &[SHAPE[0], 1], DType::F32))
+}
+
 #[test]
-fn rotated_weights_are_refused_wherever_that_is_said() {
-    let rotated = json!({ "format": "int8_tensorwise", "convrot": true, "convrot_groupsize": 16 });
-    let integers = File::default().with_raw("fc.weight", "I8", &SHAPE, &[3; ELEMENTS]);
-    let integers = integers.with("fc.weight_scale", &values(0, &[SHAPE[0], 1], DType::F32));
-    let noted = with_note(integers.clone(), rotated.clone());
-    assert_is_refused(&[(FILE, noted.bytes())], &["comfy_quant", "convrot", "bf16"]);
-    let layers = json!({ "layers": { "fc": rotated } });
-    let described = with_metadata(integers, "_quantization_metadata", layers);
-    assert_is_refused(&[(FILE, described.bytes())], &["convrot", "bf16"]);
+fn convrot_is_undone_wherever_it_is_said() {
+    let scales = values(0, &[SHAPE[0]], DType::F32).to_vec::<f32>().unwrap();
+    let sign = |from: usize, to: usize| if from % 4 + to % 4 == 3 { -1.0 } else { 1.0 };
+    let value = |to: usize| {
+        let term = |from: usize| {
+            f32::from((from * from / 3) as i8) * sign(from, to) * sign(from / 4, to / 4)
+        };
+        (to / 16 * 16..).take(16).map(term).sum::<f32>() / 4.0 * scales[to / SHAPE[1]]
+    };
+    let expected = || TensorData::new((0..ELEMENTS).map(value).collect(), SHAPE);
+    let flat = json!({ "format": "int8_tensorwise", "convrot": true, "convrot_groupsize": 16 });
+    let nested = json!({
+        "format": "int8_tensorwise", "params": { "convrot": true, "convrot_groupsize": 16 },
+    });
+    for note in [flat, nested] {
+        assert_is_right(&[(FILE, with_note(integers(), note.clone()).bytes())], expected());
+        let layers = json!({ "layers": { "fc": note } });
+        let described = with_metadata(integers(), "_quantization_metadata", layers);
+        assert_is_right(&[(FILE, described.bytes())], expected());
+    }
+}
+
+#[test]
+fn other_rotations_are_refused_wherever_they_are_said() {
+    let in_groups = |size| json!({ "convrot": true, "convrot_groupsize": size });
+    for (file, note) in [(integers(), in_groups(8)), (scaled(), in_groups(16))] {
+        let noted = with_note(file.clone(), note.clone());
+        assert_is_refused(&[(FILE, noted.bytes())], &["comfy_quant", "convrot", "bf16"]);
+        let layers = json!({ "layers": { "fc": note } });
+        let described = with_metadata(file, "_quantization_metadata", layers);
+        assert_is_refused(&[(FILE, described.bytes())], &["convrot", "bf16"]);
+    }
+    let too_wide = with_note(integers(), json!({ "convrot": true }));
+    assert_is_refused(&[(FILE, too_wide.bytes())], &["groups of 256"]);
 
     let floats = File::default().with("fc.weight", &values(0, &SHAPE, DType::F32));
     let transforms = config(json!({ "transform_config": { "config_groups": { "R1": {} } } }));

@@ -8,6 +8,7 @@ use burn_offload_core::storage::codec::{Code, Minifloat, lossless};
 use cubecl::prelude::*;
 
 use super::blocks::read_blocks;
+use super::rotated::read_rotated;
 use super::{Buffer, cubecl, lane_of, set_lane};
 use crate::recipe::{Cut, Input, Lie, Recipe, Scales};
 
@@ -69,6 +70,7 @@ pub(super) fn expand<N: Size>(
     let mut values = Array::<u32>::new(comptime!((vectors * lanes) as usize));
     match comptime!(recipe.input) {
         Input::Cast(code) => read_cast(stored, first, &mut values, code, recipe),
+        Input::Rotated(group) => read_rotated(stored_vectors, first, &mut values, group, lanes),
         Input::Lossless => read_lossless(stored, first, sections, &mut values, recipe),
         Input::Blocks(kind) => read_blocks(stored, first, &mut values, kind, lanes),
     }

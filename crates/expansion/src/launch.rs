@@ -23,7 +23,7 @@ macro_rules! launch {
         let sections = kernel::SectionsLaunch::new(a, b, c, d, e);
         let launch = match recipe.input {
             Input::Blocks(_) => kernel::expand::launch_unchecked,
-            Input::Cast(_) | Input::Lossless => kernel::expand::launch,
+            Input::Cast(_) | Input::Rotated(_) | Input::Lossless => kernel::expand::launch,
         };
         let lanes = VECTOR_BYTES / 4;
         // SAFETY: only GGUF's blocks go unchecked, where checks would take a tenth of the time. A

@@ -1,7 +1,7 @@
 //! Chooses the kernel's variant and its arguments for a weight.
 
 use burn_offload_core::storage::Form;
-use burn_offload_core::storage::codec::{BlockType, Code, Codec, Grid, Minifloat};
+use burn_offload_core::storage::codec::{BlockType, Cast, Code, Codec, Grid, Minifloat};
 use burn_offload_core::tensor::{DType, Layout};
 
 pub(crate) const VECTOR_BYTES: usize = 16;
@@ -85,6 +85,8 @@ pub(crate) struct Recipe {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Input {
     Cast(Code),
+    /// 8-bit integers of values that were rotated in groups of this size.
+    Rotated(u32),
     Lossless,
     Blocks(BlockType),
 }
@@ -138,6 +140,7 @@ impl Recipe {
         });
         Self {
             input: match codec {
+                Codec::Cast(Cast { rotation: Some(group), .. }) => Input::Rotated(group as u32),
                 Codec::Cast(cast) => Input::Cast(cast.code),
                 Codec::Lossless(_) => Input::Lossless,
                 Codec::Blocks(kind) => Input::Blocks(*kind),

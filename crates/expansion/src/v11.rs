@@ -4,6 +4,8 @@
 mod blocks;
 #[path = "kernel.rs"]
 mod kernel;
+#[path = "rotated.rs"]
+mod rotated;
 
 use burn_offload_core::storage::Form;
 use cubecl::prelude::*;

@@ -64,7 +64,7 @@ pub fn choose(card: Card, op: &Op) -> Option<Kernel> {
         },
         Op::Attention(op) => Variant::Attention(Attention::new(card, op)?),
         Op::LayerNorm(op) => Variant::LayerNorm(LayerNorm::new(op)?),
-        Op::Conv2d(op) => Variant::Conv(Conv::new(op)?),
+        Op::Conv(op) => Variant::Conv(Conv::new(op)?),
         Op::RmsNorm(op) => Variant::RmsNorm(RmsNorm::new(op)?),
         Op::RotatePairs(op) => Variant::RotatePairs(RotatePairs::new(op)?),
         Op::SwiGlu(input) => Variant::SwiGlu(SwiGlu::new(input)?),

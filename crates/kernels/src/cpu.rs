@@ -82,7 +82,8 @@ fn aligned(room: &mut Vec<f32>, len: usize) -> &mut [f32] {
 }
 
 fn decode(stored: &[u8], layout: &WeightLayout, first: usize, values: &mut [f32]) {
-    let cast = |code| Codec::Cast(Cast { code, grid: None, elements: stored.len() / 2 });
+    let cast =
+        |code| Codec::Cast(Cast { code, grid: None, elements: stored.len() / 2, rotation: None });
     match (layout.codec, layout.dtype) {
         (Some(codec), _) => codec.decode(stored, first, values),
         (None, DType::BF16) => cast(Code::BF16).decode(stored, first, values),

@@ -25,7 +25,7 @@ pub enum Op {
     Linear(LinearOp),
     Attention(AttentionOp),
     LayerNorm(LayerNormOp),
-    Conv2d(ConvOp),
+    Conv(ConvOp),
     RmsNorm(RmsNormOp),
     RotatePairs(RotatePairsOp),
     /// `silu(gate) × up`, for two operands like this.
@@ -41,7 +41,7 @@ impl Op {
             Self::Linear(LinearOp { input, .. })
             | Self::Attention(AttentionOp { query: input, .. })
             | Self::LayerNorm(LayerNormOp { input, .. })
-            | Self::Conv2d(ConvOp { input, .. })
+            | Self::Conv(ConvOp { input, .. })
             | Self::RmsNorm(RmsNormOp { input, .. })
             | Self::RotatePairs(RotatePairsOp { input, .. })
             | Self::SwiGlu(input) => input.dtype,
@@ -113,9 +113,10 @@ pub struct ConvOp {
     pub input: Spec,
     pub weight: Spec,
     pub bias: Option<Spec>,
-    pub stride: [usize; 2],
-    pub padding: [usize; 2],
-    pub dilation: [usize; 2],
+    /// Each of these has a number for each of the two or three axes after the channels.
+    pub stride: Vec<usize>,
+    pub padding: Vec<usize>,
+    pub dilation: Vec<usize>,
     pub groups: usize,
 }
 

@@ -93,9 +93,10 @@ fn on_an_rtx_card_two_blocks_of_attention_fit_a_multiprocessor() {
 #[test]
 fn a_convolution_needs_one_group_and_enough_channels() {
     let output = |input: &[usize], weight: &[usize], groups| {
-        let (input, weight, stride, padding) = (bf16(input), bf16(weight), [2, 1], [1, 0]);
-        let op = ConvOp { input, weight, bias: None, stride, padding, dilation: [1, 2], groups };
-        match choose(HOPPER, &Op::Conv2d(op))?.outputs().remove(0) {
+        let (input, weight, stride, padding) = (bf16(input), bf16(weight), vec![2, 1], vec![1, 0]);
+        let op =
+            ConvOp { input, weight, bias: None, stride, padding, dilation: vec![1, 2], groups };
+        match choose(HOPPER, &Op::Conv(op))?.outputs().remove(0) {
             Output::New { spec, .. } => Some(spec.shape),
             Output::InPlace(_) => None,
         }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use burn_offload_core::storage::codec::Codec;
+use burn_offload_core::storage::codec::{Cast, Codec};
 use burn_offload_core::tensor::DType;
 
 /// A matrix of `[inputs, outputs]` among the elements of a stored weight.
@@ -19,13 +19,11 @@ pub struct WeightLayout {
 
 impl WeightLayout {
     /// Whether the kernels can read it where it lies: it has rows of adjacent values, which split no
-    /// block.
+    /// block and are not rotated.
     pub fn is_readable(&self) -> bool {
-        let granule = match self.codec {
-            Some(Codec::Blocks(kind)) => kind.elements as usize,
-            _ => 1,
-        };
+        let granule = self.codec.map_or(1, Codec::granule);
         self.strides.contains(&1)
+            && !matches!(self.codec, Some(Codec::Cast(Cast { rotation: Some(_), .. })))
             && [self.first, self.pitch(), self.width()].iter().all(|it| it.is_multiple_of(granule))
     }
 

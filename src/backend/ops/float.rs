@@ -1,5 +1,5 @@
 use burn_backend::ops::{FloatTensorOps, GridSampleOptions};
-use burn_backend::tensor::{IndexingUpdateOp, IntTensor};
+use burn_backend::tensor::IndexingUpdateOp;
 use burn_backend::{
     Backend, BoolDType, DType, Distribution, ExecutionError, FloatDType, IntDType, Scalar, Shape,
     Slice, TensorData, TensorMetadata,
@@ -12,139 +12,88 @@ use crate::{Aliasing, OffloadBackend, OffloadTensor};
 
 impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
     forward! { Never:
-        float_random(
-            shape: Shape, distribution: Distribution, device: Device, dtype: FloatDType
-        ) -> Float;
-        float_zeros(shape: Shape, device: Device, dtype: FloatDType) -> Float;
-        float_ones(shape: Shape, device: Device, dtype: FloatDType) -> Float;
-        float_full(shape: Shape, fill_value: Scalar, device: Device, dtype: FloatDType) -> Float;
-        float_into_int(tensor: Float, out_dtype: IntDType) -> Int;
-        float_empty(shape: Shape, device: Device, dtype: FloatDType) -> Float;
-        float_add(lhs: Float, rhs: Float) -> Float;
-        float_add_scalar(lhs: Float, rhs: Scalar) -> Float;
-        float_sub(lhs: Float, rhs: Float) -> Float;
-        float_sub_scalar(lhs: Float, rhs: Scalar) -> Float;
-        float_mul(lhs: Float, rhs: Float) -> Float;
-        float_mul_scalar(lhs: Float, rhs: Scalar) -> Float;
-        float_div(lhs: Float, rhs: Float) -> Float;
-        float_div_scalar(lhs: Float, rhs: Scalar) -> Float;
-        float_remainder(lhs: Float, rhs: Float) -> Float;
-        float_remainder_scalar(lhs: Float, rhs: Scalar) -> Float;
-        float_cross(lhs: Float, rhs: Float, dim: usize) -> Float;
-        float_neg(tensor: Float) -> Float;
-        float_recip(tensor: Float) -> Float;
-        float_gather(dim: usize, tensor: Float, indices: Int) -> Float;
-        float_gather_nd(data: Float, indices: Int) -> Float;
-        float_equal(lhs: Float, rhs: Float, out_dtype: BoolDType) -> Bool;
-        float_not_equal(lhs: Float, rhs: Float, out_dtype: BoolDType) -> Bool;
-        float_equal_elem(lhs: Float, rhs: Scalar, out_dtype: BoolDType) -> Bool;
-        float_not_equal_elem(lhs: Float, rhs: Scalar, out_dtype: BoolDType) -> Bool;
-        float_greater(lhs: Float, rhs: Float, out_dtype: BoolDType) -> Bool;
-        float_greater_elem(lhs: Float, rhs: Scalar, out_dtype: BoolDType) -> Bool;
-        float_greater_equal(lhs: Float, rhs: Float, out_dtype: BoolDType) -> Bool;
-        float_greater_equal_elem(lhs: Float, rhs: Scalar, out_dtype: BoolDType) -> Bool;
-        float_lower(lhs: Float, rhs: Float, out_dtype: BoolDType) -> Bool;
-        float_lower_elem(lhs: Float, rhs: Scalar, out_dtype: BoolDType) -> Bool;
-        float_lower_equal(lhs: Float, rhs: Float, out_dtype: BoolDType) -> Bool;
-        float_lower_equal_elem(lhs: Float, rhs: Scalar, out_dtype: BoolDType) -> Bool;
-        float_exp(tensor: Float) -> Float;
-        float_log(tensor: Float) -> Float;
-        float_log1p(tensor: Float) -> Float;
-        float_sqrt(tensor: Float) -> Float;
-        float_cos(tensor: Float) -> Float;
-        float_sin(tensor: Float) -> Float;
-        float_tan(tensor: Float) -> Float;
-        float_cosh(tensor: Float) -> Float;
-        float_sinh(tensor: Float) -> Float;
-        float_tanh(tensor: Float) -> Float;
-        float_acos(tensor: Float) -> Float;
-        float_acosh(tensor: Float) -> Float;
-        float_asin(tensor: Float) -> Float;
-        float_asinh(tensor: Float) -> Float;
-        float_atan(tensor: Float) -> Float;
-        float_atanh(tensor: Float) -> Float;
-        float_atan2(lhs: Float, rhs: Float) -> Float;
-        float_erf(tensor: Float) -> Float;
-        float_argmax(tensor: Float, dim: usize, out_dtype: IntDType) -> Int;
-        float_argtopk(tensor: Dense, dim: usize, k: usize, out_dtype: IntDType) -> Int;
-        float_argmin(tensor: Float, dim: usize, out_dtype: IntDType) -> Int;
-        float_any(tensor: Float, out_dtype: BoolDType) -> Bool;
-        float_any_dim(tensor: Float, dim: usize, out_dtype: BoolDType) -> Bool;
-        float_all(tensor: Float, out_dtype: BoolDType) -> Bool;
-        float_all_dim(tensor: Float, dim: usize, out_dtype: BoolDType) -> Bool;
-        float_argsort(tensor: Float, dim: usize, descending: bool, out_dtype: IntDType) -> Int;
-        float_is_nan(tensor: Float, out_dtype: BoolDType) -> Bool;
-        float_is_inf(tensor: Float, out_dtype: BoolDType) -> Bool;
+        float_random:
+            (shape: Shape, distribution: Distribution, device: Device, dtype: FloatDType) -> Float;
+        float_zeros, float_ones, float_empty:
+            (shape: Shape, device: Device, dtype: FloatDType) -> Float;
+        float_full: (shape: Shape, fill_value: Scalar, device: Device, dtype: FloatDType) -> Float;
+        float_into_int: (tensor: Float, out_dtype: IntDType) -> Int;
+        float_add, float_sub, float_mul, float_div, float_remainder, float_atan2:
+            (lhs: Float, rhs: Float) -> Float;
+        float_add_scalar, float_sub_scalar, float_mul_scalar, float_div_scalar,
+            float_remainder_scalar: (lhs: Float, rhs: Scalar) -> Float;
+        float_cross: (lhs: Float, rhs: Float, dim: usize) -> Float;
+        float_neg, float_recip, float_exp, float_log, float_log1p, float_sqrt, float_cos, float_sin,
+            float_tan, float_cosh, float_sinh, float_tanh, float_acos, float_acosh, float_asin,
+            float_asinh, float_atan, float_atanh, float_erf: (tensor: Float) -> Float;
+        float_gather: (dim: usize, tensor: Float, indices: Int) -> Float;
+        float_gather_nd: (data: Float, indices: Int) -> Float;
+        float_equal, float_not_equal, float_greater, float_greater_equal, float_lower,
+            float_lower_equal: (lhs: Float, rhs: Float, out_dtype: BoolDType) -> Bool;
+        float_equal_elem, float_not_equal_elem, float_greater_elem, float_greater_equal_elem,
+            float_lower_elem, float_lower_equal_elem:
+            (lhs: Float, rhs: Scalar, out_dtype: BoolDType) -> Bool;
+        float_argmax, float_argmin: (tensor: Float, dim: usize, out_dtype: IntDType) -> Int;
+        float_argtopk: (tensor: Dense, dim: usize, k: usize, out_dtype: IntDType) -> Int;
+        float_any, float_all, float_is_nan, float_is_inf:
+            (tensor: Float, out_dtype: BoolDType) -> Bool;
+        float_any_dim, float_all_dim: (tensor: Float, dim: usize, out_dtype: BoolDType) -> Bool;
+        float_argsort: (tensor: Float, dim: usize, descending: bool, out_dtype: IntDType) -> Int;
     }
 
     forward! { Possible:
-        float_repeat_dim(tensor: Float, dim: usize, times: usize) -> Float;
-        float_clamp_min(tensor: Float, min: Scalar) -> Float;
-        float_clamp_max(tensor: Float, max: Scalar) -> Float;
-        float_clamp(tensor: Float, min: Scalar, max: Scalar) -> Float;
-        float_scatter_add(dim: usize, tensor: Float, indices: Int, value: Float) -> Float;
-        float_scatter_nd(
-            data: Float, indices: Int, values: Float, reduction: IndexingUpdateOp
-        ) -> Float;
-        float_select_add(tensor: Float, dim: usize, indices: Int, value: Float) -> Float;
-        float_slice_assign(tensor: Float, slices: [&[Slice]], value: Float) -> Float;
-        float_mask_where(tensor: Float, mask: Bool, value: Float) -> Float;
-        float_mask_fill(tensor: Float, mask: Bool, value: Scalar) -> Float;
-        float_sum(tensor: Float) -> Float;
-        float_prod(tensor: Float) -> Float;
-        float_prod_dim(tensor: Float, dim: usize) -> Float;
-        float_mean(tensor: Float) -> Float;
-        float_cumsum(tensor: Float, dim: usize) -> Float;
-        float_cumprod(tensor: Float, dim: usize) -> Float;
-        float_cummin(tensor: Float, dim: usize) -> Float;
-        float_cummax(tensor: Float, dim: usize) -> Float;
-        float_powf(lhs: Float, rhs: Float) -> Float;
-        float_powi(lhs: Float, rhs: Int) -> Float;
-        float_powi_scalar(lhs: Float, rhs: Scalar) -> Float;
-        float_powi_scalar_impl(lhs: Float, rhs: Scalar) -> Float;
-        float_powf_scalar(tensor: Float, value: Scalar) -> Float;
-        float_powf_scalar_impl(tensor: Float, value: Scalar) -> Float;
-        float_abs(tensor: Float) -> Float;
-        float_round(tensor: Float) -> Float;
-        float_floor(tensor: Float) -> Float;
-        float_ceil(tensor: Float) -> Float;
-        float_trunc(tensor: Float) -> Float;
-        float_cat(tensors: Floats, dim: usize) -> Float;
-        float_topk(tensor: Dense, dim: usize, k: usize) -> Float;
-        float_max(tensor: Float) -> Float;
-        float_max_dim(tensor: Float, dim: usize) -> Float;
-        float_max_dim_with_indices(
-            tensor: Float, dim: usize, indices_dtype: IntDType
-        ) -> (Float, Int);
-        float_min(tensor: Float) -> Float;
-        float_min_dim(tensor: Float, dim: usize) -> Float;
-        float_min_dim_with_indices(
-            tensor: Float, dim: usize, indices_dtype: IntDType
-        ) -> (Float, Int);
-        float_max_abs(tensor: Float) -> Float;
-        float_max_abs_dim(tensor: Float, dim: usize) -> Float;
-        float_sign(tensor: Float) -> Float;
-        float_sort(tensor: Float, dim: usize, descending: bool) -> Float;
-        float_sort_with_indices(
-            tensor: Float, dim: usize, descending: bool, indices_dtype: IntDType
-        ) -> (Float, Int);
-        float_grid_sample_2d(tensor: Float, grid: Dense, options: GridSampleOptions) -> Float;
+        float_repeat_dim: (tensor: Float, dim: usize, times: usize) -> Float;
+        float_clamp_min, float_clamp_max, float_powi_scalar, float_powi_scalar_impl,
+            float_powf_scalar, float_powf_scalar_impl: (lhs: Float, rhs: Scalar) -> Float;
+        float_clamp: (tensor: Float, min: Scalar, max: Scalar) -> Float;
+        float_scatter_add: (dim: usize, tensor: Float, indices: Int, value: Float) -> Float;
+        float_scatter_nd:
+            (data: Float, indices: Int, values: Float, reduction: IndexingUpdateOp) -> Float;
+        float_select_add: (tensor: Float, dim: usize, indices: Int, value: Float) -> Float;
+        float_slice_assign: (tensor: Float, slices: [&[Slice]], value: Float) -> Float;
+        float_mask_where: (tensor: Float, mask: Bool, value: Float) -> Float;
+        float_mask_fill: (tensor: Float, mask: Bool, value: Scalar) -> Float;
+        float_sum, float_prod, float_mean, float_abs, float_round, float_floor, float_ceil,
+            float_trunc, float_max, float_min, float_max_abs, float_sign: (tensor: Float) -> Float;
+        float_prod_dim, float_cumsum, float_cumprod, float_cummin, float_cummax, float_max_dim,
+            float_min_dim, float_max_abs_dim: (tensor: Float, dim: usize) -> Float;
+        float_powf: (lhs: Float, rhs: Float) -> Float;
+        float_powi: (lhs: Float, rhs: Int) -> Float;
+        float_cat: (tensors: Floats, dim: usize) -> Float;
+        float_topk: (tensor: Dense, dim: usize, k: usize) -> Float;
+        float_max_dim_with_indices, float_min_dim_with_indices:
+            (tensor: Float, dim: usize, indices_dtype: IntDType) -> (Float, Int);
+        float_sort: (tensor: Float, dim: usize, descending: bool) -> Float;
+        float_sort_with_indices:
+            (tensor: Float, dim: usize, descending: bool, indices_dtype: IntDType) -> (Float, Int);
+        float_grid_sample_2d: (tensor: Float, grid: Dense, options: GridSampleOptions) -> Float;
     }
 
-    fn float_matmul(lhs: OffloadTensor<B>, rhs: OffloadTensor<B>) -> OffloadTensor<B> {
-        matmul::matmul(lhs, rhs)
-    }
-
-    fn float_sum_dim(tensor: OffloadTensor<B>, dim: usize) -> OffloadTensor<B> {
-        workarounds::sum_along(tensor, dim, B::float_sum_dim)
-    }
-
-    fn float_mean_dim(tensor: OffloadTensor<B>, dim: usize) -> OffloadTensor<B> {
-        workarounds::sum_along(tensor, dim, B::float_mean_dim)
-    }
-
-    fn float_from_data(data: TensorData, device: &B::Device) -> OffloadTensor<B> {
-        capture::from_data(data, device).map_value(Value::into_constant)
+    implement! {
+        float_matmul: (lhs: Float, rhs: Float) -> Float = matmul::matmul(lhs, rhs);
+        float_select: (tensor: Float, dim: usize, indices: Int) -> Float =
+            lookup::select(tensor, dim, indices);
+        float_sum_dim: (tensor: Float, dim: usize) -> Float =
+            workarounds::sum_along(tensor, dim, B::float_sum_dim);
+        float_mean_dim: (tensor: Float, dim: usize) -> Float =
+            workarounds::sum_along(tensor, dim, B::float_mean_dim);
+        float_from_data: (data: TensorData, device: Device) -> Float =
+            capture::from_data(data, device).map_value(Value::into_constant);
+        float_detach: (tensor: Float) -> Float = tensor.annotate(B::float_detach);
+        float_set_require_grad: (tensor: Float, require_grad: bool) -> Float =
+            tensor.annotate(|inner| B::float_set_require_grad(inner, require_grad));
+        float_swap_dims: (tensor: Float, dim1: usize, dim2: usize) -> Float =
+            tensor.view(View::SwapDims(dim1, dim2));
+        float_permute: (tensor: Float, axes: [&[usize]]) -> Float =
+            tensor.view(View::Permute(axes.to_vec()));
+        float_reshape: (tensor: Float, shape: Shape) -> Float = tensor.view(View::Reshape(shape));
+        float_expand: (tensor: Float, shape: Shape) -> Float = tensor.view(View::Expand(shape));
+        float_slice: (tensor: Float, slices: [&[Slice]]) -> Float =
+            tensor.view(View::Slice(slices.to_vec()));
+        float_flip: (tensor: Float, axes: [&[usize]]) -> Float =
+            tensor.view(View::Flip(axes.to_vec()));
+        float_unfold: (tensor: Float, dim: usize, size: usize, step: usize) -> Float =
+            tensor.view(View::Unfold { dim, size, step });
     }
 
     fn float_into_data(
@@ -191,14 +140,6 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
         }
     }
 
-    fn float_detach(tensor: OffloadTensor<B>) -> OffloadTensor<B> {
-        tensor.annotate(B::float_detach)
-    }
-
-    fn float_set_require_grad(tensor: OffloadTensor<B>, require_grad: bool) -> OffloadTensor<B> {
-        tensor.annotate(|inner| B::float_set_require_grad(inner, require_grad))
-    }
-
     fn float_is_require_grad(tensor: &OffloadTensor<B>) -> bool {
         matches!(&tensor.0, Repr::Resident(resident) if resident.value.as_inner().is_some_and(B::float_is_require_grad))
     }
@@ -213,49 +154,8 @@ impl<B: Backend> FloatTensorOps<Self> for OffloadBackend<B> {
         OffloadTensor::from_inner(with_floats([tensor], aliasing, |[it]| B::float_cast(it, dtype)))
     }
 
-    fn float_select(
-        tensor: OffloadTensor<B>,
-        dim: usize,
-        indices: IntTensor<B>,
-    ) -> OffloadTensor<B> {
-        lookup::select(tensor, dim, indices)
-    }
-
     fn float_transpose(tensor: OffloadTensor<B>) -> OffloadTensor<B> {
         let rank = tensor.rank();
         tensor.view_by(View::SwapDims(rank - 2, rank - 1), |inner, _| B::float_transpose(inner))
-    }
-
-    fn float_swap_dims(tensor: OffloadTensor<B>, dim1: usize, dim2: usize) -> OffloadTensor<B> {
-        tensor.view(View::SwapDims(dim1, dim2))
-    }
-
-    fn float_permute(tensor: OffloadTensor<B>, axes: &[usize]) -> OffloadTensor<B> {
-        tensor.view(View::Permute(axes.to_vec()))
-    }
-
-    fn float_reshape(tensor: OffloadTensor<B>, shape: Shape) -> OffloadTensor<B> {
-        tensor.view(View::Reshape(shape))
-    }
-
-    fn float_expand(tensor: OffloadTensor<B>, shape: Shape) -> OffloadTensor<B> {
-        tensor.view(View::Expand(shape))
-    }
-
-    fn float_slice(tensor: OffloadTensor<B>, slices: &[Slice]) -> OffloadTensor<B> {
-        tensor.view(View::Slice(slices.to_vec()))
-    }
-
-    fn float_flip(tensor: OffloadTensor<B>, axes: &[usize]) -> OffloadTensor<B> {
-        tensor.view(View::Flip(axes.to_vec()))
-    }
-
-    fn float_unfold(
-        tensor: OffloadTensor<B>,
-        dim: usize,
-        size: usize,
-        step: usize,
-    ) -> OffloadTensor<B> {
-        tensor.view(View::Unfold { dim, size, step })
     }
 }

@@ -17,12 +17,27 @@ use crate::{Aliasing, OffloadBackend, OffloadQuantizedTensor, OffloadTensor};
 )]
 impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
     forward! { Possible:
-        q_expand(tensor: Quant, shape: Shape) -> Quant;
-        q_flip(tensor: Quant, axes: [&[usize]]) -> Quant;
-        q_select(tensor: Quant, dim: usize, indices: Int) -> Quant;
-        q_slice(tensor: Quant, slices: [&[Slice]]) -> Quant;
-        q_gather(dim: usize, tensor: Quant, indices: Int) -> Quant;
-        quantize_dynamic(tensor: Float, scheme: [&QuantScheme]) -> Quant;
+        q_expand: (tensor: Quant, shape: Shape) -> Quant;
+        q_flip: (tensor: Quant, axes: [&[usize]]) -> Quant;
+        q_select: (tensor: Quant, dim: usize, indices: Int) -> Quant;
+        q_slice: (tensor: Quant, slices: [&[Slice]]) -> Quant;
+        q_gather: (dim: usize, tensor: Quant, indices: Int) -> Quant;
+        quantize_dynamic: (tensor: Float, scheme: [&QuantScheme]) -> Quant;
+    }
+
+    implement! {
+        q_matmul: (lhs: [TensorPrimitive<Self>], rhs: [TensorPrimitive<Self>])
+            -> [TensorPrimitive<Self>] = matmul::q_matmul(lhs, rhs);
+        q_from_data: (data: TensorData, device: Device) -> Quant =
+            capture::q_from_data(data, device);
+        q_detach: (tensor: Quant) -> Quant = tensor.annotate(B::q_detach);
+        q_set_require_grad: (tensor: Quant, require_grad: bool) -> Quant =
+            tensor.annotate(|inner| B::q_set_require_grad(inner, require_grad));
+        q_swap_dims: (tensor: Quant, dim1: usize, dim2: usize) -> Quant =
+            tensor.view(View::SwapDims(dim1, dim2));
+        q_permute: (tensor: Quant, axes: [&[usize]]) -> Quant =
+            tensor.view(View::Permute(axes.to_vec()));
+        q_reshape: (tensor: Quant, shape: Shape) -> Quant = tensor.view(View::Reshape(shape));
     }
 
     fn quantize(
@@ -39,10 +54,6 @@ impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
         })
     }
 
-    fn q_matmul(lhs: TensorPrimitive<Self>, rhs: TensorPrimitive<Self>) -> TensorPrimitive<Self> {
-        matmul::q_matmul(lhs, rhs)
-    }
-
     fn dequantize(tensor: OffloadQuantizedTensor<B>, dtype: FloatDType) -> OffloadTensor<B> {
         // CubeCL's kernel takes a permuted tensor's values to lie in rows.
         let is_cubecl = Health::of::<B>(&Self::q_device(&tensor)).is_cubecl();
@@ -55,10 +66,6 @@ impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
         let floats = operands.run(|operands| B::dequantize(operands.take_quantized(tensor), dtype));
         let floats = OffloadTensor::from_inner(floats);
         origin.into_iter().fold(floats, OffloadTensor::with_origin)
-    }
-
-    fn q_from_data(data: TensorData, device: &B::Device) -> OffloadQuantizedTensor<B> {
-        capture::q_from_data(data, device)
     }
 
     fn q_into_data(
@@ -96,17 +103,6 @@ impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
         }
     }
 
-    fn q_detach(tensor: OffloadQuantizedTensor<B>) -> OffloadQuantizedTensor<B> {
-        tensor.annotate(B::q_detach)
-    }
-
-    fn q_set_require_grad(
-        tensor: OffloadQuantizedTensor<B>,
-        require_grad: bool,
-    ) -> OffloadQuantizedTensor<B> {
-        tensor.annotate(|inner| B::q_set_require_grad(inner, require_grad))
-    }
-
     fn q_is_require_grad(tensor: &OffloadQuantizedTensor<B>) -> bool {
         matches!(&tensor.0, QuantizedRepr::Resident(QuantizedResident { inner, .. }) if B::q_is_require_grad(inner))
     }
@@ -114,21 +110,5 @@ impl<B: Backend> QTensorOps<Self> for OffloadBackend<B> {
     fn q_transpose(tensor: OffloadQuantizedTensor<B>) -> OffloadQuantizedTensor<B> {
         let rank = tensor.rank();
         tensor.view(View::SwapDims(rank - 2, rank - 1))
-    }
-
-    fn q_swap_dims(
-        tensor: OffloadQuantizedTensor<B>,
-        dim1: usize,
-        dim2: usize,
-    ) -> OffloadQuantizedTensor<B> {
-        tensor.view(View::SwapDims(dim1, dim2))
-    }
-
-    fn q_permute(tensor: OffloadQuantizedTensor<B>, axes: &[usize]) -> OffloadQuantizedTensor<B> {
-        tensor.view(View::Permute(axes.to_vec()))
-    }
-
-    fn q_reshape(tensor: OffloadQuantizedTensor<B>, shape: Shape) -> OffloadQuantizedTensor<B> {
-        tensor.view(View::Reshape(shape))
     }
 }

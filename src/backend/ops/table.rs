@@ -1,20 +1,32 @@
-//! The macro that turns a table of signatures into forwarding methods.
+//! The macros that turn tables of signatures into methods.
 //!
-//! A row is `name(argument: kind, ..) -> kind;`. A kind is one of the names in [`kind`], or any
-//! other type, in brackets if it is more than one word. A result may also be a pair of kinds, or
-//! one of Burn's structs as `{Name: field: kind, ..}`. A table begins with the [`Aliasing`] of its
-//! rows; when in doubt an op belongs under `Possible`. A `Dense` operand is one that CubeCL
-//! misreads if it is a view.
+//! A row of `forward!` is `name, ..: (argument: kind, ..) -> kind;`, and passes each of those ops on
+//! to the inner backend. A kind is one of the names in [`kind`], or any other type, in brackets if
+//! it is more than one word. A result may also be a pair of kinds, or one of Burn's structs as
+//! `{Name: field: kind, ..}`. A table begins with the [`Aliasing`] of its rows; when in doubt an op
+//! belongs under `Possible`. A `Dense` operand is one that CubeCL misreads if it is a view.
 //!
 //! [`Aliasing`]: crate::Aliasing
 
 macro_rules! forward {
-    ($aliasing:ident: $($name:ident($($argument:ident: $kind:tt),*) -> $output:tt;)*) => {$(
+    ($aliasing:ident: $($($name:ident),+: $arguments:tt -> $output:tt;)*) => {
+        $($(forward!(@one $aliasing $name $arguments $output);)+)*
+    };
+    (@one $aliasing:ident $name:ident ($($argument:ident: $kind:tt),*) $output:tt) => {
         fn $name($($argument: kind!($kind)),*) -> kind!($output) {
             let floats = std::iter::empty()$(.chain(operands_in!($argument: $kind)))*;
             let operands = $crate::backend::LeasedOperands::<B>::of(floats, $crate::Aliasing::$aliasing);
             // Some ops have no float operand, and so take none.
             wrap!(operands.run(|_operands| B::$name($(unwrap!(_operands, $argument: $kind)),*)) => $output)
+        }
+    };
+}
+
+/// For the ops that this crate has code for. A row ends in `= body;`.
+macro_rules! implement {
+    ($($name:ident: ($($argument:ident: $kind:tt),*) -> $output:tt = $body:expr;)*) => {$(
+        fn $name($($argument: kind!($kind)),*) -> kind!($output) {
+            $body
         }
     )*};
 }

@@ -2,7 +2,7 @@
 
 use burn_backend::{DType, Shape, TensorData};
 use burn_cubecl::CubeRuntime;
-use burn_offload_core::storage::codec::{Code, Codec, Grid, Packed, Target};
+use burn_offload_core::storage::codec::{Cast, Code, Codec, Grid, Packed, Target, hadamard};
 use burn_offload_core::storage::{Catalog, Checkpoint, Form};
 use burn_offload_core::tensor::{Axes, Layout, Padding};
 use burn_offload_support::testing::{BLOCK_TYPES, random_bytes};
@@ -140,4 +140,21 @@ fn check<R: CubeRuntime>() {
     }
     // No 16-bit type is cast to another, and f16 is not packed losslessly.
     assert_eq!(checked, arrangements.len() * (10 + 8 + 7));
+    hadamard::GROUPS.into_iter().for_each(check_rotated::<R>);
+}
+
+fn check_rotated<R: CubeRuntime>(group: usize) {
+    let shape = Shape::from([37, 3 * group]).to_core();
+    let (grid, elements) = (Some(Grid::new(&shape, 1, usize::MAX)), shape.num_elements());
+    let cast = Cast { code: Code::I8, grid, elements, rotation: Some(group) };
+    let mut stored = random_bytes(1, cast.scales_at());
+    // The largest sums that there can be.
+    stored[..group].fill(127);
+    stored[group..2 * group].fill(128);
+    stored.extend((0..37).flat_map(|row| (1e-3 + row as f32).to_le_bytes()));
+    for dtype in [DType::F32, DType::BF16, DType::F16] {
+        let layout = Layout::new(shape.clone(), dtype.to_core(), Padding::Pitched(512));
+        let both = expanded::<R>(&Form::packed(layout, Codec::Cast(cast)), &stored);
+        assert_eq!(first_difference(&both), None, "groups of {group} to {dtype:?}");
+    }
 }

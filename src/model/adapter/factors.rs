@@ -19,12 +19,12 @@ use crate::{Error, Loader, ModelOptions, OffloadBackend, OffloadTensor};
 /// what the budget has left.
 const KEPT_SHARE_DIVISOR: u64 = 4;
 
-/// Each target's `[down, up]`.
+/// Each target's `down`, unless it is a difference, and its `up`.
 pub(super) fn load<B: Backend>(
     runtime: &Runtime<B>,
     path: &Path,
     targets: &[Target],
-) -> Result<Vec<[OffloadTensor<B>; 2]>, Error> {
+) -> Result<Vec<Vec<OffloadTensor<B>>>, Error> {
     if targets.is_empty() {
         return Ok(Vec::new());
     }
@@ -42,9 +42,10 @@ pub(super) fn load<B: Backend>(
     let (mut places, mut downs) = (Vec::new(), HashMap::new());
     for target @ Target { layer, dtype, .. } in targets {
         let known = downs.get(&(layer.name(), *dtype)).copied();
-        let down = known.map_or_else(|| add(target, layer.down()), Ok)?;
-        downs.insert((layer.name(), *dtype), down);
-        places.push([down, add(target, layer.up())?]);
+        let read = || layer.down().map(|it| add(target, it));
+        let down = known.map(Ok).or_else(read).transpose()?;
+        downs.extend(down.map(|it| ((layer.name(), *dtype), it)));
+        places.push(Vec::from_iter(down.into_iter().chain([add(target, layer.up())?])));
     }
 
     let others = runtime.core.requirements();
@@ -56,5 +57,5 @@ pub(super) fn load<B: Backend>(
     }
     let factors = Loader::new(runtime.clone(), options).apply(factors)?;
     let factor = |index: usize| factors[index].val().into_primitive().tensor();
-    Ok(places.into_iter().map(|pair| pair.map(factor)).collect())
+    Ok(places.into_iter().map(|own| own.into_iter().map(factor).collect()).collect())
 }

@@ -13,7 +13,7 @@ use burn_offload_core::error::NewError;
 use burn_offload_core::storage::Layer;
 
 use super::walk::map_adapted_weights;
-use crate::backend::{Adapted, Strength, Term};
+use crate::backend::{Adapted, Change, Strength, Term};
 use crate::runtime::Runtime;
 use crate::{Adapter, Error, OffloadBackend};
 
@@ -55,14 +55,19 @@ pub(crate) fn add_adapter<B: Backend, M: Module<OffloadBackend<B>>>(
     let factors = factors::load(runtime, path, &targets)?;
 
     let mut terms = HashMap::<_, Vec<_>>::new();
-    for (target, [down, up]) in targets.iter().zip(factors) {
-        let _loaded = Arc::new([down.clone(), up.clone()]);
-        let factors = match target.has_inputs_first {
-            true => [down, up].map(OffloadBackend::float_transpose),
-            false => [up, down],
+    for (target, loaded) in targets.iter().zip(factors) {
+        let (_loaded, transposed) = (Arc::<[_]>::from(loaded), OffloadBackend::float_transpose);
+        let change = match (&*_loaded, target.has_inputs_first) {
+            ([down, up], true) => Change::Factors([down, up].map(|it| transposed(it.clone()))),
+            ([down, up], false) => Change::Factors([up, down].map(Clone::clone)),
+            (whole, true) => Change::Difference(transposed(whole[0].clone())),
+            (whole, false) => {
+                let shape = target.shape.clone();
+                Change::Difference(OffloadBackend::float_reshape(whole[0].clone(), shape))
+            }
         };
         let term =
-            Term { factors, _loaded, scale: target.layer.scale, strength: handle.strength.clone() };
+            Term { change, _loaded, scale: target.layer.scale, strength: handle.strength.clone() };
         terms.entry(&*target.path).or_default().push(Arc::new(term));
     }
     change_terms(model, |path, own| own.extend(terms.remove(path).into_iter().flatten()));

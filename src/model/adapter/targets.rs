@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use burn::module::Module;
-use burn_backend::{Backend, DType, TensorData, TensorMetadata, TensorPrimitive};
+use burn_backend::{Backend, DType, Shape, TensorData, TensorMetadata, TensorPrimitive};
+use burn_offload_core::model::pytorch_norm_key;
 use burn_offload_core::storage::Layer;
 use burn_tensor::Tensor;
 
@@ -14,6 +15,7 @@ pub(super) struct Target<'a> {
     pub layer: &'a Layer,
     pub path: String,
     pub dtype: DType,
+    pub shape: Shape,
     /// Whether the parameter's value is `[inputs, outputs]`.
     pub has_inputs_first: bool,
 }
@@ -23,6 +25,7 @@ struct Candidate<B: Backend> {
     value: Primitive<B>,
     /// Whether it is a `Linear`'s or an `Embedding`'s, and so known to be `[inputs, outputs]`.
     is_known: bool,
+    is_linear: bool,
 }
 
 /// The error has a problem for each layer that fits nothing.
@@ -33,11 +36,14 @@ pub(super) fn find<'a, B: Backend>(
     // By their flattened keys, each with the keys that it goes by.
     let mut candidates = HashMap::<_, Vec<_>>::new();
     visit_weights(model, |position, Visited { value, .. }| {
-        let is_known = ["Struct:Linear", "Struct:Embedding"].iter().any(|it| position.is_in(it));
+        let is_linear = position.is_in("Struct:Linear");
+        let is_known = is_linear || position.is_in("Struct:Embedding");
         let mut keys = vec![position.path(), position.path_without_variants()];
         keys.dedup();
+        keys.extend(keys.clone().iter().filter_map(|key| pytorch_norm_key(key)));
         for key in keys {
-            let candidate = Candidate { path: position.path(), value: value.clone(), is_known };
+            let candidate =
+                Candidate { path: position.path(), value: value.clone(), is_known, is_linear };
             candidates.entry(flattened(&key)).or_default().push((key, candidate));
         }
     });
@@ -72,18 +78,33 @@ fn flattened(key: &str) -> String {
 impl<B: Backend> Candidate<B> {
     /// The error is the rest of a sentence that begins with the layer's name.
     fn fit<'a>(&self, layer: &'a Layer) -> Result<Target<'a>, String> {
-        let Self { path, value, is_known } = self;
-        let (shape, [inputs, outputs]) = (value.shape(), layer.shape());
+        let Self { path, value, is_known, is_linear } = self;
+        let (shape, dtype, own) = (value.shape(), value.dtype(), layer.shape());
+        let target = |has_inputs_first| Target {
+            layer,
+            path: path.clone(),
+            dtype,
+            shape: shape.clone(),
+            has_inputs_first,
+        };
+        if let TensorPrimitive::QFloat(_) = value {
+            return Err(format!("is for `{path}`, which Burn quantized; use a `StorageFormat`"));
+        }
+        if layer.is_difference() {
+            let is_transposed = *is_linear && shape.len() == 2;
+            let fits = match is_transposed {
+                true => own.iter().rev().eq(shape.iter()),
+                false => own.iter().filter(|&&it| it != 1).eq(shape.iter().filter(|&&it| it != 1)),
+            };
+            let unfit = || format!("has shape {own:?}, where `{path}` has shape {shape}");
+            return fits.then(|| target(is_transposed)).ok_or_else(unfit);
+        }
+        let (outputs, inputs) = (own[0], own[1]);
         let fits = [[inputs, outputs], [outputs, inputs]].map(|it| shape[..] == it);
-        let has_inputs_first = match (value, fits, is_known) {
-            (TensorPrimitive::QFloat(_), ..) => {
-                return Err(format!(
-                    "is for `{path}`, which Burn quantized; use a `StorageFormat`"
-                ));
-            }
-            (_, [true, _], true) | (_, [true, false], false) => true,
-            (_, [false, true], false) => false,
-            (_, [true, true], false) => {
+        let has_inputs_first = match (fits, is_known) {
+            ([true, _], true) | ([true, false], false) => true,
+            ([false, true], false) => false,
+            ([true, true], false) => {
                 return Err(format!(
                     "is for the square `{path}`, whose inputs only a `Linear` shows"
                 ));
@@ -108,6 +129,6 @@ impl<B: Backend> Candidate<B> {
                 ));
             }
         }
-        Ok(Target { layer, path: path.clone(), dtype: value.dtype(), has_inputs_first })
+        Ok(target(has_inputs_first))
     }
 }

@@ -98,9 +98,11 @@ fn the_table_has_every_op() {
         include_str!("../../backend/ops/quantized.rs"),
     ]
     .concat();
-    let method = Regex::new(r"(?m)^    fn (\w+)|^        (\w+)\((?:$|\)|\w+:)").unwrap();
-    let methods: BTreeSet<_> =
-        method.captures_iter(&sources).map(|it| it.extract::<1>().1[0]).collect();
+    let names = Regex::new(r"(?m)^    fn (\w+)|^        ((?:\w+,\s+)*\w+)(?::\s+\(|\((?:$|\w+:))");
+    let (names, mut methods) = (names.unwrap(), BTreeSet::new());
+    for row in names.captures_iter(&sources) {
+        methods.extend(row.extract::<1>().1[0].split(',').map(str::trim));
+    }
     let tested = table::<Flex>().into_iter().map(|row| row.name).chain(WITHOUT_OPERANDS);
     let tested = tested.filter(|name| methods.contains(name) || !name.starts_with("q_")).collect();
     assert_eq!(Vec::from_iter(methods.symmetric_difference(&tested)), [&""; 0]);

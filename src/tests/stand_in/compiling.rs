@@ -3,7 +3,7 @@
 use burn::module::Param;
 use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
-use burn::tensor::module::{attention, conv2d, linear};
+use burn::tensor::module::{attention, conv2d, conv3d, linear};
 use burn::tensor::ops::{AttentionModuleOptions, ConvOptions};
 use burn::tensor::{DType, IntDType, TensorPrimitive, set_default_dtypes};
 use burn_backend::ops::ModuleOps;
@@ -53,7 +53,7 @@ fn every_kernel_compiles_for_every_card() {
             let own = if card == 90 { &["attention_wgmma", "linear_wgmma"][..] } else { &[] };
             let common = "attention_mma conv_mma layer_norm copy_into_rows expand matvec rms_norm \
                  swiglu store_keys attention_split attention_join route fetch_experts experts_mma \
-                 mix_experts linear_mma rotate_pairs";
+                 mix_experts linear_mma linear_narrow rotate_pairs";
             let common = if card == TURING { "expand matmul" } else { common };
             for kernel in own.iter().copied().chain(common.split_whitespace()) {
                 assert!(
@@ -86,6 +86,8 @@ fn launch_all(dtype: DType) {
         None,
         ConvOptions::new([1; 2], [1; 2], [1; 2], 1),
     ));
+    let options = ConvOptions::new([1; 3], [1; 3], [1; 3], 1);
+    drop(conv3d(empty([1, 16, 3, 8, 8]), empty([8, 16, 3, 3, 3]), None, options));
     for bias in [None, Some(empty([WIDTH]))] {
         let [input, gain] = [empty([4, WIDTH]).into_primitive(), empty([WIDTH]).into_primitive()];
         let bias = bias.map(|it| it.into_primitive().tensor());

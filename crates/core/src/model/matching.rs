@@ -182,8 +182,9 @@ impl<'a> Matcher<'a> {
         self.taken.push(Taken { tensor: (key, tensor), is_float });
 
         // Burn has no tensors without dimensions.
-        let shape =
-            if tensor.shape.is_empty() { vec![1; rank].into() } else { tensor.shape.clone() };
+        let may_lack_ones = tensor.shape.is_empty() || self.checkpoint.drops_outer_ones;
+        let ones = if may_lack_ones { rank.saturating_sub(tensor.shape.len()) } else { 0 };
+        let shape = Shape::from([&vec![1; ones][..], &tensor.shape].concat());
         let problem = match &tensor.element {
             Err(dtype) => format!("has the unsupported type {dtype}"),
             Ok(_) if shape.len() != rank => {

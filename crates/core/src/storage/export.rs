@@ -34,9 +34,11 @@ impl Exported {
     }
 
     /// The codes and scales of a weight as `axes` shows it. Returns `None` if it is not cast, or if
-    /// its scales would be misread.
+    /// it or its scales would be misread.
     pub fn of_cast(name: &str, weight: &Arc<HostWeight>, axes: &Axes) -> Option<Vec<Self>> {
-        let Some(Codec::Cast(cast)) = weight.form().codec() else { return None };
+        let Some(Codec::Cast(cast @ Cast { rotation: None, .. })) = weight.form().codec() else {
+            return None;
+        };
         let stored = weight.layout().shape.clone();
         let shown = Shape::from(axes.arrange(&stored));
         let tensor = |name, element: Element, shape: Shape, read: fn(&HostWeight, Cast) -> _| {

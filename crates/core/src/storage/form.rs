@@ -121,10 +121,10 @@ impl Form {
     /// scale.
     pub fn granule(&self, axis: usize) -> usize {
         let grid = match self.codec {
-            Some(Codec::Cast(Cast { grid: Some(grid), .. })) => grid,
-            Some(Codec::Blocks(it)) if axis + 1 == self.layout.shape.len() => {
-                return it.elements as usize;
+            Some(it) if it.granule() > 1 && axis + 1 == self.layout.shape.len() => {
+                return it.granule();
             }
+            Some(Codec::Cast(Cast { grid: Some(grid), .. })) => grid,
             _ => return 1,
         };
         let (blocks, len) = match axis {

@@ -1,4 +1,4 @@
-//! A matmul with `weight + scale × down × up`, in two launches of the `linear` kernel.
+//! A matmul with `weight + scale × down × up`, in two launches.
 //!
 //! The first gives the narrow `scale × input × down`. The second treats that times `up` as a few
 //! more steps along K, so the output is written once and never read back.
@@ -6,7 +6,7 @@
 use burn_offload_core::tensor::DType;
 
 use super::linear::{Epilogue, Linear};
-use super::{Buffer, Described, Output, Tensor};
+use super::{Buffer, Described, Output, Tensor, linear_narrow};
 use crate::op::are_floats;
 use crate::{Card, LinearOp, LoraFactors};
 
@@ -38,7 +38,10 @@ impl AdaptedLinear {
     ) {
         let [input, weight, down, up] = [(); 4].map(|()| inputs.next().expect("there are four"));
         let narrow = input.padded_like(self.down.output.clone(), self.name());
-        self.down.run([&input, &down], None, Epilogue::Scale(self.scale), &narrow);
+        match linear_narrow::covers(&down) {
+            true => linear_narrow::launch([&input, &down], self.scale, &narrow),
+            false => self.down.run([&input, &down], None, Epilogue::Scale(self.scale), &narrow),
+        }
         self.base.run([&input, &weight], inputs.next(), Epilogue::Add([&narrow, &up]), output);
     }
 }

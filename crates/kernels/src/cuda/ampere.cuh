@@ -17,6 +17,14 @@ DEVICE void copy_chunk(u32 to, const void* from, int bytes) {
 #define MMA "m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32"
 #endif
 
+// A register of elements as tensor cores take it. They would cut f32 to TF32 without rounding.
+DEVICE u32 as_factor(u32 word) {
+#if IS_F32
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+#endif
+    return word;
+}
+
 // Adds a matmul of 16 rows by 16 columns, over 32 bytes of K, to eight registers.
 DEVICE void multiply(float* sums, const u32* left, const u32 (&right)[4]) {
     UNROLL for (int i = 0; i < 2; i++) {

@@ -26,6 +26,7 @@ pub(super) struct Problem {
     channels: i64,
     bias_stride: i64,
     has_bias: i64,
+    frames: Axis,
     down: Axis,
     across: Axis,
     input: Strides,
@@ -47,6 +48,7 @@ struct Axis {
 #[repr(C)]
 struct Strides {
     outer: i64,
+    frame: i64,
     row: i64,
     column: i64,
 }
@@ -56,8 +58,8 @@ pub(crate) struct Conv {
     batch: usize,
     filters: usize,
     channels: usize,
-    down: Axis,
-    across: Axis,
+    /// Down and across, with frames before those if it is 3D.
+    axes: Vec<Axis>,
 }
 
 impl Conv {
@@ -65,13 +67,15 @@ impl Conv {
 
     pub fn new(op: &ConvOp) -> Option<Self> {
         let ConvOp { input, weight, bias, .. } = op;
-        let (&[batch, channels, _, _], &[filters, weight_channels, _, _]) =
+        let (&[batch, channels, ..], &[filters, weight_channels, ..]) =
             (&*input.shape, &*weight.shape)
         else {
             return None;
         };
         let is_covered = are_half_precision([input, weight].into_iter().chain(bias))
             && op.groups == 1
+            && matches!(op.stride.len(), 2 | 3)
+            && [input, weight].iter().all(|it| it.shape.len() == 2 + op.stride.len())
             && channels == weight_channels
             && channels >= MIN_CHANNELS
             && bias.as_ref().is_none_or(|bias| *bias.shape == [filters]);
@@ -80,14 +84,15 @@ impl Conv {
         let axis = |index: usize| {
             let (input, taps) = (input.shape[2 + index], weight.shape[2 + index]);
             let [stride, padding, dilation] =
-                [op.stride, op.padding, op.dilation].map(|it| it[index]);
+                [&op.stride, &op.padding, &op.dilation].map(|it| it[index]);
             let padded = Some(input + 2 * padding).filter(|&it| fits_an_int(it))?;
             let output = padded.checked_sub(dilation * (taps - 1) + 1)?.checked_div(stride)? + 1;
             let [input, output, taps, stride, padding, dilation] =
                 [input, output, taps, stride, padding, dilation].map(|it| it as i64);
             Some(Axis { input, output, taps, stride, padding, dilation })
         };
-        let conv = Self { batch, filters, channels, down: axis(0)?, across: axis(1)? };
+        let axes = (0..op.stride.len()).map(axis).collect::<Option<_>>()?;
+        let conv = Self { batch, filters, channels, axes };
         (fits_an_int(conv.pixels()) && fits_an_int(conv.tiles())).then_some(conv)
     }
 
@@ -96,18 +101,26 @@ impl Conv {
         mut inputs: impl Iterator<Item = Tensor<B>>,
         output: &Tensor<B>,
     ) {
+        let (is_3d, mut axes) = (self.axes.len() == 3, self.axes.iter().rev().copied());
+        let one = Axis { input: 1, output: 1, taps: 1, stride: 1, padding: 0, dilation: 1 };
+        let [across, down, frames] = [(); 3].map(|()| axes.next().unwrap_or(one));
         let [input, weight] = [(); 2].map(|()| {
             let operand = inputs.next().expect("a convolution has two operands");
-            operand.with_axes([0, 2, 3, 1]).in_rows(Self::NAME)
+            match is_3d {
+                true => operand.with_axes([0, 2, 3, 4, 1]).in_rows(Self::NAME),
+                false => operand.with_axes([0, 2, 3, 1]).in_rows(Self::NAME),
+            }
         });
         let bias = inputs.next();
         let strides = |tensor: &Tensor<B>| {
-            let [outer, row, column] = [0, 1, 2].map(|axis| tensor.broadcast_stride(axis) as i64);
-            Strides { outer, row, column }
+            let [outer, frame, row, column] = [0, 1, self.axes.len() - 1, self.axes.len()]
+                .map(|axis| tensor.broadcast_stride(axis) as i64);
+            Strides { outer, frame, row, column }
         };
+        let own_defines = [("TILE", TILE), ("STAGES", STAGES), ("IS_3D", is_3d.into())];
         B::launch(Launch {
             program: &PROGRAM,
-            defines: vec![("TILE", TILE), ("STAGES", STAGES), element_type(input.dtype)],
+            defines: [&own_defines[..], &[element_type(input.dtype)]].concat(),
             blocks: self.tiles(),
             threads: 256,
             // Both operands of each stage, and room to align them.
@@ -121,8 +134,9 @@ impl Conv {
                 channels: self.channels as i64,
                 bias_stride: bias.as_ref().map_or(0, |bias| bias.strides[0] as i64),
                 has_bias: bias.is_some().into(),
-                down: self.down,
-                across: self.across,
+                frames,
+                down,
+                across,
                 input: strides(&input),
                 weight: strides(&weight),
             }]),
@@ -130,7 +144,7 @@ impl Conv {
     }
 
     fn pixels(&self) -> usize {
-        self.batch * (self.down.output * self.across.output) as usize
+        self.axes.iter().fold(self.batch, |it, axis| it.saturating_mul(axis.output as usize))
     }
 
     fn tiles(&self) -> usize {
@@ -144,10 +158,11 @@ impl Described for Conv {
     }
 
     fn outputs(&self, dtype: DType) -> Vec<Output> {
-        let (height, width) = (self.down.output as usize, self.across.output as usize);
-        let (shape, row) = ([self.batch, self.filters, height, width].into(), width * self.filters);
+        let lengths = Vec::from_iter(self.axes.iter().map(|it| it.output as usize));
+        let shape = [&[self.batch, self.filters][..], &lengths].concat().into();
         // The channels are innermost, so that the next convolution needs no copy.
-        let strides = vec![height * row, 1, row, self.filters];
+        let stride = |axis: usize| self.filters * lengths[axis..].iter().product::<usize>();
+        let strides = [stride(0), 1].into_iter().chain((1..=lengths.len()).map(stride)).collect();
         vec![Output::New { spec: Spec { shape, dtype }, strides }]
     }
 }

@@ -1,10 +1,10 @@
-// A 2D convolution on Ampere and later, as a matmul whose left operand is never written
+// A 2D or 3D convolution on Ampere and later, as a matmul whose left operand is never written
 // out: its rows are the output's pixels, and its K runs over the filter's taps and the input's
 // channels. All tensors have their channels innermost.
 //
 //     shared memory:  STAGES × [ input: TILE pixels × 64 channels | weight: TILE filters × 64 channels ]
 //
-// Parameters: TILE (128), STAGES.
+// Parameters: TILE (128), STAGES, and IS_3D. Without that, the axis of frames has one of them.
 
 constexpr int THREADS = 256;
 // Each warp's part of the tile.
@@ -19,12 +19,12 @@ struct Axis {
 };
 
 struct Strides {
-    i64 outer, row, column;
+    i64 outer, frame, row, column;
 };
 
 struct Problem {
     i64 pixels, filters, channels, bias_stride, has_bias;
-    Axis down, across;
+    Axis frames, down, across;
     Strides input, weight;
 };
 
@@ -34,16 +34,17 @@ struct Loader {
     const u16 *input, *weight;
     int first_filter;
     // For each of its pixels, the image and the place of the filter's first tap in it.
-    int image[THREAD_ROWS], top[THREAD_ROWS], left[THREAD_ROWS];
-    int tap_row = 0, tap_column = 0, first_channel = 0;
+    int image[THREAD_ROWS], front[THREAD_ROWS], top[THREAD_ROWS], left[THREAD_ROWS];
+    int tap_frame = 0, tap_row = 0, tap_column = 0, first_channel = 0;
 
     DEVICE Loader(const Problem& problem, const u16* input, const u16* weight, int first_pixel, int first_filter)
         : problem(problem), input(input), weight(weight), first_filter(first_filter) {
-        const int height = problem.down.output, width = problem.across.output;
+        const int frames = IS_3D ? problem.frames.output : 1, height = problem.down.output, width = problem.across.output;
         UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
             // A row past the end repeats the last pixel, and is not stored.
             const int pixel = min(first_pixel + row(i), (int)problem.pixels - 1);
-            image[i] = pixel / width / height;
+            image[i] = pixel / width / height / frames;
+            front[i] = pixel / width / height % frames * problem.frames.stride - problem.frames.padding;
             top[i] = pixel / width % height * problem.down.stride - problem.down.padding;
             left[i] = pixel % width * problem.across.stride - problem.across.padding;
         }
@@ -54,24 +55,27 @@ struct Loader {
     DEVICE void load_next(u32 stage) {
         const int chunk = threadIdx.x % ROW_CHUNKS, channel = first_channel + chunk * CHUNK_COLUMNS;
         const int bytes = 2 * max(0, min(CHUNK_COLUMNS, (int)problem.channels - channel));
-        const auto load = [&](u32 to, const u16* tensor, Strides strides, int outer, int y, int x, bool is_inside) {
-            const i64 offset = outer * strides.outer + y * strides.row + x * strides.column + channel;
+        const auto load = [&](u32 to, const u16* tensor, Strides strides, int outer, int z, int y, int x, bool is_inside) {
+            const i64 offset = outer * strides.outer + (IS_3D ? z * strides.frame : 0) + y * strides.row + x * strides.column + channel;
             is_inside &= bytes > 0;
             copy_chunk(to, is_inside ? tensor + offset : tensor, is_inside ? bytes : 0);
         };
         UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
+            const int z = front[i] + tap_frame * (int)problem.frames.dilation;
             const int y = top[i] + tap_row * (int)problem.down.dilation;
             const int x = left[i] + tap_column * (int)problem.across.dilation;
             const int filter = first_filter + row(i);
             const u32 to = chunk_address<TILE>(stage, row(i), chunk);
-            load(to, input, problem.input, image[i], y, x,
-                 (u32)y < (u32)problem.down.input && (u32)x < (u32)problem.across.input);
-            load(to + OPERAND_BYTES, weight, problem.weight, filter, tap_row, tap_column, filter < problem.filters);
+            load(to, input, problem.input, image[i], z, y, x,
+                 (!IS_3D || (u32)z < (u32)problem.frames.input) && (u32)y < (u32)problem.down.input && (u32)x < (u32)problem.across.input);
+            load(to + OPERAND_BYTES, weight, problem.weight, filter, tap_frame, tap_row, tap_column, filter < problem.filters);
         }
         if (++tap_column < problem.across.taps) return;
         tap_column = 0;
         if (++tap_row < problem.down.taps) return;
         tap_row = 0;
+        if (IS_3D && ++tap_frame < problem.frames.taps) return;
+        tap_frame = 0;
         first_channel += PANEL_COLUMNS;
     }
 };
@@ -105,7 +109,7 @@ conv_mma(const u16* input, const u16* weight, const u16* __restrict__ bias, u16*
     const u32 own_input = chunk_address<TILE>(stages, warp_pixel + lane % 16, lane / 16);
     const u32 own_weight =
         chunk_address<TILE>(stages + OPERAND_BYTES, warp_filter + lane % 8 + lane / 16 * 8, lane / 8 % 2);
-    const int steps = divide_up(problem.channels, PANEL_COLUMNS) * problem.down.taps * problem.across.taps;
+    const int steps = divide_up(problem.channels, PANEL_COLUMNS) * problem.frames.taps * problem.down.taps * problem.across.taps;
 
     Loader loader(problem, input, weight, first_pixel, first_filter);
     // An empty group past the end keeps the count of pending groups the same.

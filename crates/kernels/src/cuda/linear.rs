@@ -15,6 +15,8 @@ pub(super) struct Tile {
     pub columns: usize,
     /// The rows and columns that each warp takes.
     pub warp: [usize; 2],
+    /// What a stage holds of each row of the input and each column of the weight.
+    pub step_bytes: usize,
     pub stages: usize,
     /// The time that a multiprocessor takes over it, in hundredths of the largest tile's.
     pub cost: usize,

@@ -1,18 +1,18 @@
 // output[rows, columns] = input[rows, K] · weight[K, columns] + bias, with `mma.sync`. In f32 the
 // operands are rounded to TF32.
 //
-// A block takes one tile of the output. Each step copies 64 bytes along K of both operands into a
-// ring of stages, several steps before they are multiplied.
+// A block takes one tile of the output. Each step copies STEP_BYTES along K of both operands into
+// a ring of stages, several steps before they are multiplied.
 //
 //     shared memory:  STAGES × [ input: TILE_ROWS × STEP | weight: STEP × TILE_COLUMNS ]
 //
-// Parameters: TILE_ROWS, TILE_COLUMNS, STAGES (at least 3), HAS_BIAS, and
+// Parameters: TILE_ROWS, TILE_COLUMNS, STEP_BYTES (64 or 128), STAGES (at least 3), HAS_BIAS, and
 //     WARP_TILE_ROWS, WARP_TILE_COLUMNS   the part of the tile that a warp takes
 //     IS_DECODED     the weight is packed or unaligned, and so cannot be copied as it is
 //     IS_SCALED      the matmul is multiplied by `scale`
 //     HAS_SECOND     a second matmul, of `second_k` and in the same layout, joins the sums
 
-constexpr int STEP_BYTES = 64, CHUNK = 16 / sizeof(element), STEP = STEP_BYTES / sizeof(element);
+constexpr int CHUNK = 16 / sizeof(element), STEP = STEP_BYTES / sizeof(element);
 constexpr int INPUT_BYTES = TILE_ROWS * STEP_BYTES, STAGE_BYTES = INPUT_BYTES + TILE_COLUMNS * STEP_BYTES;
 constexpr int WARPS_ACROSS = TILE_COLUMNS / WARP_TILE_COLUMNS, THREADS = 32 * TILE_ROWS / WARP_TILE_ROWS * WARPS_ACROSS;
 // A warp's part, in sixteens.
@@ -39,7 +39,7 @@ struct Slab {
 
     // Chunks are swizzled so that what a warp reads at once lies in every bank.
     static DEVICE u32 address(u32 slab, int row, int chunk) {
-        if (IS_ALONG_K) return slab + row * STEP_BYTES + ((chunk ^ row / 2) & 3) * 16;
+        if (IS_ALONG_K) return slab + row * STEP_BYTES + (chunk ^ row * STEP_BYTES / 128 % (STEP_BYTES / 16)) * 16;
         // In f32 a warp reads two chunks of each of four rows, which must then be every other row.
         return chunk_address<STEP>(slab, IS_F32 ? row / 8 * 8 + row % 4 * 2 + row / 4 % 2 : row, chunk);
     }
@@ -96,32 +96,28 @@ struct Decoded {
     }
 };
 
-// A warp's operands for half a step.
+// A warp's operands for one part of a step, which is 32 bytes along K.
 struct Fragments {
     u32 left[DOWN][4], right[ACROSS][4];
 
     // The addresses are the lane's own, at the start of its warp's part.
-    DEVICE void load(u32 input, u32 weight, int half) {
-        UNROLL for (int i = 0; i < DOWN; i++) LOAD_MATRICES("", left[i], (input ^ 32 * half) + i * 16 * STEP_BYTES);
+    DEVICE void load(u32 input, u32 weight, int part) {
+        UNROLL for (int i = 0; i < DOWN; i++) LOAD_MATRICES("", left[i], (input ^ 32 * part) + i * 16 * STEP_BYTES);
         UNROLL for (int j = 0; j < ACROSS; j++) {
-            if (RUNS_ALONG_INPUTS) LOAD_MATRICES("", right[j], (weight ^ 32 * half) + j * 16 * STEP_BYTES);
-            else if (!IS_F32) LOAD_MATRICES(".trans", right[j], moved<STEP>(weight, half, j));
+            if (RUNS_ALONG_INPUTS) LOAD_MATRICES("", right[j], (weight ^ 32 * part) + j * 16 * STEP_BYTES);
+            else if (!IS_F32) LOAD_MATRICES(".trans", right[j], moved<STEP>(weight, part, j));
             // `ldmatrix` cannot transpose 32-bit values.
             else UNROLL for (int i = 0; i < 4; i++) {
-                const u32 from = moved<STEP>(weight ^ i % 2 * 16, 0, 2 * j + i / 2) + (8 * half + i % 2) * PANEL_ROW_BYTES;
+                const u32 from = moved<STEP>(weight ^ i % 2 * 16, 0, 2 * j + i / 2) + (8 * part + i % 2) * PANEL_ROW_BYTES;
                 asm volatile("ld.shared.b32 %0, [%1];" : "=r"(right[j][i]) : "r"(from));
             }
         }
     }
 
     DEVICE void multiply_into(float (&sums)[DOWN][ACROSS * 8]) {
-#if IS_F32
         UNROLL for (int i = 0; i < DOWN + ACROSS; i++) {
-            UNROLL for (u32& value : i < DOWN ? left[i] : right[i - DOWN]) {
-                asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(value) : "f"(__uint_as_float(value)));
-            }
+            UNROLL for (u32& value : i < DOWN ? left[i] : right[i - DOWN]) value = as_factor(value);
         }
-#endif
         UNROLL for (int i = 0; i < DOWN; i++) {
             UNROLL for (int j = 0; j < ACROSS; j++) multiply(sums[i] + 8 * j, left[i], right[j]);
         }
@@ -189,13 +185,19 @@ linear_mma(const element* input, const u8* stored, const element* second_input, 
     even.load(stage + own_input, stage + own_weight, 0);
 
     // Multiplies the oldest stage, while step `next` of `operands` goes into the one before it. Each
-    // half's fragments are loaded during the other half's matmuls.
+    // part's fragments are loaded during the matmuls of the part before it.
     const auto advance = [&](const Operand (&operands)[2], int next, bool has_next, bool is_decoded) {
         const u32 filled = spent;
         odd.load(stage + own_input, stage + own_weight, 1);
         if (has_next) start_loading(filled, operands, next, is_decoded);
         commit_copies();
         even.multiply_into(sums);
+        if (STEP_BYTES == 128) {
+            even.load(stage + own_input, stage + own_weight, 2);
+            odd.multiply_into(sums);
+            odd.load(stage + own_input, stage + own_weight, 3);
+            even.multiply_into(sums);
+        }
         wait_for_stage();
         spent = stage;
         stage = stage == stages + (STAGES - 1) * STAGE_BYTES ? stages : stage + STAGE_BYTES;

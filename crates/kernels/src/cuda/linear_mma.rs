@@ -15,15 +15,13 @@ pub(super) const PRODUCT: Product =
 /// RTX 30, 40 and 50, whose multiprocessors all make 256 multiply-adds a cycle with sums in f32. At
 /// that rate the tiles load 6, 8 and 16 bytes a cycle, and the last is more than L2 gives each.
 pub(super) const TILES: [Tile; 3] = [
-    Tile { rows: 256, columns: 128, warp: [64, 64], stages: 4, cost: 100 },
-    Tile { rows: 128, columns: 128, warp: [64, 32], stages: 5, cost: 54 },
-    Tile { rows: 64, columns: 64, warp: [32, 32], stages: 5, cost: 19 },
+    Tile { rows: 256, columns: 128, warp: [64, 64], step_bytes: 64, stages: 4, cost: 100 },
+    Tile { rows: 128, columns: 128, warp: [32, 64], step_bytes: 128, stages: 3, cost: 54 },
+    Tile { rows: 64, columns: 64, warp: [32, 32], step_bytes: 128, stages: 3, cost: 19 },
 ];
 /// Each tile of rows decodes a packed weight anew, so with more rows one expansion costs less. The
 /// two are level at about 1,200 rows on an H200, and by their figures at 1,800 to 4,300 on RTX cards.
 pub(super) const MAX_DECODING_ROWS: usize = 2048;
-/// What a stage holds of each row of the input and each column of the weight.
-const STEP_BYTES: usize = 64;
 const ALIGNMENT_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -50,6 +48,7 @@ pub(super) fn launch<B: Buffer>(matmul: Matmul<B>) {
     defines.extend(matmul.defines().into_iter().chain(any_element_type(input.dtype)).chain([
         ("WARP_TILE_ROWS", tile.warp[0]),
         ("WARP_TILE_COLUMNS", tile.warp[1]),
+        ("STEP_BYTES", tile.step_bytes),
         ("IS_DECODED", is_decoded.into()),
     ]));
 
@@ -65,7 +64,7 @@ pub(super) fn launch<B: Buffer>(matmul: Matmul<B>) {
         defines,
         blocks: tile.count(rows, columns),
         threads: tile.threads(),
-        shared_bytes: tile.stages * (tile.rows + tile.columns) * STEP_BYTES + ALIGNMENT_BYTES,
+        shared_bytes: tile.stages * (tile.rows + tile.columns) * tile.step_bytes + ALIGNMENT_BYTES,
         maps: Vec::new(),
         buffers: &[
             &input.buffer,

@@ -11,9 +11,9 @@ pub(super) static PROGRAM: Program =
     Program::new(NAME, &[COMMON, HOPPER, include_str!("linear_wgmma.cu")]);
 
 pub(super) const TILES: [Tile; 3] = [
-    Tile { rows: 128, columns: 256, warp: [16, 256], stages: 4, cost: 100 },
-    Tile { rows: 128, columns: 128, warp: [16, 128], stages: 6, cost: 58 },
-    Tile { rows: 64, columns: 64, warp: [16, 64], stages: 12, cost: 33 },
+    Tile { rows: 128, columns: 256, warp: [16, 256], step_bytes: 128, stages: 4, cost: 100 },
+    Tile { rows: 128, columns: 128, warp: [16, 128], step_bytes: 128, stages: 6, cost: 58 },
+    Tile { rows: 64, columns: 64, warp: [16, 64], step_bytes: 128, stages: 12, cost: 33 },
 ];
 /// The heights of the boxes that the weight is read in and the output is written in.
 const WEIGHT_BOX: usize = 64;

@@ -12,6 +12,7 @@ mod launch;
 mod layer_norm;
 mod linear;
 mod linear_mma;
+mod linear_narrow;
 mod linear_wgmma;
 mod matvec;
 mod output;
@@ -87,6 +88,7 @@ mod tests {
         assert_declared_as::<layer_norm::Problem>(&layer_norm::PROGRAM);
         assert_declared_as::<linear_wgmma::Problem>(&linear_wgmma::PROGRAM);
         assert_declared_as::<linear_mma::Problem>(linear_mma::PRODUCT.program(None));
+        assert_declared_as::<linear_narrow::Problem>(&linear_narrow::PROGRAM);
         assert_declared_as::<tensor::Problem>(&tensor::COPY);
         assert_declared_as::<product::Problem>(product::MATVEC.program(None));
         assert_declared_as::<experts::RouteProblem>(&experts::ROUTE);

@@ -58,12 +58,9 @@ fn offsets_beyond_32_bits_are_right() {
     *filters.tensor.meta = Metadata::new([HEAD, HEAD, 1, 1], [1, HEAD, 1, 1]);
     let (operands, options) =
         ([&image, &filters.tensor], ConvOptions::new([1; 2], [0; 2], [1; 2], 1));
-    let found = launch(
-        &kernel_for(this_card(), describe::conv2d(operands, None, &options)),
-        &operands,
-        HEAD,
-    )
-    .1;
+    let found =
+        launch(&kernel_for(this_card(), describe::conv(operands, None, &options)), &operands, HEAD)
+            .1;
     let expected = product(&row[WIDTH - HEAD..], &filters);
     assert_close(&found, &expected, dtype, linear::SLACK, "a convolution");
 

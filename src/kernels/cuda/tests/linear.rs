@@ -145,7 +145,9 @@ fn check_adapted_matmuls(card: Card, dtypes: &[DType]) {
     for seed in 0..cases(60) {
         let random = &mut Random(seed);
         let (dtype, scale) = (random.pick(dtypes), random.value());
-        let [depth, columns, rank] = [300, 400, 140].map(|most| random.length(most).max(2));
+        let [depth, columns, rank] = [700, 400, 140].map(|most| random.length(most).max(2));
+        // Whole lines of K and a low rank have a kernel of their own.
+        let depth = depth.next_multiple_of(random.pick(&[1, 64]));
         let (batch, rows) = (random.pick(&[1, 1, 3]), 9 + random.length(300));
         let input = factor(Operand::random(random, &[batch, rows, depth], dtype, Random::value));
         let [weight, down, up] =

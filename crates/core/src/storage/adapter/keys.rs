@@ -38,6 +38,9 @@ static ENDINGS: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!(r"^(.+?)\.(?:{down}|{up}|(alpha)|(base_layer\.weight))$"))
         .expect("the pattern is valid")
 });
+/// ComfyUI's endings for a difference from a whole parameter, with that parameter's name.
+const DIFFERENCES: [(&str, &str); 3] =
+    [(".diff", "weight"), (".diff_b", "bias"), (".diff_m", "modulation")];
 /// Parts of names that only other kinds of adapter have, with that kind.
 const KINDS: [(&str, &str); 7] = [
     (".lora_magnitude_vector", "DoRA"),
@@ -74,22 +77,32 @@ impl Key {
         if let Some((_, kind)) = KINDS.iter().find(|(mark, _)| name.contains(mark)) {
             return Err(format!("belongs to {kind}, which is not supported"));
         }
-        let (prefix, model) =
-            *PREFIXES.iter().find(|it| name.starts_with(it.0)).unwrap_or(&("", ""));
         // XLabs and old diffusers have `qkv_lora.down.weight`, where a model has `mlp.down.weight`.
         let is_adapters = |_: &_| {
             name.contains("lora") || !name.ends_with(".weight") || name.contains(".base_layer.")
         };
-        let groups = ENDINGS.captures(&name[prefix.len()..]).filter(is_adapters);
+        let groups = ENDINGS.captures(name).filter(is_adapters);
         let groups = groups.ok_or("is no part of a LoRA layer")?;
         let roles = [Role::Down, Role::Up, Role::Alpha, Role::Base].into_iter();
         let found = roles.zip(groups.iter().skip(2)).find(|(_, ending)| ending.is_some());
-        let (module, is_flattened) = (groups[1].to_owned(), prefix.ends_with('_'));
-        Ok((Self { prefix, model, module, is_flattened }, found.expect("one ending matched").0))
+        Ok((Self::of_module(&groups[1]), found.expect("one ending matched").0))
     }
 
-    /// The key of the weight that it adapts.
-    pub fn weight(&self) -> String {
-        format!("{}{}.weight", self.model, self.module)
+    /// If the tensor is a difference, its module and the name of its parameter there.
+    pub fn of_difference(name: &str) -> Option<(Self, &'static str)> {
+        let parse = |(ending, own)| Some((Self::of_module(name.strip_suffix(ending)?), own));
+        DIFFERENCES.into_iter().find_map(parse)
+    }
+
+    fn of_module(path: &str) -> Self {
+        let (prefix, model) =
+            *PREFIXES.iter().find(|it| path.starts_with(it.0)).unwrap_or(&("", ""));
+        let (module, is_flattened) = (path[prefix.len()..].to_owned(), prefix.ends_with('_'));
+        Self { prefix, model, module, is_flattened }
+    }
+
+    /// The key of one of its module's parameters.
+    pub fn parameter(&self, name: &str) -> String {
+        format!("{}{}.{name}", self.model, self.module)
     }
 }

@@ -1,4 +1,5 @@
-//! What an adapter adds to one weight: `scale × up × down`, as `[outputs, inputs]`.
+//! What an adapter adds to one weight: `scale × up × down`, as `[outputs, inputs]`. A
+//! *difference* has no `down`, and its `up` has the parameter's own shape.
 
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use crate::storage::mapping::Rows;
 
 #[derive(Clone)]
 pub struct Layer {
-    down: StoredTensor,
+    down: Option<StoredTensor>,
     up: StoredTensor,
     base: Option<StoredTensor>,
     /// For each output, its row of `up`, if it has one.
@@ -34,39 +35,52 @@ impl Layer {
         is_flattened: bool,
         has_inputs_as_rows: bool,
     ) -> Self {
-        let (down, up, base) = (down.clone(), up.clone(), base.cloned());
+        let (down, up, base) = (Some(down.clone()), up.clone(), base.cloned());
         let rows = (0..up.shape[0]).map(Some).collect();
         Self { down, up, base, rows, scale, is_flattened, has_inputs_as_rows }
     }
 
-    /// Its first factor's name in the file. The parts of a split layer share that factor.
+    pub(super) fn of_difference(tensor: &StoredTensor, is_flattened: bool) -> Self {
+        let (up, rows) = (tensor.clone(), tensor.shape.first().copied().unwrap_or(1));
+        let (rows, has_inputs_as_rows) = ((0..rows).map(Some).collect(), false);
+        Self { down: None, up, base: None, rows, scale: 1.0, is_flattened, has_inputs_as_rows }
+    }
+
+    pub fn is_difference(&self) -> bool {
+        self.down.is_none()
+    }
+
+    /// Its first tensor's name in the file. The parts of a split layer share that tensor.
     pub fn name(&self) -> &Arc<str> {
-        &self.down.name
+        &self.down.as_ref().unwrap_or(&self.up).name
     }
 
-    /// The inputs and outputs of the weight that it fits.
-    pub fn shape(&self) -> [usize; 2] {
-        [self.down.shape[1], self.rows.len()]
+    /// The shape of the parameter that it fits, with the outputs first.
+    pub fn shape(&self) -> Vec<usize> {
+        let inner = self.down.as_ref().unwrap_or(&self.up).shape.iter().skip(1).copied();
+        [self.rows.len()].into_iter().chain(inner).collect()
     }
 
-    /// Whether both adapt some of the same outputs.
+    /// Whether both are of one kind, and adapt some of the same outputs.
     pub fn overlaps(&self, other: &Self) -> bool {
-        self.rows.iter().zip(&other.rows).any(|(own, other)| own.and(*other).is_some())
+        self.is_difference() == other.is_difference()
+            && self.rows.iter().zip(&other.rows).any(|(own, other)| own.and(*other).is_some())
     }
 
     /// As `[rank, inputs]`.
-    pub fn down(&self) -> Result<Factor, String> {
-        Ok(Factor { shape: [self.down.shape[0], self.down.shape[1]], values: finite(&self.down)? })
+    pub fn down(&self) -> Option<Result<Factor, String>> {
+        let down = self.down.as_ref()?;
+        Some(finite(down).map(|values| Factor { shape: [down.shape[0], down.shape[1]], values }))
     }
 
-    /// As `[outputs, rank]`.
+    /// With a row for each output.
     pub fn up(&self) -> Result<Factor, String> {
-        let (stored, rank) = (finite(&self.up)?, self.up.shape[1]);
-        let mut values = vec![0.0; self.rows.len() * rank];
-        for (row, into) in self.rows.iter().zip(values.chunks_mut(rank)) {
-            row.inspect(|row| into.copy_from_slice(&stored[row * rank..][..rank]));
+        let (stored, width) = (finite(&self.up)?, self.up.shape.iter().skip(1).product());
+        let mut values = vec![0.0; self.rows.len() * width];
+        for (row, into) in self.rows.iter().zip(values.chunks_mut(width)) {
+            row.inspect(|row| into.copy_from_slice(&stored[row * width..][..width]));
         }
-        Ok(Factor { shape: [self.rows.len(), rank], values })
+        Ok(Factor { shape: [self.rows.len(), width], values })
     }
 
     /// The name and values of the copy that the file has of the weight itself.

@@ -1,4 +1,5 @@
-//! LoRA files, whose layers each add a product of two thin matrices to one weight.
+//! LoRA files, whose layers each add a product of two thin matrices to one weight, or a
+//! difference to a whole parameter.
 
 mod keys;
 mod layer;
@@ -43,20 +44,24 @@ impl Adapter {
         let settings = Settings::of(&checkpoint).map_err(refuse)?;
 
         let (mut modules, mut problems) = (BTreeMap::<_, BTreeMap<_, _>>::new(), Vec::new());
+        let mut layers = Vec::new();
         for (name, tensor) in BTreeMap::from_iter(&Catalog::of(&checkpoint).tensors) {
+            if let Some((key, own)) = Key::of_difference(name) {
+                let layer = Layer::of_difference(tensor, key.is_flattened);
+                layers.extend((!is_zero(tensor)).then(|| (key.parameter(own), layer)));
+                continue;
+            }
             match Key::parse(name) {
                 Ok((key, role)) => {
                     let other = modules.entry(key).or_default().insert(role, tensor);
                     problems.extend(other.map(|it| format!("`{name}` repeats `{}`", it.name)));
                 }
-                Err(_) if is_zero_difference(name, tensor) => {}
                 Err(problem) => problems.push(format!("`{name}` {problem}")),
             }
         }
-        let mut layers = Vec::new();
         for (key, tensors) in modules {
             match layer_of(&key, &tensors, &settings) {
-                Ok(layer) => layers.push((key.weight(), layer)),
+                Ok(layer) => layers.push((key.parameter("weight"), layer)),
                 Err(problem) => problems.push(problem),
             }
         }
@@ -135,9 +140,8 @@ fn layer_of(
 }
 
 /// ComfyUI saves a difference for every norm and bias, also for those that training left alone.
-fn is_zero_difference(name: &str, tensor: &StoredTensor) -> bool {
-    (name.ends_with(".diff") || name.ends_with(".diff_b"))
-        && tensor.values(None, &[]).is_ok_and(|values| values.iter().all(|&it| it == 0.0))
+fn is_zero(difference: &StoredTensor) -> bool {
+    difference.values(None, &[]).is_ok_and(|values| values.iter().all(|&it| it == 0.0))
 }
 
 /// Kohya's scripts save `alpha` as a float or as an integer.

@@ -8,14 +8,11 @@ use std::collections::{HashMap, HashSet};
 use std::ptr;
 
 use super::names::{LOAD_INSTEAD, is_harmless, modules_above, split};
-use super::quantization::{DECLARATION, objection_to_note};
+use super::quantization::DECLARATION;
 use super::scales::{Keyed, Scales};
-use super::{Catalog, Element, StoredTensor};
+use super::{Catalog, Element, StoredTensor, comfy};
 use crate::storage::codec::Grid;
 use crate::tensor::DType;
-
-const COMFY_NOTE: &str = "comfy_quant";
-const MAX_NOTE: u64 = 1 << 16;
 
 /// A tensor that a parameter has taken.
 #[derive(Clone, Copy)]
@@ -35,6 +32,8 @@ pub struct Audit<'a> {
     quantized: HashMap<&'a str, &'a str>,
     /// From tensors that are named as a weight's scales to that weight's name.
     named_for: HashMap<&'a str, &'a str>,
+    /// The rotations that are undone, by the names of their weights' modules.
+    rotations: HashMap<&'a str, usize>,
     /// Why the checkpoint cannot be used.
     pub problems: Vec<String>,
     /// Sorted by name.
@@ -49,9 +48,18 @@ impl<'a> Audit<'a> {
         is_allowed: &'a dyn Fn(&str) -> bool,
     ) -> Self {
         let used = taken.iter().map(|it| ptr::from_ref(it.tensor.1)).collect();
-        let (quantized, named_for, problems, unused) = Default::default();
-        let mut audit =
-            Self { checkpoint, scales, is_allowed, used, quantized, named_for, problems, unused };
+        let (quantized, named_for, rotations, problems, unused) = Default::default();
+        let mut audit = Self {
+            checkpoint,
+            scales,
+            is_allowed,
+            used,
+            quantized,
+            named_for,
+            rotations,
+            problems,
+            unused,
+        };
         let applied: Vec<_> = taken.iter().filter_map(|&it| audit.check_weight(it)).collect();
         audit.used.extend(applied);
         audit.check_declaration(taken);
@@ -77,6 +85,7 @@ impl<'a> Audit<'a> {
         if is_quantized || name.ends_with("weight") {
             self.named_for.extend(self.scales.named_for(tensor).iter().map(|it| (&*it.name, name)));
         }
+        self.rotations.extend(weight.rotation.filter(|_| is_float).map(|it| (split(name).0, it)));
         let scale = self.scales.applied_to(tensor).filter(|_| is_float)?;
         if self.used.contains(&ptr::from_ref(scale)) {
             self.problems.push(format!(
@@ -118,7 +127,9 @@ impl<'a> Audit<'a> {
                     let (name, shape, blocks) = (&scale.name, &scale.shape, &declared.blocks);
                     Some(format!("`{name}` of shape {shape} does not fit blocks of {blocks:?}"))
                 }
-                _ => declared.objection_to(split(&weight.name).0),
+                _ => (declared.note_on(split(&weight.name).0))
+                    .and_then(|note| comfy::objection(note, weight.rotation))
+                    .map(|it| format!("`_quantization_metadata` {it}")),
             };
             objections
                 .extend(contradiction.map(|it| format!("`{}` is unreadable: {it}", weight.name)));
@@ -143,7 +154,7 @@ impl<'a> Audit<'a> {
             if is_harmless(name, &tensor.shape, is_quantized) || self.allows(name, key) {
                 continue;
             }
-            let objection = (split(name).1 == COMFY_NOTE).then(|| objection_to_tensor(tensor));
+            let objection = (split(name).1 == comfy::NOTE).then(|| self.objection_to(tensor));
             let problem = match (self.weight_of(name, key), objection) {
                 (_, Some(None)) => continue,
                 (Some(weight), Some(Some(objection))) => {
@@ -171,6 +182,12 @@ impl<'a> Audit<'a> {
         }
     }
 
+    fn objection_to(&self, note: &StoredTensor) -> Option<String> {
+        let rotation = self.rotations.get(split(&note.name).0).copied();
+        comfy::read_note(note)
+            .map_or(Some("is not JSON".into()), |it| comfy::objection(&it, rotation))
+    }
+
     fn allows(&self, name: &str, key: &str) -> bool {
         (self.is_allowed)(name) || (self.is_allowed)(key)
     }
@@ -185,12 +202,4 @@ impl<'a> Audit<'a> {
 /// Adds the remedy to the reason for refusing an unused tensor.
 pub fn refusal(problem: String) -> String {
     format!("{problem} (`ModelOptions::allow_unused` loads it all the same)")
-}
-
-fn objection_to_tensor(note: &StoredTensor) -> Option<String> {
-    let bytes = (note.region.len() <= MAX_NOTE).then(|| note.bytes().ok()).flatten();
-    match bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
-        Some(note) => objection_to_note(&note),
-        None => Some("is not JSON".to_owned()),
-    }
 }

@@ -1,6 +1,7 @@
 //! Checkpoints whose tensors are read from their own files.
 
 mod audit;
+mod comfy;
 mod element;
 pub(super) mod entries;
 mod folder;
@@ -65,6 +66,8 @@ pub struct Catalog {
     pub absent: BTreeMap<String, Absent>,
     pub quantization: Arc<Quantization>,
     pub has_pytorch_layout: bool,
+    /// Whether a shape may lack outer axes of length one, as in a GGUF file that llama.cpp quantized.
+    pub drops_outer_ones: bool,
 }
 
 impl Catalog {
@@ -97,20 +100,34 @@ impl Checkpoint {
         let path = path.as_ref().to_owned();
         if let Some(gguf::Set { files, tensors, metadata }) = gguf::open(&path)? {
             let (absent, quantization) = Default::default();
-            let catalog =
-                Catalog { path, tensors, absent, quantization, has_pytorch_layout: false };
+            let catalog = Catalog {
+                path,
+                tensors,
+                absent,
+                quantization,
+                has_pytorch_layout: false,
+                drops_outer_ones: true,
+            };
             return Ok(Self { files, metadata: Arc::new(metadata), catalog });
         }
-        let Shards { files, tensors, metadata, absent } = shards::open(&path)?;
+        let Shards { files, mut tensors, metadata, absent } = shards::open(&path)?;
         let folder = if path.is_dir() { &path } else { path.parent().unwrap_or(&path) };
         let quantization = Arc::new(Quantization::of(folder, &metadata));
+        comfy::mark_rotated(&mut tensors, &quantization);
         let metadata = metadata.into_iter().map(|(key, value)| (key, Value::Json(value)));
         let absent = absent.into_iter().map(|(name, shard)| (name.clone(), Absent { name, shard }));
         let absent = absent.collect();
         Ok(Self {
             files,
             metadata: Arc::new(Metadata(metadata.collect())),
-            catalog: Catalog { path, tensors, absent, quantization, has_pytorch_layout: false },
+            catalog: Catalog {
+                path,
+                tensors,
+                absent,
+                quantization,
+                has_pytorch_layout: false,
+                drops_outer_ones: false,
+            },
         })
     }
 

@@ -36,7 +36,6 @@ const SCHEMES: [(&str, &[&str]); 4] = [
     ("quant_algo", &["fp8", "fp8_per_channel_per_token", "fp8_pb_wo"]),
     ("qformat_weight", &["fp8_e4m3"]),
 ];
-const COMFY_FORMATS: [&str; 3] = ["float8_e4m3fn", "float8_e5m2", "int8_tensorwise"];
 
 /// Settings that are read here, or that concern only activations, kernels or the choice of layers.
 static UNDERSTOOD: LazyLock<Regex> = LazyLock::new(|| {
@@ -45,7 +44,7 @@ static UNDERSTOOD: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!("^({read})$|{other}")).expect("the pattern is valid")
 });
 /// Settings under which the stored weights are right only for rotated activations.
-static ROTATION: LazyLock<Regex> = LazyLock::new(|| {
+pub(super) static ROTATION: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new("(?i)rotat|hadamard|convrot$|quarot|spinquant|^transform_config$")
         .expect("the pattern is valid")
 });
@@ -81,12 +80,11 @@ impl Quantization {
         found
     }
 
-    /// What is wrong with the note on `module` in the header, if anything is.
-    pub fn objection_to(&self, module: &str) -> Option<String> {
+    /// ComfyUI's note on `module`, if the header has one.
+    pub(super) fn note_on(&self, module: &str) -> Option<&Value> {
         // The notes keep their names when a file's tensors are put under a prefix.
         let tails = module.match_indices('.').map(|(dot, _)| &module[dot + 1..]);
-        let note = std::iter::once(module).chain(tails).find_map(|it| self.layers.get(it))?;
-        objection_to_note(note).map(|it| format!("`_quantization_metadata` {it}"))
+        std::iter::once(module).chain(tails).find_map(|it| self.layers.get(it))
     }
 
     fn read_config(&mut self, folder: &Path, file: &str, places: &[&str]) {
@@ -149,27 +147,12 @@ impl Quantization {
     }
 }
 
-/// What is wrong with ComfyUI's note on a layer, if anything is.
-pub(super) fn objection_to_note(note: &Value) -> Option<String> {
-    let is_known = |format: &Value| format.as_str().is_some_and(|it| COMFY_FORMATS.contains(&it));
-    let Some(settings) = note.as_object() else {
-        return (!is_known(note)).then(|| format!("says {note}"));
-    };
-    settings.iter().filter(|(_, value)| is_set(value)).find_map(|(key, value)| match key.as_str() {
-        "format" if is_known(value) => None,
-        // The second matters only with `convrot` itself.
-        "full_precision_matrix_mult" | "convrot_groupsize" => None,
-        _ if ROTATION.is_match(key) => Some(format!("says that the weight is rotated (`{key}`)")),
-        _ => Some(format!("has {value} as `{key}`")),
-    })
-}
-
 fn rotation_in(settings: &Value) -> Option<&str> {
     let mut entries = settings.as_object()?.iter().filter(|(_, value)| is_set(value));
     entries.find_map(|(key, value)| ROTATION.is_match(key).then_some(&**key).or(rotation_in(value)))
 }
 
-fn is_set(value: &Value) -> bool {
+pub(super) fn is_set(value: &Value) -> bool {
     match value {
         Value::Null => false,
         Value::Bool(is_on) => *is_on,

@@ -99,8 +99,9 @@ fn gather<'a>(parts: &[(&Item<'a>, &[usize])]) -> Result<Item<'a>, String> {
     let Item { tensor: first, blocks, .. } = parts[0].0;
     let scales = parts.iter().map(|(item, _)| item.scale()).collect::<Result<Vec<_>, _>>()?;
     let kind_of = |index: usize| {
-        let StoredTensor { element, shape, .. } = &parts[index].0.tensor;
-        (element, &shape[1..], scales[index].as_ref().map(|it| (it.dtype, it.grid.block_width)))
+        let StoredTensor { element, shape, rotation, .. } = &parts[index].0.tensor;
+        let scale = scales[index].as_ref().map(|it| (it.dtype, it.grid.block_width));
+        (element, &shape[1..], rotation, scale)
     };
     if let Some(odd) = (1..parts.len()).find(|&index| kind_of(index) != kind_of(0)) {
         let (first, odd) = (&first.name, &parts[odd].0.tensor.name);

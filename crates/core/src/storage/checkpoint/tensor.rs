@@ -23,6 +23,8 @@ pub struct StoredTensor {
     pub(in crate::storage) region: Region,
     /// Present if a mapping has moved its rows, and its scale's with them.
     pub(super) scale: Option<Arc<Scale>>,
+    /// The size of the groups, if ComfyUI's note says that its values were rotated.
+    pub(super) rotation: Option<usize>,
 }
 
 /// What multiplies a weight in fp8 or integers.
@@ -39,7 +41,7 @@ impl StoredTensor {
         element: Result<Element, String>,
         region: Region,
     ) -> Self {
-        Self { name: name.into(), shape, element, region, scale: None }
+        Self { name: name.into(), shape, element, region, scale: None, rotation: None }
     }
 
     /// Its size in the file.
@@ -74,8 +76,16 @@ impl StoredTensor {
                 extents.extend(scale.as_deref().map(|Scale { tensor, dtype, .. }| {
                     tensor.extent(tensor.region.clone(), *dtype, reads)
                 }));
-                let elements = layout.shape.num_elements();
-                Codec::Cast(Cast { code, grid: scale.map(|it| it.grid), elements })
+                let (elements, grid) = (layout.shape.num_elements(), scale.map(|it| it.grid));
+                let unfit = |&group: &usize| {
+                    !layout.width().is_multiple_of(group) || grid.is_some_and(|it| it.columns() > 1)
+                };
+                if let Some(group) = self.rotation.filter(unfit) {
+                    return Err(format!(
+                        "is rotated in groups of {group}, which do not fit its rows or its scales"
+                    ));
+                }
+                Codec::Cast(Cast { code, grid, elements, rotation: self.rotation })
             }
             (Element::Blocks(kind), _) => Codec::Blocks(kind),
             (Element::Plain(dtype), _) if dtype.is_float() => {

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Grid, Minifloat, SECTION_ALIGNMENT, Source, TASK_ELEMENTS, Values};
+use super::{Grid, Minifloat, SECTION_ALIGNMENT, Source, TASK_ELEMENTS, Values, hadamard};
 use crate::storage::convert::{BATCH, decode, encode, narrow, widen};
 use crate::tensor::DType;
 
@@ -103,6 +103,9 @@ pub struct Cast {
     pub code: Code,
     pub grid: Option<Grid>,
     pub elements: usize,
+    /// The size of the groups, if the codes are those of [rotated](hadamard) values. They are then
+    /// 8-bit integers, with at most one scale for each row.
+    pub rotation: Option<usize>,
 }
 
 impl Cast {
@@ -191,6 +194,9 @@ impl Cast {
         for (first, into) in elements.step_by(BATCH).zip(into.chunks_mut(BATCH * dtype.size())) {
             let batch = &mut batch[..into.len() / dtype.size()];
             self.code.decode(&codes[byte_of(first) - start..], first, batch);
+            if let Some(group) = self.rotation {
+                hadamard::rotate(batch, group);
+            }
             if let Some(grid) = self.grid {
                 grid.apply((first, batch), (wanted.start, &scales), |code, scale| code * scale);
             }

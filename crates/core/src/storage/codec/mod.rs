@@ -3,6 +3,7 @@
 pub mod blocks;
 mod cast;
 mod grid;
+pub mod hadamard;
 pub mod lossless;
 pub mod minifloat;
 #[cfg(test)]
@@ -56,7 +57,9 @@ impl Target {
         smaller_form(
             layout,
             match self {
-                Self::Cast(code, grid) => Codec::Cast(Cast { code, grid, elements }),
+                Self::Cast(code, grid) => {
+                    Codec::Cast(Cast { code, grid, elements, rotation: None })
+                }
                 Self::Lossless if layout.dtype == DType::F16 => return None,
                 Self::Lossless => Codec::Lossless(Lossless::estimate(elements)),
             },
@@ -105,7 +108,16 @@ impl Codec {
         !matches!(self, Self::Lossless(_))
     }
 
-    /// Fills `values` from element `first` on, on this thread. A range of blocks must be whole.
+    /// How many adjacent values can only be decoded together.
+    pub fn granule(self) -> usize {
+        match self {
+            Self::Cast(cast) => cast.rotation.unwrap_or(1),
+            Self::Lossless(_) => 1,
+            Self::Blocks(kind) => kind.elements as usize,
+        }
+    }
+
+    /// Fills `values` from element `first` on, on this thread. They must be whole granules.
     pub fn decode(self, stored: &[u8], first: usize, values: &mut [f32]) {
         decode(self, stored, first, values);
     }
