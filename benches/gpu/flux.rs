@@ -10,7 +10,8 @@ use burn_offload::{
     StorageFormat,
 };
 use burn_offload_models::flux::flux_mapping;
-use burn_offload_models::flux::{Flux, FluxConfig, Positions, Prompt, Schedule};
+use burn_offload_models::flux::{Flux, FluxConfig, Positions, Prompt};
+use burn_offload_models::sampling::Schedule;
 use burn_offload_support::timing::{interleaved, per_step};
 use burn_store::{ModuleStore, SafetensorsStore};
 use serde_json::json;

@@ -24,11 +24,11 @@ pub fn case(args: &Args, card: &Card) -> Result<Table> {
         serde_json::from_slice(&std::fs::read(files.path("transformer/config.json")?)?)?;
     config.check().map_err(|cause| anyhow!(cause))?;
     let latents = Tensor::<Offloaded, 4>::from_data(files.tensor("latents")?, &device);
-    let text = Tensor::from_data(files.tensor("text")?, &device);
+    let texts = [Tensor::from_data(files.tensor("text")?, &device)];
     let [_, size @ ..] = latents.dims();
-    let positions = Positions::new(&config, size, &device);
+    let positions = Positions::new(&config, size, 1, &device);
     let step = |model: &Wan<Offloaded>| {
-        let velocity = model.forward(latents.clone(), TIMESTEP, text.clone(), &positions);
+        let velocity = model.forward(latents.clone(), TIMESTEP, &texts, &positions).remove(0);
         sync().map(|()| velocity)
     };
     let time = |model| {

@@ -4,7 +4,8 @@ use burn::prelude::*;
 use burn::tensor::Tolerance;
 use burn_flex::Flex;
 use burn_offload::{Checkpoint, ModelOptions, StorageFormat};
-use burn_offload_models::flux::{Flux, FluxConfig, Positions, Prompt, Schedule, unpack_latents};
+use burn_offload_models::flux::{Flux, FluxConfig, Positions, Prompt, unpack_latents};
+use burn_offload_models::sampling::Schedule;
 use burn_offload_support::testing::{self, Weights, is_same};
 
 use crate::{CPU, Offloaded, offload, with_burns_kernels};

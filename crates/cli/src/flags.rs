@@ -149,7 +149,7 @@ impl From<KernelChoice> for Kernels {
 }
 
 /// A path may have colons of its own.
-fn lora(text: &str) -> Result<Lora, String> {
+pub fn lora(text: &str) -> Result<Lora, String> {
     let Some((path, strength)) = text.rsplit_once(':').filter(|_| !Path::new(text).exists()) else {
         return Ok(Lora { path: text.into(), strength: 1.0 });
     };

@@ -59,6 +59,15 @@ impl Inputs {
     }
 }
 
+/// Refuses a folder that can be neither written into nor made. Changes nothing on the disk.
+pub fn check_folder(path: &Path) -> Result<()> {
+    let unwritable = || format!("cannot write into {}", path.display());
+    let whole =
+        PathBuf::from_iter(std::path::absolute(path).with_context(unwritable)?.components());
+    let nearest = whole.ancestors().find(|it| it.exists()).with_context(unwritable)?;
+    tempfile::tempfile_in(nearest).map(drop).with_context(unwritable)
+}
+
 /// Without symbolic links, also for a file that does not exist yet.
 fn resolved(path: &Path) -> io::Result<PathBuf> {
     path.canonicalize().or_else(|_| Ok(folder_of(path)?.join(path.file_name().unwrap_or_default())))

@@ -5,11 +5,12 @@ use std::io::{self, Write};
 use std::panic;
 use std::process::ExitCode;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use anyhow::Result;
 use burn_offload_core::device::Fault;
 use burn_offload_pipelines::Event;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use tracing::Level;
 use tracing::field::Field;
 use tracing_subscriber::filter::Targets;
@@ -17,7 +18,7 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
 /// The libraries name their options in their messages. Here each is a flag.
-const FLAGS: [(&str, &str); 10] = [
+const FLAGS: [(&str, &str); 13] = [
     ("`ModelOptions::allow_unused`", "--allow-unused"),
     ("`RunOptions::allow_unused`", "--allow-unused"),
     ("`RunOptions::loras`", "--lora"),
@@ -25,13 +26,16 @@ const FLAGS: [(&str, &str); 10] = [
     ("`RunOptions::storage`", "--storage"),
     ("`Processor::Cpu`", "--backend cpu"),
     ("`TextOptions::resident`", "--no-offload"),
-    ("`ImageOptions::encoders`", "--prompt"),
-    ("`ImageOptions::model`", "--model"),
-    ("`ImageOptions::transformer`", "--transformer"),
+    ("`DiffusionOptions::encoders`", "--prompt"),
+    ("`DiffusionOptions::model`", "--model"),
+    ("`DiffusionOptions::transformer`", "--transformer"),
+    ("`DiffusionOptions::transformer_2`", "--transformer-2"),
+    ("`DiffusionOptions::loras_2`", "--lora-2"),
+    ("`DiffusionRequest::guidance_2`", "--guidance-2"),
 ];
 const BYTES: &str = "{msg}{prefix} {wide_bar} {bytes}/{total_bytes}, {eta} left";
 const SHARE: &str = "{msg}{prefix} {wide_bar} {percent:>3}%";
-const STEPS: &str = "{msg}{prefix} {wide_bar} {pos}/{len}, {eta} left";
+const STEPS: &str = "{msg}{prefix} {wide_bar} {pos}/{len}";
 
 /// It is drawn only on a terminal.
 static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
@@ -83,9 +87,18 @@ pub fn show_progress(event: Event) {
             draw("Reading the prompt", SHARE, done as u64, total as u64)
         }
         Event::StageStarted { model } => draw(&format!("Running {model}"), "{msg}{prefix}", 0, 1),
-        Event::Step { done, total, .. } => draw("Denoising", STEPS, done as u64, total as u64),
+        Event::Step { done, total, time } => {
+            let label = format!("Denoising, {}", time_left(done, total, time));
+            draw(&label, STEPS, done as u64, total as u64)
+        }
+        Event::Frame { done, total } => draw("Decoding", STEPS, done as u64, total as u64),
         _ => {}
     }
+}
+
+/// If the other steps take as long as the last.
+pub fn time_left(done: usize, total: usize, step: Duration) -> String {
+    format!("{} left", HumanDuration(step * (total - done) as u32))
 }
 
 /// Says on the present bar why it stands still. Without a bar it says nothing, as a new one would

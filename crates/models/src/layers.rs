@@ -18,6 +18,12 @@ pub(crate) fn embed<B: Backend>(table: &Embedding<B>, indices: &[u32]) -> Tensor
     table.forward(indices.unsqueeze()).squeeze_dim(0)
 }
 
+/// The rows of each, one after another. A single part is not copied.
+pub(crate) fn joined<B: Backend>(parts: impl IntoIterator<Item = Tensor<B, 2>>) -> Tensor<B, 2> {
+    let mut parts = Vec::from_iter(parts);
+    if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(parts, 0) }
+}
+
 pub(crate) fn wide<B: Backend, const D: usize>(x: Tensor<B, D>) -> Tensor<B, D> {
     x.cast(DType::F32)
 }

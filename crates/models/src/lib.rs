@@ -9,10 +9,13 @@ mod limits;
 mod lora;
 mod matmul;
 mod mixture;
+pub mod sampling;
 mod stack;
 pub mod t5;
 pub mod vae;
 pub mod wan;
+pub mod wan_vae;
+pub mod z_image;
 mod zoo;
 
 pub use mixture::{ExpertForm, Mixture, MixtureConfig};

@@ -1,4 +1,4 @@
-//! The encoder of T5 1.1 and FLAN-T5, for one prompt at a time.
+//! The encoder of T5 1.1, FLAN-T5 and UMT5, for one prompt at a time.
 #![allow(non_snake_case, reason = "fields are named as in transformers' `T5EncoderModel`")]
 
 use burn::nn::{
@@ -58,8 +58,8 @@ impl T5Config {
         check_layers(&[self.num_layers])?;
         check_sizes(&[&sizes[..], &[self.relative_attention_num_buckets]].concat())?;
         check_vocabulary(self.vocab_size)?;
-        if self.model_type != "t5" {
-            Err("`model_type` must be `t5`")
+        if !["t5", "umt5"].contains(&&*self.model_type) {
+            Err("`model_type` must be `t5` or `umt5`")
         } else if sizes.contains(&0) {
             Err("a size is zero")
         } else if !(1..self.relative_attention_max_distance).contains(&exact_buckets) {
@@ -82,7 +82,8 @@ impl T5Config {
         let biases = EmbeddingConfig::new(self.relative_attention_num_buckets, self.num_heads);
         let block = |index| {
             let attention = Attention {
-                relative_attention_bias: (index == 0).then(|| biases.init(device)),
+                relative_attention_bias: (index == 0 || self.model_type == "umt5")
+                    .then(|| biases.init(device)),
                 q: linear(width, inner),
                 k: linear(width, inner),
                 v: linear(width, inner),
@@ -121,18 +122,19 @@ impl<B: Backend> T5Encoder<B> {
     pub fn forward(&self, tokens: &[u32]) -> Tensor<B, 2> {
         // The sums along the blocks outgrow f16.
         let mut x = wide(embed(&self.shared, tokens));
-        let bias = self.position_bias(tokens.len());
+        let mut bias = None;
         for Block { layer: (first, second) } in &self.encoder.block {
-            x = first.SelfAttention.forward(normed(&first.layer_norm, &x), &bias) + x;
+            let table = first.SelfAttention.relative_attention_bias.as_ref();
+            bias = table.map(|table| self.position_bias(table, tokens.len())).or(bias);
+            let bias = bias.as_ref().expect("the first block has a table");
+            x = first.SelfAttention.forward(normed(&first.layer_norm, &x), bias) + x;
             x = second.DenseReluDense.forward(normed(&second.layer_norm, &x)) + x;
         }
         normed(&self.encoder.final_layer_norm, &x)
     }
 
-    /// What every block adds to its scores, as `[1, heads, tokens, tokens]`.
-    fn position_bias(&self, tokens: usize) -> Tensor<B, 4> {
-        let table = &self.encoder.block[0].layer.0.SelfAttention.relative_attention_bias;
-        let table = table.as_ref().expect("the first block has the table");
+    /// What a block adds to its scores, as `[1, heads, tokens, tokens]`. In T5 all share the first's.
+    fn position_bias(&self, table: &Embedding<B>, tokens: usize) -> Tensor<B, 4> {
         let [buckets, heads] = table.weight.dims();
         let one_way = buckets / 2;
         let by_distance = Vec::from_iter((0..tokens).map(|it| self.bucket(it, one_way)));

@@ -40,7 +40,7 @@ pub enum Event<'a> {
     Token(u32),
     /// The next piece of a reply. It has only whole characters, and nothing of a stop string.
     Text(&'a str),
-    /// One of a picture's models begins its work.
+    /// One of the models of a picture or a video begins its work.
     StageStarted {
         /// Its name in the report.
         model: &'static str,
@@ -60,6 +60,13 @@ pub enum Event<'a> {
         total: usize,
         /// How long this one took.
         time: Duration,
+    },
+    /// A frame of a video has been decoded.
+    Frame {
+        /// The frames so far.
+        done: usize,
+        /// All of them.
+        total: usize,
     },
 }
 

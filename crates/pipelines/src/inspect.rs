@@ -15,7 +15,7 @@ use crate::error::caught;
 use crate::events::OnLoadEvent;
 use crate::hardware::Hardware;
 use crate::model_index::ModelIndex;
-use crate::{Error, RunOptions, image, text};
+use crate::{Error, RunOptions, diffusion, text};
 
 /// What [`inspect`] finds.
 #[derive(Clone, Debug, Serialize)]
@@ -79,7 +79,7 @@ fn describe(model: &Path, options: &RunOptions, hardware: Hardware) -> Result<In
         anyhow::Ok(Checkpoint::open(files.checkpoint(stem, Fetch::Headers)?)?)
     };
     let of_text = |source| text::measure(model, source, options, hardware);
-    let of_image = |sizes: Result<Sizes>| (sizes.as_ref().ok().copied(), sizes.map(drop));
+    let of_diffusion = |sizes: Result<Sizes>| (sizes.as_ref().ok().copied(), sizes.map(drop));
 
     let (architecture, weights, (sizes, support)) =
         match Location::of(model, &options.hub(&silent))?.or_default_gguf()? {
@@ -87,9 +87,9 @@ fn describe(model: &Path, options: &RunOptions, hardware: Hardware) -> Result<In
                 let weights = Checkpoint::open(file.fetch(Fetch::Headers)?)?;
                 let architecture = weights.metadata::<String>("general.architecture")?;
                 let measured = match architecture {
-                    _ if image::is_transformer(&weights) => {
-                        of_image(image::measure(None, Some(weights.clone()), options, hardware))
-                    }
+                    _ if diffusion::Kind::of_file(&weights).is_some() => of_diffusion(
+                        diffusion::measure(None, Some(weights.clone()), options, hardware),
+                    ),
                     Some(_) => of_text(text::Source::of_gguf(file, weights.clone())),
                     None => (
                         None,
@@ -104,10 +104,8 @@ fn describe(model: &Path, options: &RunOptions, hardware: Hardware) -> Result<In
                         .weight_stems()
                         .map(|stem| open(&files, &stem))
                         .collect::<Result<_>>()?;
-                    let sizes = index
-                        .check()
-                        .and_then(|()| image::measure(Some(files), None, options, hardware));
-                    (Some(index.class().to_owned()), weights, of_image(sizes))
+                    let sizes = diffusion::measure(Some(files), None, options, hardware);
+                    (index.class().map(str::to_owned), weights, of_diffusion(sizes))
                 }
                 None => {
                     let config: Value = read_json(&files.path("config.json")?)?;

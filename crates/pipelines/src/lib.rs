@@ -1,4 +1,4 @@
-//! Text and pictures from models whose weights do not fit the GPU.
+//! Text, pictures and videos from models whose weights do not fit the GPU.
 //!
 //! A pipeline takes a request, and reports [`Event`]s while it works. Nothing here prints: warnings
 //! go to `tracing`.
@@ -18,19 +18,20 @@
 //! ```
 //!
 //! ```no_run
-//! use burn_offload_pipelines::{ImageOptions, ImagePipeline, ImageRequest};
+//! use burn_offload_pipelines::{DiffusionOptions, DiffusionPipeline, DiffusionRequest};
 //!
-//! let mut pipeline = ImagePipeline::load(ImageOptions::new("black-forest-labs/FLUX.1-dev"), |_| {})?;
-//! pipeline.draw(&ImageRequest::new("a red kite"), |_| {})?.save("kite.png")?;
+//! let options = DiffusionOptions::new("Tongyi-MAI/Z-Image-Turbo");
+//! let mut pipeline = DiffusionPipeline::load(options, |_| {})?;
+//! pipeline.draw(&DiffusionRequest::new("a red kite"), |_| {})?.save("kite.png")?;
 //! # Ok::<(), burn_offload_pipelines::Error>(())
 //! ```
 
 #![deny(missing_docs)]
 
+mod diffusion;
 mod error;
 mod events;
 mod hardware;
-mod image;
 mod inspect;
 mod model_index;
 mod options;
@@ -38,11 +39,12 @@ mod text;
 
 pub use burn_offload::{DryRun, Kernels, MemorySize, Report, StorageFormat};
 pub use burn_offload_text::{Message, Reply, Role, StopReason};
+pub use diffusion::{
+    DiffusionModel, DiffusionOptions, DiffusionPipeline, DiffusionPrompt, DiffusionRequest,
+    DiffusionSettings, Latents, Picture, VideoWriter,
+};
 pub use error::Error;
 pub use events::{Cancel, Event};
-pub use image::{
-    ImageModel, ImageOptions, ImagePipeline, ImagePrompt, ImageRequest, Latents, Picture,
-};
 pub use inspect::{Inspection, TensorType, inspect};
 pub use options::{Lora, Precision, Processor, RunOptions};
 pub use text::{

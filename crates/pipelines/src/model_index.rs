@@ -1,10 +1,8 @@
 //! Tells which of diffusers' pipelines a folder holds.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use burn_offload_hub::{Files, read_json};
 use serde_json::{Map, Value};
-
-const SUPPORTED: [&str; 1] = ["FluxPipeline"];
 
 /// `model_index.json`.
 pub(crate) struct ModelIndex(Map<String, Value>);
@@ -14,18 +12,13 @@ impl ModelIndex {
         files.optional("model_index.json")?.map(|path| read_json(&path).map(Self)).transpose()
     }
 
-    pub fn class(&self) -> &str {
-        self.0.get("_class_name").and_then(Value::as_str).unwrap_or(SUPPORTED[0])
+    pub fn class(&self) -> Option<&str> {
+        self.setting("_class_name")?.as_str()
     }
 
-    pub fn check(&self) -> Result<()> {
-        ensure!(
-            SUPPORTED.contains(&self.class()),
-            "the pipeline `{}` is not supported. Pictures come from `{}`",
-            self.class(),
-            SUPPORTED.join("`, `")
-        );
-        Ok(())
+    /// Returns `None` for a null too.
+    pub fn setting(&self, key: &str) -> Option<&Value> {
+        self.0.get(key).filter(|it| !it.is_null())
     }
 
     /// What the names of each model's weights begin with, such as `vae/diffusion_pytorch_model`.

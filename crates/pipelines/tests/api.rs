@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use burn_offload_pipelines::{
-    Cancel, Error, Event, ImageOptions, ImagePipeline, ImageRequest, Processor, StopReason,
-    TextOptions, TextPipeline, TextRequest,
+    Cancel, DiffusionOptions, DiffusionPipeline, DiffusionRequest, Error, Event, Processor,
+    StopReason, TextOptions, TextPipeline, TextRequest,
 };
 use serde_json::{Value, json};
 
@@ -26,15 +26,15 @@ fn known_request() -> (TextRequest, Value) {
     (request, expected["tokens"].take())
 }
 
-fn image_pipeline() -> ImagePipeline {
-    let mut options = ImageOptions::new(format!("{FIXTURES}/pipeline/model"));
+fn image_pipeline() -> DiffusionPipeline {
+    let mut options = DiffusionOptions::new(format!("{FIXTURES}/pipeline/model"));
     options.run.processor = Processor::Cpu;
-    ImagePipeline::load(options, |_| {}).unwrap()
+    DiffusionPipeline::load(options, |_| {}).unwrap()
 }
 
-fn kite() -> ImageRequest {
-    let mut request = ImageRequest::new("a red kite");
-    (request.height, request.width, request.steps, request.text_tokens) = (32, 48, 2, 16);
+fn kite() -> DiffusionRequest {
+    let mut request = DiffusionRequest::new("a red kite");
+    [request.height, request.width, request.steps, request.text_tokens] = [32, 48, 2, 16].map(Some);
     request
 }
 

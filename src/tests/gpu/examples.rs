@@ -68,8 +68,9 @@ impl Example for WanConfig {
 
     fn run<B: Backend>(&self, model: &Self::Model<B>, device: &B::Device) -> TensorData {
         let latents = input([self.in_channels, 3, 10, 18], device);
-        let positions = wan::Positions::new(self, [3, 10, 18], device);
-        model.forward(latents, 500.0, input([21, self.text_dim], device), &positions).into_data()
+        let positions = wan::Positions::new(self, [3, 10, 18], 1, device);
+        let texts = [input([21, self.text_dim], device)];
+        model.forward(latents, 500.0, &texts, &positions).remove(0).into_data()
     }
 }
 

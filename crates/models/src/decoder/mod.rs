@@ -116,8 +116,21 @@ impl<B: Backend> Decoder<B> {
         self.logits(self.run_layers(&cache.continued_by(tokens), cache), tokens.len())
     }
 
+    /// Each token's activations after the last layer, without the norm that follows it.
+    pub fn hidden_states(&self, tokens: &[u32], cache: &mut KvCache<B>) -> Tensor<B, 2> {
+        self.sums_and_norms(&cache.continued_by(tokens), cache).0
+    }
+
     /// Gives each token's last activations, with their norm.
     fn run_layers(&self, nodes: &[Node], cache: &mut KvCache<B>) -> Tensor<B, 2> {
+        self.sums_and_norms(nodes, cache).1
+    }
+
+    fn sums_and_norms(
+        &self,
+        nodes: &[Node],
+        cache: &mut KvCache<B>,
+    ) -> (Tensor<B, 2>, Tensor<B, 2>) {
         let (rotation, factor) = (cache.append(nodes), self.residual_factor);
         // Each sum is made together with the norm that follows it.
         let norms = self.layers.iter().map(|layer| &layer.input_layernorm).chain([&self.norm]);
@@ -133,7 +146,7 @@ impl<B: Backend> Decoder<B> {
             (x, normed) =
                 add_rms_norm(x, scaled(layer.feed_forward(normed), factor), gain, epsilon);
         }
-        normed
+        (x, normed)
     }
 
     fn embed(&self, nodes: &[Node]) -> Tensor<B, 2> {

@@ -5,7 +5,7 @@ use burn::prelude::*;
 use burn_offload_ops::PairRotation;
 
 use super::{EPSILON, FluxConfig};
-use crate::attention::{attend, rotation_over};
+use crate::attention::{ROTARY_BASE, attend, rotation_over};
 use crate::layers::linear;
 use crate::matmul::project;
 
@@ -26,7 +26,7 @@ impl<B: Backend> Positions<B> {
     ) -> Self {
         let image = (0..rows * columns).map(|token| [0, token / columns, token % columns]);
         let places = std::iter::repeat_n([0; 3], text_tokens).chain(image);
-        let both = rotation_over(places, config.axes_dims_rope, device);
+        let both = rotation_over(places, config.axes_dims_rope, ROTARY_BASE, device);
         let image = both.of_tokens(text_tokens..text_tokens + rows * columns);
         Self { text: both.of_tokens(0..text_tokens), image, both }
     }

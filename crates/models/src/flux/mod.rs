@@ -14,7 +14,7 @@ use burn::tensor::activation::silu;
 pub use attention::Positions;
 pub use config::FluxConfig;
 pub use names::flux_mapping;
-pub use sampler::{Schedule, TimeShift, unpack_latents};
+pub use sampler::unpack_latents;
 
 use crate::layers::{Embedder, linear, modulate, sinusoids};
 use crate::matmul::project;

@@ -3,15 +3,16 @@
 use burn::nn::conv::{Conv2d, Conv2dConfig};
 use burn::nn::{GroupNorm, GroupNormConfig, Linear, PaddingConfig2d};
 use burn::prelude::*;
-use burn::tensor::activation::{silu, softmax};
+use burn::tensor::activation::silu;
 use burn::tensor::module::interpolate;
 use burn::tensor::ops::{InterpolateMode, InterpolateOptions};
 
 use super::tiles::Tiles;
+use crate::attention::attend_in_one_head;
 use crate::layers::{linear, wide};
-use crate::matmul::{matmul, project};
+use crate::matmul::project;
 
-pub(super) fn conv<B: Backend>(channels: [usize; 2], side: usize, device: &B::Device) -> Conv2d<B> {
+pub(crate) fn conv<B: Backend>(channels: [usize; 2], side: usize, device: &B::Device) -> Conv2d<B> {
     Conv2dConfig::new(channels, [side; 2]).with_padding(PaddingConfig2d::Same).init(device)
 }
 
@@ -20,7 +21,7 @@ pub(super) fn norm<B: Backend>(groups: usize, channels: usize, device: &B::Devic
 }
 
 /// Gives a tile to one of Burn's layers, which take `[1, channels, rows, width]`.
-fn as_planes<B: Backend>(
+pub(crate) fn as_planes<B: Backend>(
     tile: Tensor<B, 3>,
     layer: impl FnOnce(Tensor<B, 4>) -> Tensor<B, 4>,
 ) -> Tensor<B, 3> {
@@ -132,12 +133,15 @@ impl<B: Backend> Upsampler<B> {
     }
 
     pub fn forward(&self, x: Tiles<B>) -> Tiles<B> {
-        convolve_after(&self.conv, x, 2, |tile| {
-            let ([rows, width, _], nearest) =
-                (tile.dims(), InterpolateOptions::new(InterpolateMode::Nearest));
-            as_planes(tile, |it| interpolate(it, [2 * rows, 2 * width], nearest))
-        })
+        convolve_after(&self.conv, x, 2, doubled)
     }
+}
+
+/// Repeats each pixel of `[rows, width, channels]` down and across.
+pub(crate) fn doubled<B: Backend>(tile: Tensor<B, 3>) -> Tensor<B, 3> {
+    let ([rows, width, _], nearest) =
+        (tile.dims(), InterpolateOptions::new(InterpolateMode::Nearest));
+    as_planes(tile, |it| interpolate(it, [2 * rows, 2 * width], nearest))
 }
 
 /// One head over all pixels.
@@ -162,15 +166,8 @@ impl<B: Backend> Attention<B> {
         let (normalise, x) = (normaliser(&self.group_norm, &x), x.whole());
         let (pixels, dtype) = (height * width, x.dtype());
         let normed = normalise(x.clone()).cast(dtype).reshape([pixels, channels]);
-        let [queries, keys, values] =
-            [&self.to_q, &self.to_k, &self.to_v].map(|it| project(it, normed.clone()));
-        // No flash kernel has a head this large, so the scores are written out, a tile at a time.
-        let mix = |queries: Tensor<B, 2>| {
-            let scores = matmul(queries / (channels as f64).sqrt(), keys.clone().transpose());
-            matmul(softmax(wide(scores), 1).cast(dtype), values.clone())
-        };
-        let mixed = queries.split((tile_values / pixels).max(1), 0).into_iter().map(mix);
-        let change = project(&self.to_out[0], Tensor::cat(mixed.collect(), 0));
+        let operands = [&self.to_q, &self.to_k, &self.to_v].map(|it| project(it, normed.clone()));
+        let change = project(&self.to_out[0], attend_in_one_head(operands, tile_values));
         Tiles::of(change.reshape(dims) + x, tile_values)
     }
 }

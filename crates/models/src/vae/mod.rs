@@ -1,7 +1,7 @@
 //! The decoder of diffusers' `AutoencoderKL`, for one image at a time. Its fields are named as in
 //! a checkpoint.
 
-mod blocks;
+pub(crate) mod blocks;
 mod config;
 mod tiles;
 

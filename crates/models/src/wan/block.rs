@@ -6,7 +6,7 @@ use burn::prelude::*;
 use burn_offload_ops::{PairRotation, rms_norm};
 
 use super::WanConfig;
-use crate::attention::attend;
+use crate::attention::attend_apart;
 use crate::layers::{FeedForward, linear, modulate, wide};
 use crate::matmul::project;
 
@@ -54,12 +54,14 @@ impl<B: Backend> Block<B> {
         }
     }
 
+    /// `x` and `text` have the rows of so many `passes`, one after another.
     pub fn forward(
         &self,
         x: Tensor<B, 2>,
         text: &Tensor<B, 2>,
         time: &Tensor<B, 3>,
         rotation: &PairRotation<B>,
+        passes: usize,
     ) -> Tensor<B, 2> {
         let [shift, scale, gate, ffn_shift, ffn_scale, ffn_gate] =
             modulation(&self.scale_shift_table, time);
@@ -70,11 +72,11 @@ impl<B: Backend> Block<B> {
 
         let normed = modulate(x.clone(), shift, scale, self.epsilon);
         let [queries, keys, values] = self.attn1.heads(normed.clone(), normed);
-        let mixed = self.attn1.mix([rotation.apply(queries), rotation.apply(keys), values]);
+        let mixed = self.attn1.mix([rotation.apply(queries), rotation.apply(keys), values], passes);
         let x = add_gated(x, mixed, gate);
 
         let normed = self.norm2.iter().fold(x.clone(), |x, norm| norm.forward(x));
-        let x = x + self.attn2.mix(self.attn2.heads(normed, text.clone()));
+        let x = x + self.attn2.mix(self.attn2.heads(normed, text.clone()), passes);
 
         let change = self.ffn.forward(modulate(x.clone(), ffn_shift, ffn_scale, self.epsilon));
         add_gated(x, change, ffn_gate)
@@ -115,7 +117,9 @@ impl<B: Backend> Attention<B> {
         [queries, keys, project(&self.to_v, source)]
     }
 
-    fn mix(&self, heads: [Tensor<B, 2>; 3]) -> Tensor<B, 2> {
-        project(&self.to_out[0], attend(heads.map(|it| it.reshape([0, self.heads as i32, -1]))))
+    fn mix(&self, heads: [Tensor<B, 2>; 3], passes: usize) -> Tensor<B, 2> {
+        let lengths = vec![[0, 1].map(|it| heads[it].dims()[0] / passes); passes];
+        let heads = heads.map(|it| it.reshape([0, self.heads as i32, -1]));
+        project(&self.to_out[0], attend_apart(heads, &lengths))
     }
 }

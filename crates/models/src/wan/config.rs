@@ -53,13 +53,16 @@ impl WanConfig {
     pub fn check(&self) -> Result<(), &'static str> {
         check_layers(&[self.num_layers])?;
         check_sizes(&[self.num_attention_heads, self.attention_head_dim])?;
+        check_sizes(&self.patch_size)?;
         let sizes = [self.width(), self.in_channels, self.text_dim, self.freq_dim, self.ffn_dim];
         check_sizes(&sizes)?;
         if sizes.contains(&0) || self.patch_size.contains(&0) || self.eps <= 0.0 {
             Err("its sizes and `eps` must be above zero")
         } else if self.attention_head_dim % 2 == 1 || self.freq_dim % 2 == 1 {
             Err("`attention_head_dim` and `freq_dim` must be even")
-        } else if self.image_dim.or(self.added_kv_proj_dim).is_some() {
+        } else if self.image_dim.or(self.added_kv_proj_dim).is_some()
+            || self.out_channels.is_some_and(|it| it != self.in_channels)
+        {
             Err("it starts from an image, and only the text-to-video models are supported")
         } else {
             Ok(())

@@ -1,8 +1,9 @@
-//! The Wan 2.1 text-to-video transformer, for one video at a time. Its fields are named as in a
+//! The Wan 2.1 and 2.2 text-to-video transformer, for one video at a time. Its fields are named as in a
 //! diffusers checkpoint, and are declared in the order of their use.
 
 mod block;
 mod config;
+mod names;
 
 use burn::module::Param;
 use burn::nn::Linear;
@@ -12,11 +13,17 @@ use burn::tensor::activation::silu;
 use burn_offload_ops::PairRotation;
 
 pub use config::WanConfig;
+pub use names::wan_mapping;
 
-use crate::attention::rotation_over;
-use crate::layers::{Embedder, gelu, linear, modulate, sinusoids};
+use crate::attention::{ROTARY_BASE, rotation_over};
+use crate::layers::{Embedder, gelu, joined, linear, modulate, sinusoids};
 use crate::matmul::{matmul, project};
 use block::{Block, modulation, modulation_table};
+
+/// Passes run as one while they have no more tokens than this in all, so that each weight is
+/// fetched once. A longer video would need too much memory for that, and its passes take turns at
+/// each block. It also takes most cards longer over a block than its weights take on the link.
+const MAX_JOINED_TOKENS: usize = 1 << 15;
 
 #[derive(Module, Debug)]
 pub struct Wan<B: Backend> {
@@ -38,19 +45,23 @@ struct Conditioner<B: Backend> {
 
 /// Where each token of a video stands.
 #[derive(Clone, Debug)]
-pub struct Positions<B: Backend>(PairRotation<B>);
+pub struct Positions<B: Backend> {
+    /// For the tokens of as many passes as run as one.
+    rotation: PairRotation<B>,
+    passes: usize,
+}
 
 impl<B: Backend> Positions<B> {
-    /// For latents of so many frames, rows and columns.
-    pub fn new(config: &WanConfig, size: [usize; 3], device: &B::Device) -> Self {
+    /// For latents of so many frames, rows and columns, and at most so many `texts` in a step.
+    pub fn new(config: &WanConfig, size: [usize; 3], texts: usize, device: &B::Device) -> Self {
         let [frames, rows, columns] = patches(size, config.patch_size);
+        let tokens = frames * rows * columns;
+        let passes = (MAX_JOINED_TOKENS / tokens).clamp(1, texts);
         let place = |token| [token / (rows * columns), token / columns % rows, token % columns];
         let (head, part) = (config.attention_head_dim, config.attention_head_dim / 6 * 2);
-        Self(rotation_over(
-            (0..frames * rows * columns).map(place),
-            [head - 2 * part, part, part],
-            device,
-        ))
+        let places = (0..passes * tokens).map(|row| place(row % tokens));
+        let rotation = rotation_over(places, [head - 2 * part, part, part], ROTARY_BASE, device);
+        Self { rotation, passes }
     }
 }
 
@@ -79,34 +90,50 @@ impl WanConfig {
 
 impl<B: Backend> Wan<B> {
     /// The velocity of `latents`, which are `[channels, frames, rows, columns]`, at a timestep
-    /// between 0 and 1000. `text` is UMT5's output, as `[tokens, text_dim]`.
+    /// between 0 and 1000, for each of `texts`. Those are UMT5's outputs, as `[tokens, text_dim]`
+    /// with the same number of tokens.
     pub fn forward(
         &self,
         latents: Tensor<B, 4>,
         timestep: f32,
-        text: Tensor<B, 2>,
+        texts: &[Tensor<B, 2>],
         positions: &Positions<B>,
-    ) -> Tensor<B, 4> {
+    ) -> Vec<Tensor<B, 4>> {
         let (patch @ [depth, height, width], [_, size @ ..]) =
             (self.patch_embedding.stride, latents.dims());
         let counts @ [frames, rows, columns] = patches(size, patch);
         let waves = sinusoids(timestep.into(), self.frequencies);
         let waves = Tensor::from_data(waves, (&latents.device(), latents.dtype()));
-        let mut x = self.embed_patches(latents, counts);
+        let (x, tokens) = (self.embed_patches(latents, counts), frames * rows * columns);
 
         let Conditioner { time_embedder, time_proj, text_embedder } = &self.condition_embedder;
         let time = time_embedder.forward(waves);
         let for_blocks = project(time_proj, silu(time.clone())).reshape([1, 6, -1]);
-        let text = text_embedder.forward_with(text, gelu);
+        let batch = |texts: &[Tensor<B, 2>]| {
+            let text = text_embedder.forward_with(joined(texts.to_vec()), gelu);
+            let rotation = positions.rotation.of_tokens(0..texts.len() * tokens);
+            (joined(vec![x.clone(); texts.len()]), (text, rotation, texts.len()))
+        };
+        let (mut xs, batches): (Vec<_>, Vec<_>) = texts.chunks(positions.passes).map(batch).unzip();
+        drop(x);
         for block in &self.blocks {
-            x = block.forward(x, &text, &for_blocks, &positions.0);
+            let run = |(x, (text, rotation, passes)): (_, &(_, _, usize))| {
+                block.forward(x, text, &for_blocks, rotation, *passes)
+            };
+            xs = xs.into_iter().zip(&batches).map(run).collect();
         }
 
         let [shift, scale] = modulation(&self.scale_shift_table, &time.unsqueeze());
-        let x = project(&self.proj_out, modulate(x, shift, scale, self.epsilon));
-        let channels = x.dims()[1] / (depth * height * width);
-        let x = x.reshape([frames, rows, columns, depth, height, width, channels]);
-        x.permute([6, 0, 3, 1, 4, 2, 5]).reshape([channels, size[0], size[1], size[2]])
+        let output = |x| {
+            let x = modulate(x, shift.clone(), scale.clone(), self.epsilon);
+            project(&self.proj_out, x).split(tokens, 0)
+        };
+        let unpatched = |x: Tensor<B, 2>| {
+            let channels = x.dims()[1] / (depth * height * width);
+            let x = x.reshape([frames, rows, columns, depth, height, width, channels]);
+            x.permute([6, 0, 3, 1, 4, 2, 5]).reshape([channels, size[0], size[1], size[2]])
+        };
+        xs.into_iter().flat_map(output).map(unpatched).collect()
     }
 
     /// The convolution's patches do not overlap, so it is a matmul with each.

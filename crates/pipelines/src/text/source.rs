@@ -41,7 +41,7 @@ impl Source {
                 {
                     bail!(
                         "this is the diffusers pipeline `{}`, and no language model",
-                        index.class()
+                        index.class().unwrap_or_default()
                     );
                 }
                 DecoderConfig::read(files)
