@@ -1,9 +1,10 @@
-"""Times llama.cpp and burn-offload on the same random Q4_K files, with the same VRAM for weights.
+"""Times llama.cpp and burn-offload on the same random GGUF files, with the same VRAM for weights.
 
 Each run reads a prompt of 2048 tokens and then samples. llama.cpp gets the best of the flags that
 are listed for a case. It needs the `gguf` package, and PyTorch to measure the link.
 
-Build the program first: cargo build --release -p burn-offload-cli
+`pack_llama_cpp.sh` cuts llama.cpp down to what these files need. Build the program first:
+cargo build --release -p burn-offload-cli
 """
 
 import argparse
@@ -40,6 +41,8 @@ class Case:
 CASES = {
     "moe-resident": Case("qwen3-30b-a3b", 20, ("-ngl 99",)),
     "moe": Case("qwen3-30b-a3b", 4.5, ("-ngl 99 -ncmoe 36 -lm none", "-ngl 99 -cmoe --moe-cache-mib 3888 -lm none")),
+    "qwen3.5": Case("qwen3.5-35b-a3b", 4.5, ("-ngl 99 -ncmoe 32 -lm none", "-ngl 99 -cmoe --moe-cache-mib 3490 -lm none")),
+    "gpt-oss": Case("gpt-oss-20b", 4.5, ("-ngl 99 -ncmoe 16 -lm none", "-ngl 99 -cmoe --moe-cache-mib 3338 -lm none")),
     "8b-resident": Case("llama-8b", 6, ("-ngl 99",)),
     "8b": Case("llama-8b", 2, ("-ngl 15 -lm none",)),
     "1b-cpu": Case("llama-1b", None, ("-dev none -ngl 0",), is_on_cpu=True),
@@ -117,7 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-cpp", type=Path, required=True, help="its `llama-completion` program")
     parser.add_argument("--program", type=Path, default=Path("target/release/burn-offload"))
-    parser.add_argument("--folder", type=Path, default=Path("target/random-gguf"), help="the files take 22 GB")
+    parser.add_argument("--folder", type=Path, default=Path("target/random-gguf"), help="the files take 54 GB")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--tokens", type=int, default=128)
     args = parser.parse_args()

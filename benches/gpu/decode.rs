@@ -9,7 +9,9 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use burn::tensor::activation::softmax;
 use burn_offload::{Kernels, MemorySize, ModelOptions};
-use burn_offload_models::decoder::{Decoder, DecoderConfig, KvCache, RopeConfig, Sequence};
+use burn_offload_models::decoder::{
+    Architecture, Decoder, DecoderConfig, KvCache, RopeConfig, Sequence,
+};
 use burn_offload_support::timing::{interleaved, per_step};
 use burn_offload_text::decoding::{Generator, LanguageModel, Node, Sampling};
 use serde_json::json;
@@ -31,7 +33,7 @@ struct Text {
 }
 
 impl Text {
-    fn new<B: Backend>(model: &Decoder<B>, config: &DecoderConfig, first: u32) -> Self {
+    fn new<B: Backend>(model: &Decoder<B>, config: &Architecture, first: u32) -> Self {
         let sequence = Sequence::new(model.clone(), config);
         Self { generator: Generator::new(sequence, Sampling::default()), tokens: vec![first] }
     }
@@ -60,7 +62,7 @@ fn check_tree(model: &mut dyn LanguageModel) {
 /// Times one token at each call, in sequences too short for the cache to grow.
 fn token_timer<B: Backend>(
     model: &Decoder<B>,
-    config: &DecoderConfig,
+    config: &Architecture,
 ) -> impl FnMut() -> Result<f64> {
     const MAX_TOKENS: usize = 100;
     let mut sequence = Text::new(model, config, 1);
@@ -76,13 +78,12 @@ fn token_timer<B: Backend>(
 
 /// Times a token's attention in every layer, as a model writes it with `matmul`. Only the plain
 /// backend fuses these products with the ops after them, and may then get them wrong.
-fn scores_timer<B: Backend>(config: &DecoderConfig) -> impl FnMut() -> Result<f64> {
-    let (heads, size, device) =
-        (config.num_attention_heads, config.head_size(), Default::default());
+fn scores_timer<B: Backend>(config: &Architecture) -> impl FnMut() -> Result<f64> {
+    let attention = config.attentions().next().expect("it is a Llama");
+    let (heads, size, device) = (attention.heads, attention.head_size, Default::default());
     let random =
         |tokens| Tensor::<B, 3>::random([heads, tokens, size], Default::default(), &device);
-    let (query, keys, values, layers) =
-        (random(1), random(128), random(128), config.num_hidden_layers);
+    let (query, keys, values, layers) = (random(1), random(128), random(128), config.layers.len());
     move || {
         let start = Instant::now();
         let attend = |query: Tensor<B, 3>, _| {
@@ -104,7 +105,9 @@ pub fn overhead(args: &Args) -> Result<Table> {
         num_key_value_heads: Some(3),
         tie_word_embeddings: true,
         ..DecoderConfig::default()
-    };
+    }
+    .architecture()
+    .map_err(anyhow::Error::msg)?;
     let device = Default::default();
     let offload = args.offload(Some(args.budget_or(1024)))?;
     let tight = args.offload(Some(MemorySize::bytes(96 << 20)))?;
@@ -168,7 +171,9 @@ pub fn llama(args: &Args, card: &Card) -> Result<Table> {
         num_key_value_heads: Some(8),
         rope_parameters: RopeConfig { rope_theta: 500_000.0, ..RopeConfig::default() },
         ..DecoderConfig::default()
-    };
+    }
+    .architecture()
+    .map_err(anyhow::Error::msg)?;
     let device = Default::default();
     let reference = seeded(Decoder::<Offloaded>::new(&config, &device), Ok)?;
     let mut expected = Text::new(&reference, &config, 1);
@@ -200,7 +205,7 @@ pub fn llama(args: &Args, card: &Card) -> Result<Table> {
     args.write_trace(&offload)?;
 
     // A step reads one row of the embedding table.
-    let table_bytes = config.vocab_size * config.hidden_size * DType::BF16.size();
+    let table_bytes = config.vocab_size * config.width * DType::BF16.size();
     let read = report.stored_bytes as f64 * (1.0 - table_bytes as f64 / report.model_bytes as f64);
     let floor = resident.max((read - report.budget_bytes as f64) * seconds_per_byte);
     Ok(Table(vec![vec![
@@ -225,9 +230,9 @@ pub fn llama(args: &Args, card: &Card) -> Result<Table> {
 fn logit_difference(
     model: &Decoder<Offloaded>,
     reference: &Decoder<Offloaded>,
-    config: &DecoderConfig,
+    config: &Architecture,
 ) -> f32 {
-    fn logits<B: Backend>(model: &Decoder<B>, config: &DecoderConfig) -> TensorData {
+    fn logits<B: Backend>(model: &Decoder<B>, config: &Architecture) -> TensorData {
         let mut cache = KvCache::new(config);
         let steps = (1..=3).map(|token| model.forward(&[token], &mut cache).into_data());
         let values = steps.flat_map(|logits| logits.iter().collect::<Vec<f32>>());
@@ -239,7 +244,7 @@ fn logit_difference(
 /// The wall time for each token when several threads decode their own sequences.
 fn per_token_together(
     model: &Decoder<Offloaded>,
-    config: &DecoderConfig,
+    config: &Architecture,
     tokens: usize,
 ) -> Result<f64> {
     let warmed_up = Barrier::new(THREADS as usize + 1);

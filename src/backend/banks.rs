@@ -26,6 +26,7 @@ impl<B: Backend> Default for BankSlot<B> {
 struct Attempt<B: Backend> {
     /// Each weight, with the order of its axes.
     members: Vec<(Weak<Weight<B>>, Axes)>,
+    is_interleaved: bool,
     bank: Option<Bank<B>>,
 }
 
@@ -34,12 +35,12 @@ struct Bank<B: Backend> {
     matrices: [(usize, WeightLayout); 3],
 }
 
-/// Hands the input and the scores back if these experts have no bank.
+/// Hands the operands back if these experts have no bank.
 pub(super) fn run<B: Backend>(
     op: &ExpertsOp,
-    operands: [OffloadTensor<B>; 2],
+    operands: Vec<OffloadTensor<B>>,
     parts: &[Vec<OffloadTensor<B>>],
-) -> Result<OffloadTensor<B>, [OffloadTensor<B>; 2]> {
+) -> Result<OffloadTensor<B>, Vec<OffloadTensor<B>>> {
     let whole = |it| stored::offloaded(it).filter(|handle: &&Lazy<B>| handle.views.is_empty());
     let handles: Option<Vec<Vec<_>>> =
         parts.iter().map(|part| part.iter().map(whole).collect()).collect();
@@ -69,7 +70,7 @@ pub(super) fn run<B: Backend>(
         return Err(operands);
     };
     let mut leased = LeasedOperands::of(operands.iter().map(Operand::Float), Aliasing::Never);
-    let floats = operands.map(|it| leased.take_value(it)).into();
+    let floats = operands.into_iter().map(|it| leased.take_value(it)).collect();
     let output = kernels::run::<B>(kernel, floats, None, Some((lease.memory(), None))).remove(0);
     Ok(OffloadTensor::from_value(output))
 }
@@ -83,13 +84,18 @@ fn attempt_for<B: Backend>(op: &ExpertsOp, handles: &[Vec<&Lazy<B>>]) -> Arc<Att
     let (all, slot) = (|| handles.iter().flatten(), &handles[0][0].weight.bank.0);
     let is_for_these = |attempt: &Arc<Attempt<B>>| {
         let members = attempt.members.iter().map(|(weight, axes)| (weight.as_ptr(), axes));
-        members.eq(all().map(|handle| (Arc::as_ptr(&handle.weight), &handle.axes)))
+        attempt.is_interleaved == op.is_interleaved
+            && members.eq(all().map(|handle| (Arc::as_ptr(&handle.weight), &handle.axes)))
     };
     let mut slot = slot.lock();
     slot.take_if(|attempt| !is_for_these(attempt));
     let attempt = || {
         let members = all().map(|it| (Arc::downgrade(&it.weight), it.axes.clone())).collect();
-        Arc::new(Attempt { members, bank: Bank::new(op, handles) })
+        Arc::new(Attempt {
+            members,
+            is_interleaved: op.is_interleaved,
+            bank: Bank::new(op, handles),
+        })
     };
     slot.get_or_insert_with(attempt).clone()
 }
@@ -120,8 +126,11 @@ impl<B: Backend> Bank<B> {
         let matrices = match layouts.len() {
             2 => {
                 let ((offset, both), hidden) = (matrix(0), op.hidden);
-                let halves = [0, hidden].map(|it| (offset, both.narrowed(it..it + hidden)));
-                [halves[0], halves[1], matrix(1)]
+                let half = |index: usize| match op.is_interleaved {
+                    true => both.alternating(index),
+                    false => both.narrowed(index * hidden..(index + 1) * hidden),
+                };
+                [(offset, half(0)), (offset, half(1)), matrix(1)]
             }
             _ => [0, 1, 2].map(matrix),
         };

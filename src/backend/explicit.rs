@@ -26,9 +26,9 @@ impl<B: Backend> Launcher<OffloadBackend<B>> for OwnKernels {
     fn run_banked(
         &self,
         op: &ExpertsOp,
-        operands: [OffloadTensor<B>; 2],
+        operands: Vec<OffloadTensor<B>>,
         parts: &[Vec<OffloadTensor<B>>],
-    ) -> Result<OffloadTensor<B>, [OffloadTensor<B>; 2]> {
+    ) -> Result<OffloadTensor<B>, Vec<OffloadTensor<B>>> {
         banks::run(op, operands, parts)
     }
 }

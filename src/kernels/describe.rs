@@ -33,7 +33,19 @@ pub(crate) fn attention<T: TensorMetadata>(
     &AttentionModuleOptions { scale, softcap, is_causal }: &AttentionModuleOptions,
 ) -> Op {
     let ([query, key, value], mask, bias) = (operands.map(spec), mask.map(spec), bias.map(spec));
-    Op::Attention(AttentionOp { query, key, value, bias, mask, scale, softcap, is_causal })
+    let (has_sinks, window) = (false, None);
+    Op::Attention(AttentionOp {
+        query,
+        key,
+        value,
+        bias,
+        has_sinks,
+        mask,
+        scale,
+        softcap,
+        is_causal,
+        window,
+    })
 }
 
 pub(crate) fn layer_norm<T: TensorMetadata>(

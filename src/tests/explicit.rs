@@ -8,7 +8,10 @@ use burn_flex::Flex;
 use burn_offload_support::testing::random_bytes;
 
 use super::Offloaded;
-use crate::ops::{Experts, Heads, KvCache, PairRotation, Rotation, Routing, routed_experts};
+use crate::ops::{
+    self, Activation, Experts, Gain, Heads, KvCache, PairRotation, Rotation, Routing,
+    routed_experts,
+};
 
 /// Values between −1 and 1 that are exact in every float type.
 pub(crate) fn noise(seed: usize, len: usize) -> Vec<f64> {
@@ -39,8 +42,34 @@ pub(crate) fn assert_rows_close(found: &[f64], expected: &[Vec<f64>], dtype: DTy
     }
 }
 
-fn dot(left: &[f64], right: &[f64]) -> f64 {
+pub(crate) fn dot(left: &[f64], right: &[f64]) -> f64 {
     left.iter().zip(right).map(|(a, b)| a * b).sum()
+}
+
+pub(crate) fn sigmoid(x: f64) -> f64 {
+    (1.0 + (-x).exp()).recip()
+}
+
+pub(crate) const ACTIVATIONS: [Activation; 4] = [
+    Activation::Silu,
+    Activation::Gelu,
+    Activation::Sigmoid,
+    Activation::ClampedSilu { slope: 1.75, limit: 0.5 },
+];
+
+pub(crate) fn gate_of(activation: Activation, gate: f64, up: f64) -> f64 {
+    match activation {
+        Activation::Silu => gate * sigmoid(gate) * up,
+        Activation::Sigmoid => sigmoid(gate) * up,
+        Activation::Gelu => {
+            let inner = std::f64::consts::FRAC_2_PI.sqrt() * (gate + 0.044_715 * gate.powi(3));
+            gate * sigmoid(2.0 * inner) * up
+        }
+        Activation::ClampedSilu { slope, limit } => {
+            let (limit, gate) = (f64::from(limit), gate.min(limit.into()));
+            gate * sigmoid(f64::from(slope) * gate) * (up.clamp(-limit, limit) + 1.0)
+        }
+    }
 }
 
 /// One token through a mixture. `product(expert, matrix, row)` multiplies by a gate, up or down.
@@ -48,6 +77,7 @@ pub(crate) fn mixture(
     x: &[f64],
     scores: &[f64],
     (per_token, is_normalized): (usize, bool),
+    activation: Activation,
     product: impl Fn(usize, usize, &[f64]) -> Vec<f64>,
 ) -> Vec<f64> {
     let mut ranked = Vec::from_iter(0..scores.len());
@@ -56,7 +86,7 @@ pub(crate) fn mixture(
     let total: f64 = sharing.iter().map(|&it| scores[it].exp()).sum();
     ranked[..per_token].iter().fold(vec![0.0; x.len()], |sums, &expert| {
         let gated = product(expert, 0, x).into_iter().zip(product(expert, 1, x));
-        let hidden = Vec::from_iter(gated.map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up));
+        let hidden = Vec::from_iter(gated.map(|(gate, up)| gate_of(activation, gate, up)));
         let share = scores[expert].exp() / total;
         sums.iter().zip(product(expert, 2, &hidden)).map(|(sum, it)| sum + share * it).collect()
     })
@@ -66,6 +96,7 @@ pub(crate) fn mixture(
 pub(crate) enum Arrangement {
     Stacked,
     Fused,
+    Interleaved,
     Separate,
     /// Stacked as `[experts, in, out]`, and shown transposed.
     Transposed,
@@ -77,6 +108,10 @@ pub(crate) struct ExpertLayer<B: Backend> {
     stacks: Vec<Param<Tensor<B, 3>>>,
     separate: Vec<[Linear<B>; 3]>,
     is_transposed: bool,
+    is_interleaved: bool,
+    /// With these, it has other activations too.
+    biases: Option<[Param<Tensor<B, 2>>; 3]>,
+    scales: Option<Param<Tensor<B, 1>>>,
 }
 
 pub(crate) const EXPERTS: usize = 12;
@@ -91,7 +126,8 @@ fn stack(matrix: usize) -> (Vec<f64>, [usize; 3]) {
 }
 
 impl Arrangement {
-    pub const ALL: [Self; 4] = [Self::Stacked, Self::Fused, Self::Separate, Self::Transposed];
+    pub const ALL: [Self; 5] =
+        [Self::Stacked, Self::Fused, Self::Interleaved, Self::Separate, Self::Transposed];
 
     pub fn layer<B: Backend>(self, dtype: DType) -> ExpertLayer<B> {
         fn dense<B: Backend, const D: usize>(it: Tensor<Flex, D>, to: DType) -> Tensor<B, D> {
@@ -103,6 +139,10 @@ impl Arrangement {
         let stacks = match self {
             Self::Stacked => all.to_vec(),
             Self::Fused => vec![Tensor::cat(vec![gate.clone(), up.clone()], 1), down.clone()],
+            Self::Interleaved => {
+                let pairs = Tensor::stack::<4>(vec![gate.clone(), up.clone()], 2);
+                vec![pairs.reshape([EXPERTS, 2 * HIDDEN, WIDTH]), down.clone()]
+            }
             Self::Transposed => all.clone().map(|it| it.swap_dims(1, 2)).into(),
             Self::Separate => Vec::new(),
         };
@@ -118,6 +158,9 @@ impl Arrangement {
             separate: (0..if stacks.is_empty() { EXPERTS } else { 0 }).map(expert).collect(),
             stacks: stacks.into_iter().map(|it| Param::from_tensor(dense(it, dtype))).collect(),
             is_transposed: self == Self::Transposed,
+            is_interleaved: self == Self::Interleaved,
+            biases: None,
+            scales: None,
         }
     }
 }
@@ -131,7 +174,24 @@ pub(crate) fn inputs<B: Backend>(step: usize, tokens: usize, dtype: DType) -> [T
     pass(step, tokens).map(|values| tensor(&values, [tokens, values.len() / tokens], dtype))
 }
 
+/// The biases of the gates, ups or downs, and then the scales.
+fn extra(index: usize) -> Vec<f64> {
+    noise(40 + index, EXPERTS * [HIDDEN, HIDDEN, WIDTH, 1][index])
+}
+
 impl<B: Backend> ExpertLayer<B> {
+    pub fn with_extras(self, dtype: DType) -> Self {
+        let bias = |it| {
+            Param::from_tensor(tensor(&extra(it), [EXPERTS, extra(it).len() / EXPERTS], dtype))
+        };
+        let scales = Some(Param::from_tensor(tensor(&extra(3), [EXPERTS], dtype)));
+        Self { biases: Some([0, 1, 2].map(bias)), scales, ..self }
+    }
+
+    fn activation(&self, tokens: usize) -> Activation {
+        ACTIVATIONS[if self.biases.is_some() { [1, 3][tokens % 2] } else { 0 }]
+    }
+
     pub fn forward(&self, step: usize, tokens: usize, dtype: DType) -> Tensor<B, 2> {
         self.run(inputs(step, tokens, dtype), step.is_multiple_of(2))
     }
@@ -142,9 +202,18 @@ impl<B: Backend> ExpertLayer<B> {
             [] => Experts::Separate(
                 self.separate.iter().map(|it| it.each_ref().map(|it| it.weight.val())).collect(),
             ),
+            [both, down] if self.is_interleaved => {
+                Experts::Interleaved([both, down].map(Param::val))
+            }
             [both, down] => Experts::Fused([both, down].map(Param::val)),
             stacks => Experts::Stacked([0, 1, 2].map(|it| show(stacks[it].val()))),
         };
+        let mut experts =
+            ops::ExpertLayer::from(experts).with_activation(self.activation(x.dims()[0]));
+        if let Some((biases, scales)) = self.biases.as_ref().zip(self.scales.as_ref()) {
+            experts =
+                experts.with_biases(biases.each_ref().map(Param::val)).with_scales(scales.val());
+        }
         routed_experts(x, scores, experts, Routing::top(PER_TOKEN).normalized(is_normalized))
     }
 }
@@ -153,12 +222,20 @@ pub(crate) fn check_experts<B: Backend>(layer: &ExpertLayer<B>, dtype: DType, ca
     let stacks = [0, 1, 2].map(stack);
     let product = |expert: usize, matrix: usize, row: &[f64]| {
         let own = stacks[matrix].0.chunks(WIDTH * HIDDEN).nth(expert).unwrap();
-        own.chunks(row.len()).map(|weights| dot(weights, row)).collect()
+        let sums = own.chunks(row.len()).map(|weights| dot(weights, row));
+        if layer.biases.is_none() {
+            return sums.collect();
+        }
+        let (biases, scale) = (extra(matrix), if matrix == 2 { extra(3)[expert] } else { 1.0 });
+        let biases = biases.chunks(sums.len()).nth(expert).unwrap();
+        sums.zip(biases).map(|(sum, bias)| (sum + bias) * scale).collect()
     };
-    for (step, tokens) in [1, 1, 5, 40].into_iter().enumerate() {
+    for (step, tokens) in [1, 1, 5, 40, 2, 41].into_iter().enumerate() {
         let ([x, scores], routing) = (pass(step, tokens), (PER_TOKEN, step % 2 == 0));
         let rows = x.chunks(WIDTH).zip(scores.chunks(EXPERTS));
-        let expected = Vec::from_iter(rows.map(|(x, scores)| mixture(x, scores, routing, product)));
+        let expected = Vec::from_iter(
+            rows.map(|(x, scores)| mixture(x, scores, routing, layer.activation(tokens), product)),
+        );
         let found = Vec::from_iter(layer.forward(step, tokens, dtype).into_data().iter());
         assert_rows_close(&found, &expected, dtype, &format!("{case}, step {step}"));
     }
@@ -170,10 +247,34 @@ fn routed_experts_are_right_in_every_arrangement_and_offloaded() {
     for arrangement in Arrangement::ALL {
         let resident = arrangement.layer::<Flex>(DType::F32);
         check_experts(&resident, DType::F32, &format!("{arrangement:?}"));
+        check_experts(&resident.clone().with_extras(DType::F32), DType::F32, "with extras");
         let offloaded = offload.apply(arrangement.layer::<Offloaded>(DType::F32)).unwrap();
         let found = offloaded.forward(3, 7, DType::F32).into_data();
         assert!(found == resident.forward(3, 7, DType::F32).into_data(), "{arrangement:?}");
     }
+}
+
+pub(crate) fn check_shared_expert<B: Backend>([tokens, width]: [usize; 2], dtype: DType) {
+    let ([routed, shared, x], gate) =
+        ([1, 2, 3].map(|it| noise(it, tokens * width)), noise(4, width));
+    let row = |token: usize| {
+        let share = sigmoid(dot(&x[token * width..][..width], &gate));
+        (token * width..(token + 1) * width).map(|at| routed[at] + share * shared[at]).collect()
+    };
+    let expected = Vec::from_iter((0..tokens).map(row));
+    let [routed, shared, x] = [routed, shared, x].map(|it| tensor(&it, [tokens, width], dtype));
+    let found = ops::add_shared_expert::<B>(
+        routed,
+        shared,
+        x,
+        tensor(&gate, [1, width], dtype).transpose(),
+    );
+    assert_rows_close(&Vec::from_iter(found.into_data().iter()), &expected, dtype, "shared");
+}
+
+#[test]
+fn a_shared_expert_is_added_through_its_gate() {
+    check_shared_expert::<Flex>([3, 20], DType::F32);
 }
 
 #[test]
@@ -195,13 +296,27 @@ pub(crate) struct CacheTwins<B: Backend> {
     /// For each slot: its parent, and its keys and values.
     slots: Vec<(Option<usize>, [Vec<f64>; 2])>,
     passes: usize,
+    /// With sinks, normed values, gains that add one, half a rotation, and each pass a second time.
+    is_rich: bool,
 }
 
 impl<B: Backend> CacheTwins<B> {
     const EPSILON: f64 = 1e-5;
 
     pub fn new(shape: [usize; 3], window: Option<usize>, dtype: DType) -> Self {
-        Self { cache: KvCache::new([window]), shape, window, dtype, slots: Vec::new(), passes: 0 }
+        Self {
+            cache: KvCache::new([window]),
+            shape,
+            window,
+            dtype,
+            slots: Vec::new(),
+            passes: 0,
+            is_rich: false,
+        }
+    }
+
+    pub fn rich(self) -> Self {
+        Self { is_rich: true, ..self }
     }
 
     pub fn chain(&mut self, count: usize) {
@@ -214,7 +329,9 @@ impl<B: Backend> CacheTwins<B> {
         self.passes += 1;
         let ([heads, kv_heads, size], tokens, dtype) = (self.shape, parents.len(), self.dtype);
         let positions = self.cache.append_tree(parents.iter().copied()).to_vec();
-        let frequencies = Vec::from_iter((0..size / 2).map(|it| 0.8f32.powi(it as i32)));
+        let frequencies = Vec::from_iter(
+            (0..size / if self.is_rich { 4 } else { 2 }).map(|it| 0.8f32.powi(it as i32)),
+        );
         let rotation = Rotation::new(&frequencies, 1.25, &positions);
         let widths = [heads, kv_heads, kv_heads].map(|count| count * size);
         let values = [0, 1, 2].map(|it| noise(3 * self.passes + it, tokens * widths[it]));
@@ -223,15 +340,31 @@ impl<B: Backend> CacheTwins<B> {
             .map(|it| (self.passes.is_multiple_of(2)).then_some(it));
         let mut options = Heads::new(size).with_scale(0.2).with_rotation(&rotation);
         if let [Some(first), Some(second)] = &gains {
+            let gain = |it: &Vec<f64>| match self.is_rich {
+                true => Gain::one_plus(tensor(
+                    &Vec::from_iter(it.iter().map(|it| it - 1.0)),
+                    [size],
+                    dtype,
+                )),
+                false => tensor(it, [size], dtype).into(),
+            };
+            options = options.with_norms([first, second].map(gain), Self::EPSILON);
+        }
+        if self.is_rich {
             options = options
-                .with_norms([first, second].map(|it| tensor(it, [size], dtype)), Self::EPSILON);
+                .with_sinks(tensor(&self.sinks(), [heads], dtype))
+                .with_value_norm(Self::EPSILON);
         }
         // The queries are a view with other strides.
         let operands = [0, 1, 2].map(|it| tensor::<B, 2>(&values[it], [tokens, widths[it]], dtype));
         let [queries, keys, fresh] = operands;
         let queries =
             Tensor::<B, 2>::from_data(queries.transpose().into_data(), (&keys.device(), dtype));
-        let found = self.cache.attend(0, [queries.transpose(), keys, fresh], options).into_data();
+        let operands = [queries.clone().transpose(), keys, fresh];
+        let found = self.cache.attend(0, operands, options.clone()).into_data();
+        if self.is_rich {
+            assert!(self.cache.attend_again(0, queries.transpose(), options).into_data() == found);
+        }
 
         let prepared = |which: usize, token: usize| {
             let row = &values[which][token * widths[which]..][..widths[which]];
@@ -241,7 +374,9 @@ impl<B: Backend> CacheTwins<B> {
         };
         let (start, found) = (self.slots.len(), Vec::from_iter(found.iter::<f64>()));
         for (token, (&parent, row)) in parents.iter().zip(values[2].chunks(widths[2])).enumerate() {
-            self.slots.push((parent, [prepared(1, token), row.to_vec()]));
+            let ones = self.is_rich.then(|| vec![1.0; size]);
+            let own = row.chunks(size).flat_map(|head| rotated(head, ones.as_deref(), &[], 0));
+            self.slots.push((parent, [prepared(1, token), own.collect()]));
         }
         for token in (0..tokens).filter(|token| *token < 6 || token + 2 >= tokens) {
             let expected = self.attend(start + token, &prepared(0, token));
@@ -259,6 +394,10 @@ impl<B: Backend> CacheTwins<B> {
         assert_eq!(self.cache.len(), self.slots.len());
     }
 
+    fn sinks(&self) -> Vec<f64> {
+        noise(7, self.shape[0]).iter().map(|it| 4.0 * it).collect()
+    }
+
     fn ancestry(&self, slot: usize) -> impl Iterator<Item = usize> {
         std::iter::successors(Some(slot), |&slot| self.slots[slot].0)
     }
@@ -266,8 +405,11 @@ impl<B: Backend> CacheTwins<B> {
     fn attend(&self, slot: usize, queries: &[f64]) -> Vec<f64> {
         let [heads, kv_heads, size] = self.shape;
         let head = |(index, query): (usize, &[f64])| {
-            let (own, mut sums, mut total) =
-                (index / (heads / kv_heads) * size, vec![0.0; size], 0.0);
+            let (own, mut sums, mut total) = (
+                index / (heads / kv_heads) * size,
+                vec![0.0; size],
+                f64::from(self.is_rich) * self.sinks()[index].exp(),
+            );
             for seen in self.ancestry(slot).take(self.window.unwrap_or(usize::MAX)) {
                 let [keys, values] = &self.slots[seen].1;
                 let weight = (0.2 * dot(query, &keys[own..])).exp();
@@ -300,13 +442,14 @@ fn rotated(head: &[f64], gain: Option<&[f64]>, frequencies: &[f32], position: us
         let (sine, cosine) = f64::from(position as f32 * frequencies[at % half]).sin_cos();
         1.25 * (x(at) * cosine + if at < half { -x(at + half) } else { x(at - half) } * sine)
     };
-    (0..head.len()).map(value).collect()
+    (0..2 * half).map(value).chain((2 * half..head.len()).map(x)).collect()
 }
 
 #[test]
 fn attention_over_a_cache_is_right_for_chains_trees_and_windows() {
     for window in [None, Some(1), Some(3), Some(60)] {
         CacheTwins::<Flex>::new([4, 2, 6], window, DType::F32).check();
+        CacheTwins::<Flex>::new([4, 2, 8], window, DType::F32).rich().check();
     }
 }
 

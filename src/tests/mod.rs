@@ -5,6 +5,7 @@ mod abuse;
 mod adapters;
 mod aliases;
 mod budgets;
+mod delta;
 pub(crate) mod explicit;
 mod failures;
 mod foreign;

@@ -115,6 +115,10 @@ fn tame_blocks(mut bytes: Vec<u8>, form: &Form) -> Vec<u8> {
         for term in [kind.scale].into_iter().chain(kind.offset) {
             match term.float {
                 Float::Exponent(at) => block[at as usize] = 121 + block[at as usize] % 3,
+                Float::Scattered(at) => {
+                    let [third, last] = [5, 7].map(|it| at as usize + it);
+                    [block[third], block[last]] = [block[third] & 0x7f, block[last] & 0x8f];
+                }
                 Float::Half(at) | Float::NegatedHalf(at) => {
                     let exponent = if term.per_group == PerGroup::One { 7 } else { 2 };
                     block[at as usize + 1] = block[at as usize + 1] & 0x87 | exponent << 2;

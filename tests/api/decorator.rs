@@ -67,7 +67,9 @@ fn decoding_past_a_growing_cache_is_identical() {
         num_attention_heads: 4,
         num_key_value_heads: Some(2),
         ..DecoderConfig::default()
-    };
+    }
+    .architecture()
+    .unwrap();
     let weights = Weights::of(&Decoder::<Flex>::new(&config, &CPU));
     let reference = weights.fill(Decoder::<Flex>::new(&config, &CPU));
     let model = offload(8000).load(Decoder::new(&config, &CPU), &mut weights.store()).unwrap();

@@ -188,7 +188,7 @@ fn metadata_is_read_as_the_type_that_is_asked_for() {
 
 #[test]
 fn another_type_is_refused_by_name_if_the_model_needs_it() {
-    for (number, name) in [(16, "IQ2_XXS"), (77, "number 77")] {
+    for (number, name) in [(35, "TQ2_0"), (77, "number 77")] {
         let file = (Gguf::default().with_tensor("1", number, &[1, 256], &[1; 66])).with_tensor(
             "0",
             0,

@@ -1,7 +1,7 @@
 //! A long prompt, read in chunks by the decoder.
 
 use burn::tensor::{TensorData, Tolerance};
-use burn_offload_models::decoder::{Decoder, DecoderConfig, KvCache, Sequence};
+use burn_offload_models::decoder::{Architecture, Decoder, DecoderConfig, KvCache, Sequence};
 use burn_offload_text::decoding::{Generator, LanguageModel, Node, Sampling};
 
 use crate::{CPU, offload};
@@ -18,9 +18,11 @@ fn chunks_and_blocks_of_queries_give_the_logits_of_one_pass() {
         sliding_window: Some(50),
         max_window_layers: 1,
         ..DecoderConfig::default()
-    };
+    }
+    .architecture()
+    .unwrap();
     // Room for 32 tokens in a pass, and for the scores of 8.
-    let bounded = DecoderConfig { activation_bytes: 72 << 10, ..whole.clone() };
+    let bounded = Architecture { activation_bytes: 72 << 10, ..whole.clone() };
     let model = offload(8000).apply(Decoder::new(&whole, &CPU)).unwrap();
     let prompt = Vec::from_iter((0..150).map(|index| index * index % 61));
     let expected = model.forward(&prompt, &mut KvCache::new(&whole));

@@ -18,13 +18,14 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
 /// The libraries name their options in their messages. Here each is a flag.
-const FLAGS: [(&str, &str); 13] = [
+const FLAGS: [(&str, &str); 14] = [
     ("`ModelOptions::allow_unused`", "--allow-unused"),
     ("`RunOptions::allow_unused`", "--allow-unused"),
     ("`RunOptions::loras`", "--lora"),
     ("`RunOptions::precision`", "--dtype"),
     ("`RunOptions::storage`", "--storage"),
     ("`Processor::Cpu`", "--backend cpu"),
+    ("`TextOptions::draft`", "--draft"),
     ("`TextOptions::resident`", "--no-offload"),
     ("`DiffusionOptions::encoders`", "--prompt"),
     ("`DiffusionOptions::model`", "--model"),
@@ -63,6 +64,12 @@ pub fn exit_with(main: fn() -> Result<()>) -> ExitCode {
 pub fn note(text: impl Display) {
     clear_progress();
     let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// Writes a piece of a model's reasoning on stderr, which is dim on a terminal.
+pub fn show_reasoning(text: &str) {
+    clear_progress();
+    let _ = write!(io::stderr(), "{}", console::style(text).dim().for_stderr());
 }
 
 /// Writes a result on stdout, at once.

@@ -5,8 +5,9 @@
 
 use burn_offload_core::storage::codec::Minifloat;
 use burn_offload_core::storage::codec::blocks::{
-    BlockType, Float, Integers, Meaning, PerGroup, Plane, Term,
+    BlockType, Codes, Float, Integers, Meaning, PerGroup, Plane, Term,
 };
+use burn_offload_core::storage::codec::codebooks::{Codebook, Fields, Signs};
 use cubecl::prelude::*;
 
 use super::kernel::widen;
@@ -20,6 +21,7 @@ const ONES: u32 = 0x0101_0101;
 #[cube]
 pub(super) fn read_blocks(
     stored: &Buffer<u32>,
+    points: &Buffer<u32>,
     first: u32,
     values: &mut Array<u32>,
     #[comptime] kind: BlockType,
@@ -41,11 +43,15 @@ pub(super) fn read_blocks(
         }
         #[unroll]
         for quad in 0..comptime!(lanes / 4) {
-            let codes = four_codes(stored, block, index + 4 * quad, kind);
+            let at = index + 4 * quad;
+            let codes = match comptime!(kind.codes) {
+                Codes::Integers(integers) => four_integers(stored, block, at, integers, kind),
+                Codes::Codebook(codebook) => four_of_a_point(stored, points, block, at, codebook),
+            };
             #[unroll]
             for lane in 0..4u32 {
                 let code = (codes >> (8 * lane)) & 0xff;
-                let mut value = scale * number(code, comptime!(kind.codes.meaning));
+                let mut value = scale * number(code, comptime!(meaning_of(kind.codes)));
                 if comptime!(kind.offset.is_some()) {
                     value += offset;
                 }
@@ -55,15 +61,67 @@ pub(super) fn read_blocks(
     }
 }
 
+fn meaning_of(codes: Codes) -> Meaning {
+    match codes {
+        Codes::Integers(integers) => integers.meaning,
+        Codes::Codebook(_) => Meaning::Biased(128),
+    }
+}
+
 /// The codes of the four values from `index` on, each in a byte.
 #[cube]
-fn four_codes(stored: &Buffer<u32>, block: u32, index: u32, #[comptime] kind: BlockType) -> u32 {
-    let mut codes = four_fields(stored, block, index, comptime!(kind.codes.low), kind);
-    if comptime!(kind.codes.high.is_some()) {
-        let high = comptime!(kind.codes.high.expect("it is present"));
-        codes |= four_fields(stored, block, index, high, kind) << comptime!(kind.codes.low.bits);
+fn four_integers(
+    stored: &Buffer<u32>,
+    block: u32,
+    index: u32,
+    #[comptime] integers: Integers,
+    #[comptime] kind: BlockType,
+) -> u32 {
+    let mut codes = four_fields(stored, block, index, comptime!(integers.low), kind);
+    if comptime!(integers.high.is_some()) {
+        let high = comptime!(integers.high.expect("it is present"));
+        codes |= four_fields(stored, block, index, high, kind) << comptime!(integers.low.bits);
     }
     codes
+}
+
+/// The same from a codebook, with a bias of 128.
+#[cube]
+fn four_of_a_point(
+    stored: &Buffer<u32>,
+    points: &Buffer<u32>,
+    block: u32,
+    first: u32,
+    #[comptime] codebook: Codebook,
+) -> u32 {
+    let size = comptime!(codebook.points.size());
+    let mut index = loose_field(stored, block, first / size, comptime!(codebook.low));
+    if comptime!(codebook.high.is_some()) {
+        let high = comptime!(codebook.high.expect("it is present"));
+        index |= loose_field(stored, block, first / size, high) << comptime!(codebook.low.bits);
+    }
+    let word = points[((index * size + first % size) / 4) as usize];
+    let mut flags = loose_field(stored, block, first / 8, comptime!(codebook.flags));
+    if comptime!(codebook.signs == Signs::Even) {
+        // The constant has the parity of each nibble.
+        flags |= ((0x6996u32 >> ((flags ^ (flags >> 4)) & 15)) & 1) << 7;
+    }
+    if comptime!(codebook.signs == Signs::Shift) {
+        (word ^ 0x8080_8080u32) + ONES - flags * 0x0202_0202u32
+    } else {
+        let negated = (((flags >> (first % 8)) & 15) * 0x0020_4081) & ONES;
+        ((word ^ (negated * 0xff)) + negated) ^ 0x8080_8080u32
+    }
+}
+
+#[cube]
+fn loose_field(stored: &Buffer<u32>, block: u32, index: u32, #[comptime] fields: Fields) -> u32 {
+    let at = comptime!(fields.at)
+        + index / comptime!(fields.run) * comptime!(fields.run_step)
+        + index % comptime!(fields.run) * comptime!(fields.step);
+    let last = byte(stored, block + (at + comptime!(fields.bits - 1)) / 8);
+    ((byte(stored, block + at / 8) | (last << 8)) >> (at % 8))
+        & comptime!((1u32 << fields.bits) - 1)
 }
 
 #[cube]
@@ -148,11 +206,23 @@ fn read_term(stored: &Buffer<u32>, block: u32, group: u32, #[comptime] term: Ter
             let exponent = byte(stored, block + at);
             select(exponent < 2, 0x0020_0000u32 << (exponent & 1), (exponent - 1) << 23)
         }
+        Float::Scattered(at) => {
+            let mut bits = 0u32;
+            #[unroll]
+            for nibble in 0..4u32 {
+                bits |= (byte(stored, block + at + 2 * nibble + 1) >> 4) << (4 * nibble);
+            }
+            widen(bits, comptime!(Minifloat::F16))
+        }
     });
     match comptime!(term.per_group) {
         PerGroup::One => float,
         PerGroup::Integers(integers, from) => {
             float * integer(stored, block, group + from, integers)
+        }
+        PerGroup::Odd(fields, divisor) => {
+            let odd = unbiased(2 * loose_field(stored, block, group, fields) + 1, 0u32);
+            float * comptime!(1.0 / divisor as f32) * odd
         }
         PerGroup::SixBit(set) => {
             let own = byte(stored, block + comptime!(4 + 4 * set) + group % 4);

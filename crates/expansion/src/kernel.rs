@@ -37,11 +37,12 @@ pub(super) struct Sections {
     min_exponent: u32,
 }
 
-/// `stored_vectors` is the same memory as `stored`.
+/// `stored_vectors` is the same memory as `stored`. `points` are those of its codebook, if it has one.
 #[cube(launch, launch_unchecked)]
 pub(super) fn expand<N: Size>(
     stored: &Buffer<u32>,
     stored_vectors: &Buffer<Vector<u32, N>>,
+    points: &Buffer<u32>,
     output: &mut Buffer<Vector<u32, N>>,
     geometry: &Geometry,
     sections: &Sections,
@@ -72,7 +73,7 @@ pub(super) fn expand<N: Size>(
         Input::Cast(code) => read_cast(stored, first, &mut values, code, recipe),
         Input::Rotated(group) => read_rotated(stored_vectors, first, &mut values, group, lanes),
         Input::Lossless => read_lossless(stored, first, sections, &mut values, recipe),
-        Input::Blocks(kind) => read_blocks(stored, first, &mut values, kind, lanes),
+        Input::Blocks(kind) => read_blocks(stored, points, first, &mut values, kind, lanes),
     }
     if comptime!(recipe.scales.is_some()) {
         scale(stored, stored_vectors, first, geometry, sections, &mut values, recipe);

@@ -9,9 +9,14 @@ macro_rules! launch {
             Launch::of($form, $stored.size_in_used(), $output.size_in_used());
         let cube = CubeDim::new_1d(UNITS_IN_A_CUBE);
         let count = cubecl::calculate_cube_count_elemwise($client, units, cube);
+        let (points, point_words) = match recipe.points() {
+            Some(bytes) => ($client.create_from_slice(bytes), bytes.len() / 4),
+            None => ($stored.clone(), stored_words),
+        };
         // SAFETY: `Launch::of` has checked that the buffers have these lengths.
-        let [words, vectors, output] = unsafe {
+        let [points, words, vectors, output] = unsafe {
             [
+                $argument(points, point_words),
                 $argument($stored.clone(), stored_words),
                 $argument($stored, stored_words),
                 $argument($output, output_words),
@@ -29,9 +34,13 @@ macro_rules! launch {
         // SAFETY: only GGUF's blocks go unchecked, where checks would take a tenth of the time. A
         // unit ends unless its first element exists. Rows hold whole blocks, whose vectors come in
         // fours, so its second vector lies in the same block. It reads only words with a byte of
-        // that block, at places that no stored value bears on, and `stored` is padded to words.
+        // that block, at places that no stored value bears on, and `stored` is padded to words. A
+        // codebook has a point for every index that its fields can hold.
         unsafe {
-            launch($client, count, cube, lanes, words, vectors, output, geometry, sections, recipe)
+            launch(
+                $client, count, cube, lanes, words, vectors, points, output, geometry, sections,
+                recipe,
+            )
         }
     }};
 }

@@ -1,6 +1,7 @@
 //! Chooses the kernel's variant and its arguments for a weight.
 
 use burn_offload_core::storage::Form;
+use burn_offload_core::storage::codec::blocks::Codes;
 use burn_offload_core::storage::codec::{BlockType, Cast, Code, Codec, Grid, Minifloat};
 use burn_offload_core::tensor::{DType, Layout};
 
@@ -153,6 +154,14 @@ impl Recipe {
             },
             is_padded: layout.is_padded(),
             is_aligned,
+        }
+    }
+
+    /// Those of the weight's codebook.
+    pub fn points(self) -> Option<&'static [u8]> {
+        match self.input {
+            Input::Blocks(BlockType { codes: Codes::Codebook(it), .. }) => Some(it.points.bytes()),
+            _ => None,
         }
     }
 

@@ -4,8 +4,8 @@ use burn_offload_core::tensor::DType;
 
 use crate::Op;
 use crate::cuda::{
-    AdaptedLinear, Attention, Buffer, CachedAttention, Conv, Described, Experts, LayerNorm, Linear,
-    Matvec, Output, RmsNorm, RotatePairs, SwiGlu, Tensor,
+    AdaptedLinear, Attention, Buffer, CachedAttention, Conv, Described, Experts, Gate, GatedDelta,
+    LayerNorm, Linear, Matvec, Output, RmsNorm, RotatePairs, SharedExpert, Tensor,
 };
 
 /// The shared memory of an RTX card's multiprocessor.
@@ -45,7 +45,9 @@ enum Variant {
     Conv(Conv),
     RmsNorm(RmsNorm),
     RotatePairs(RotatePairs),
-    SwiGlu(SwiGlu),
+    Gate(Gate),
+    SharedExpert(SharedExpert),
+    GatedDelta(GatedDelta),
     CachedAttention(CachedAttention),
     Experts(Experts),
 }
@@ -67,7 +69,9 @@ pub fn choose(card: Card, op: &Op) -> Option<Kernel> {
         Op::Conv(op) => Variant::Conv(Conv::new(op)?),
         Op::RmsNorm(op) => Variant::RmsNorm(RmsNorm::new(op)?),
         Op::RotatePairs(op) => Variant::RotatePairs(RotatePairs::new(op)?),
-        Op::SwiGlu(input) => Variant::SwiGlu(SwiGlu::new(input)?),
+        Op::Gate(input, activation) => Variant::Gate(Gate::new(input, *activation)?),
+        Op::SharedExpert(input) => Variant::SharedExpert(SharedExpert::new(input)?),
+        Op::GatedDelta(op) => Variant::GatedDelta(GatedDelta::new(op)?),
         Op::CachedAttention(op) => Variant::CachedAttention(CachedAttention::new(card, op)?),
         Op::Experts(op, step) => Variant::Experts(Experts::new(card, op, step)?),
     };
@@ -123,7 +127,9 @@ impl Kernel {
             Variant::Conv(it) => it.launch(inputs, output),
             Variant::RmsNorm(it) => it.launch(inputs, outputs),
             Variant::RotatePairs(it) => it.launch(inputs, output),
-            Variant::SwiGlu(it) => it.launch(inputs, output),
+            Variant::Gate(it) => it.launch(inputs, output),
+            Variant::SharedExpert(it) => it.launch(inputs, output),
+            Variant::GatedDelta(it) => it.launch(inputs, outputs),
             Variant::CachedAttention(it) => it.launch(inputs, output),
             Variant::Experts(it) => it.launch(inputs, outputs),
         }
@@ -149,7 +155,9 @@ impl Kernel {
             Variant::Conv(it) => it,
             Variant::RmsNorm(it) => it,
             Variant::RotatePairs(it) => it,
-            Variant::SwiGlu(it) => it,
+            Variant::Gate(it) => it,
+            Variant::SharedExpert(it) => it,
+            Variant::GatedDelta(it) => it,
             Variant::CachedAttention(it) => it,
             Variant::Experts(it) => it,
         }

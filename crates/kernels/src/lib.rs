@@ -13,7 +13,8 @@ mod weight;
 
 pub use choice::{Card, Kernel, choose};
 pub use op::{
-    AttentionOp, BankLayout, CachedAttentionOp, ConvOp, ExpertsOp, ExpertsStep, LayerNormOp,
-    LinearOp, LoraFactors, Op, Projection, RmsNormOp, RotatePairsOp, Spec, VisibleKeys,
+    Activation, AttentionOp, BankLayout, CachedAttentionOp, ConvOp, ExpertsOp, ExpertsStep,
+    GatedDeltaOp, LayerNormOp, LinearOp, LoraFactors, Norm, Op, Projection, RmsNormOp,
+    RotatePairsOp, Spec, VisibleKeys,
 };
 pub use weight::WeightLayout;

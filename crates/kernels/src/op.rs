@@ -28,8 +28,12 @@ pub enum Op {
     Conv(ConvOp),
     RmsNorm(RmsNormOp),
     RotatePairs(RotatePairsOp),
-    /// `silu(gate) × up`, for two operands like this.
-    SwiGlu(Spec),
+    /// A gate and what it gates, which are both like this.
+    Gate(Spec, Activation),
+    /// `routed + sigmoid(x · gate) × shared`. It takes `routed`, `shared` and `x`, which are all like
+    /// this, and the gate as `[width, 1]`.
+    SharedExpert(Spec),
+    GatedDelta(GatedDeltaOp),
     CachedAttention(CachedAttentionOp),
     Experts(ExpertsOp, ExpertsStep),
 }
@@ -44,7 +48,9 @@ impl Op {
             | Self::Conv(ConvOp { input, .. })
             | Self::RmsNorm(RmsNormOp { input, .. })
             | Self::RotatePairs(RotatePairsOp { input, .. })
-            | Self::SwiGlu(input) => input.dtype,
+            | Self::Gate(input, _)
+            | Self::SharedExpert(input) => input.dtype,
+            Self::GatedDelta(op) => op.dtype,
             Self::CachedAttention(op) => op.dtype,
             Self::Experts(op, _) => op.dtype,
         }
@@ -91,11 +97,15 @@ pub struct AttentionOp {
     pub key: Spec,
     pub value: Spec,
     pub bias: Option<Spec>,
+    /// Whether there is an operand of `batch × heads` sinks: scores that have no value.
+    pub has_sinks: bool,
     pub mask: Option<Spec>,
     /// The default is one over the square root of the head size.
     pub scale: Option<f64>,
     pub softcap: Option<f64>,
     pub is_causal: bool,
+    /// Under a causal mask, a query sees only so many of the last keys.
+    pub window: Option<usize>,
 }
 
 /// Normalizes along the last axis.
@@ -126,7 +136,61 @@ pub struct RmsNormOp {
     pub input: Spec,
     pub gain: Spec,
     pub addend: Option<Spec>,
+    pub norm: Norm,
+}
+
+/// The settings of an RMS norm.
+#[derive(Clone, Copy, Debug)]
+pub struct Norm {
     pub epsilon: f64,
+    /// Whether one is added to the gain.
+    pub adds_one: bool,
+}
+
+/// How a gate acts on the value `up` that it gates.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Activation {
+    /// `silu(gate) × up`.
+    #[default]
+    Silu,
+    /// `gelu(gate) × up`, in the tanh approximation.
+    Gelu,
+    /// `sigmoid(gate) × up`.
+    Sigmoid,
+    /// `gate × sigmoid(slope × gate) × (up + 1)`, after both are clamped.
+    ClampedSilu {
+        /// Multiplies the gate within the sigmoid.
+        slope: f32,
+        /// The most that the gate may be, and that `up` may be either way.
+        limit: f32,
+    },
+}
+
+/// A gated delta net between its projections.
+///
+/// The operands are each token's queries, keys and values as one row; its output gate; its step and
+/// its strength for each value head; the convolution's taps; each value head's rate and its step's
+/// bias; the gain of a value head; the last `taps - 1` of those first rows; and the state, as
+/// `[value_heads × value_size, key_size]` in f32. The outputs are the result and the last two anew.
+#[derive(Clone, Copy, Debug)]
+pub struct GatedDeltaOp {
+    pub dtype: DType,
+    pub tokens: usize,
+    pub key_heads: usize,
+    pub key_size: usize,
+    pub value_heads: usize,
+    pub value_size: usize,
+    pub taps: usize,
+    pub epsilon: f64,
+    /// Whether rates are negated and not logarithms, and value heads take the key heads in turn.
+    pub is_as_in_gguf: bool,
+}
+
+impl GatedDeltaOp {
+    /// The width of a token's queries, keys and values together.
+    pub fn channels(&self) -> usize {
+        2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+    }
 }
 
 /// Turns each pair of adjacent values of `[tokens, heads × head_size]`.
@@ -145,8 +209,8 @@ pub struct RotatePairsOp {
 ///
 /// The operands are queries, keys and values, each `[tokens, heads × head_size]`; the cached keys
 /// and values, each `[kv_heads, capacity, head_size]`; the gains of the queries and of the keys; the
-/// rotation, as `[tokens, head_size]` in f32; and the visibility that [`VisibleKeys`] describes. The
-/// outputs are the attention's result and the two caches.
+/// rotation, as `[tokens, 2 × pairs]` in f32; the visibility that [`VisibleKeys`] describes; and each
+/// head's sink. The outputs are the attention's result and the two caches.
 #[derive(Clone, Debug)]
 pub struct CachedAttentionOp {
     pub dtype: DType,
@@ -154,10 +218,12 @@ pub struct CachedAttentionOp {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
-    /// Where the first token goes in the caches.
-    pub first_slot: usize,
+    /// Where the first token goes in the caches. Without it, keys and values are not read or stored.
+    pub first_slot: Option<usize>,
     /// Present if queries and keys have an RMS norm.
-    pub norm_epsilon: Option<f64>,
+    pub norm: Option<Norm>,
+    /// Present if values have one, which has no gain.
+    pub value_epsilon: Option<f64>,
     pub has_rotation: bool,
     /// Without it nothing attends, and the first output is the rotated queries.
     pub visible: Option<VisibleKeys>,
@@ -171,6 +237,7 @@ pub struct VisibleKeys {
     pub slots: Range<usize>,
     pub branch_start: usize,
     pub scale: f64,
+    pub has_sinks: bool,
 }
 
 /// A mixture of gated feed-forward layers, of which each token takes those with the best scores.
@@ -184,20 +251,29 @@ pub struct ExpertsOp {
     pub per_token: usize,
     /// Whether the softmax runs over the chosen experts alone.
     pub is_normalized: bool,
+    pub activation: Activation,
+    /// Whether a stack that has both the gates and `up` has their outputs by turns.
+    pub is_interleaved: bool,
+    /// Whether the *extras* begin with a bias for each [`Projection`], as `[experts, out]`.
+    pub has_biases: bool,
+    /// Whether they end with a factor for each expert's share.
+    pub has_scales: bool,
 }
 
 /// All of the op, or a step of it for a front end that brings each expert to the device itself.
 #[derive(Clone, Debug)]
 pub enum ExpertsStep {
-    /// Takes the input, the bank's memory and the scores.
+    /// Copies the extras, as no other weight can be leased while a bank is.
+    CopyExtras,
+    /// Takes the input, the bank's memory, the scores and the extras.
     All(Box<BankLayout>),
     /// Takes the scores. Gives the plan, room for the hidden values and for the results, and each
     /// expert's load: the number of tokens that chose it, in f32.
     Route,
-    /// One matrix of one expert. Takes the input or the hidden values, the matrix, the plan, and
-    /// the hidden values or the results, which it changes.
+    /// One matrix of one expert. Takes the input or the hidden values, the matrix, the plan, the
+    /// hidden values or the results, which it changes, and any biases.
     Project { projection: Projection, tiles: Range<usize> },
-    /// Takes the results and the plan.
+    /// Takes the results, the plan and any factors.
     Mix,
 }
 

@@ -14,7 +14,8 @@ fn bf16(shape: &[usize]) -> Spec {
 fn attention(shapes: [[usize; 4]; 4], softcap: Option<f64>) -> AttentionOp {
     let [query, key, value, bias] = shapes.map(|it| bf16(&it));
     let bias = Some(bias);
-    AttentionOp { query, key, value, bias, mask: None, scale: None, softcap, is_causal: false }
+    let (has_sinks, mask, scale, is_causal, window) = Default::default();
+    AttentionOp { query, key, value, bias, has_sinks, mask, scale, softcap, is_causal, window }
 }
 
 #[test]
@@ -79,14 +80,15 @@ fn attention_needs_a_known_head_size_and_shapes_that_broadcast() {
 }
 
 #[test]
-fn on_an_rtx_card_two_blocks_of_attention_fit_a_multiprocessor() {
-    for head in [64, 128] {
+fn on_an_rtx_card_two_blocks_of_attention_fit_a_multiprocessor_or_one_of_the_largest() {
+    for head in [64, 128, 256, 512] {
         let shape = [1, 1, 1, head];
         let op = attention([shape, shape, shape, [1; 4]], None);
         let kernel = Attention::new(HOPPER.as_rtx(), &op).unwrap();
         let (tile_keys, stages) = kernel.tiling();
         // The driver takes a KiB for each block.
-        assert!(2 * (kernel.shared_bytes(tile_keys, stages) + 1024) <= 100 << 10);
+        let blocks = if head < 512 { 2 } else { 1 };
+        assert!(blocks * (kernel.shared_bytes(tile_keys, stages) + 1024) <= 100 << 10);
     }
 }
 

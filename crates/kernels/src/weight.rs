@@ -33,6 +33,13 @@ impl WeightLayout {
         Self { first, shape: [self.shape[0], outputs.len()], ..self }
     }
 
+    /// The same for the even or the odd outputs.
+    pub fn alternating(self, first_output: usize) -> Self {
+        let ([inputs, outputs], [along, across]) = (self.shape, self.strides);
+        let first = self.first + first_output * across;
+        Self { first, shape: [inputs, outputs / 2], strides: [along, 2 * across], ..self }
+    }
+
     /// Whether a stored row has the weights of one output, as in PyTorch's files and in GGUF.
     pub(crate) fn runs_along_inputs(&self) -> bool {
         self.strides[0] == 1

@@ -26,15 +26,15 @@ pub trait Launcher<B: Backend>: Send + Sync {
 
     fn has_adapter(&self, weight: &FloatTensor<B>) -> bool;
 
-    /// Runs the whole op over a bank, or hands the input and the scores back. Each of `parts` is one
-    /// matrix of every expert: a stack of `[experts, out, in]`, or an `[in, out]` for each. If there
-    /// are only two, the first has the gate's outputs and then those of `up`.
+    /// Runs the whole op over a bank, or hands the input, the scores and the extras back. Each of
+    /// `parts` is one matrix of every expert: a stack of `[experts, out, in]`, or an `[in, out]` for
+    /// each. If there are only two, the first has the gate's outputs and those of `up`.
     fn run_banked(
         &self,
         op: &ExpertsOp,
-        operands: [FloatTensor<B>; 2],
+        operands: Vec<FloatTensor<B>>,
         parts: &[Vec<FloatTensor<B>>],
-    ) -> Result<FloatTensor<B>, [FloatTensor<B>; 2]>;
+    ) -> Result<FloatTensor<B>, Vec<FloatTensor<B>>>;
 }
 
 pub fn register<B: Backend>(launcher: impl Launcher<B> + 'static) {
@@ -65,7 +65,11 @@ impl<B: Backend> Call<B> {
     }
 
     pub fn run<const N: usize>(self, operands: Vec<FloatTensor<B>>) -> [FloatTensor<B>; N] {
-        self.0.run(self.1, operands).try_into().expect("the kernel has these outputs")
+        self.run_for_all(operands).try_into().expect("the kernel has these outputs")
+    }
+
+    pub fn run_for_all(self, operands: Vec<FloatTensor<B>>) -> Vec<FloatTensor<B>> {
+        self.0.run(self.1, operands)
     }
 }
 

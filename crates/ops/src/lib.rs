@@ -6,6 +6,7 @@
 #![deny(missing_docs)]
 
 mod experts;
+mod gated_delta;
 mod kv_cache;
 #[doc(hidden)]
 pub mod launcher;
@@ -13,8 +14,10 @@ mod layers;
 mod pair_rotation;
 mod rotation;
 
-pub use experts::{Experts, Routing, routed_experts};
+pub use burn_offload_kernels::Activation;
+pub use experts::{ExpertLayer, Experts, Routing, add_shared_expert, routed_experts};
+pub use gated_delta::{DeltaInputs, DeltaNet, DeltaState};
 pub use kv_cache::{Heads, KvCache};
-pub use layers::{add_rms_norm, linear, rms_norm, swiglu};
+pub use layers::{Gain, add_rms_norm, gated, linear, rms_norm, swiglu};
 pub use pair_rotation::PairRotation;
 pub use rotation::Rotation;

@@ -6,6 +6,8 @@ use burn::prelude::*;
 use burn::tensor::DType;
 
 /// The rotary embedding of one pass's tokens, which turns a head's first half against its second.
+///
+/// If it has fewer pairs than a head, it does so with the head's first values, and leaves the rest.
 #[derive(Debug)]
 pub struct Rotation<B: Backend> {
     /// For each token, the cosines of a head's pairs and then their sines.
@@ -29,7 +31,7 @@ impl<B: Backend> Rotation<B> {
         Self { waves, pairs: frequencies.len(), table: OnceCell::new(), factors: OnceCell::new() }
     }
 
-    /// Its tokens, and the size of a head.
+    /// Its tokens, and how many of a head's values turn.
     pub(crate) fn dims(&self) -> [usize; 2] {
         [self.waves.len() / (2 * self.pairs).max(1), 2 * self.pairs]
     }
@@ -42,6 +44,11 @@ impl<B: Backend> Rotation<B> {
     /// Takes and gives `[heads, tokens, head_size]`.
     pub(crate) fn apply(&self, x: Tensor<B, 3>) -> Tensor<B, 3> {
         let (half, [tokens, size]) = (self.pairs, self.dims());
+        let rest = x.dims()[2] - size;
+        if rest > 0 {
+            let turned = self.apply(x.clone().narrow(2, 0, size));
+            return Tensor::cat(vec![turned, x.narrow(2, size, rest)], 2);
+        }
         let factor = |wave| {
             let rows = self.waves.chunks(half).skip(wave).step_by(2);
             let data =

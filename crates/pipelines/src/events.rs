@@ -38,6 +38,8 @@ pub enum Event<'a> {
     },
     /// A language model has chosen the token with this id.
     Token(u32),
+    /// The next piece of the reasoning that a model gives before its answer.
+    Reasoning(&'a str),
     /// The next piece of a reply. It has only whole characters, and nothing of a stop string.
     Text(&'a str),
     /// One of the models of a picture or a video begins its work.

@@ -6,7 +6,7 @@ use burn::tensor::{DType, bf16};
 use burn_cubecl::CubeBackend;
 use burn_flex::{Flex, FlexDevice};
 use burn_offload_models::clip::{Clip, ClipConfig};
-use burn_offload_models::decoder::{Decoder, DecoderConfig, KvCache};
+use burn_offload_models::decoder::{Architecture, Decoder, DecoderConfig, KvCache};
 use burn_offload_models::flux::{self, FluxConfig, Prompt};
 use burn_offload_models::t5::{T5Config, T5Encoder};
 use burn_offload_models::vae::{VaeConfig, VaeDecoder};
@@ -74,7 +74,7 @@ impl Example for WanConfig {
     }
 }
 
-impl Example for DecoderConfig {
+impl Example for Architecture {
     type Model<B: Backend> = Decoder<B>;
 
     fn init<B: Backend>(&self, device: &B::Device) -> Self::Model<B> {
@@ -192,15 +192,19 @@ fn check_all<B: Backend<Device = CudaDevice>>() {
         ffn_dim: 200,
         ..WanConfig::default()
     });
-    check::<B, _>(&DecoderConfig {
-        vocab_size: 96,
-        hidden_size: 128,
-        intermediate_size: 200,
-        num_hidden_layers: 2,
-        num_attention_heads: 2,
-        num_key_value_heads: Some(2),
-        ..DecoderConfig::default()
-    });
+    check::<B, _>(
+        &DecoderConfig {
+            vocab_size: 96,
+            hidden_size: 128,
+            intermediate_size: 200,
+            num_hidden_layers: 2,
+            num_attention_heads: 2,
+            num_key_value_heads: Some(2),
+            ..DecoderConfig::default()
+        }
+        .architecture()
+        .unwrap(),
+    );
     check::<B, _>(&ClipConfig {
         vocab_size: 96,
         hidden_size: 128,

@@ -12,8 +12,8 @@ use cubecl::cuda::CudaDevice;
 
 use super::spy::{self, Fences};
 use super::{DEVICE, MIB};
-use crate::tests::budget;
 use crate::tests::explicit::*;
+use crate::tests::{budget, delta};
 use crate::{
     Adapter, Kernels, MemorySize, ModelOptions, Offload, OffloadBackend, StorageFormat, ops,
 };
@@ -21,6 +21,8 @@ use crate::{
 fused_and_unfused!(
     attention_over_a_cache_is_right,
     pairs_are_turned_in_one_launch,
+    a_delta_net_is_right_in_one_call_for_each_pass,
+    experts_with_extras_are_right_wherever_they_lie,
     results_mix_with_burns_ops_on_any_thread,
     experts_have_the_same_bits_wherever_they_lie,
     experts_follow_a_budget_that_moves_and_take_adapters,
@@ -61,10 +63,18 @@ fn attention_over_a_cache_is_right<B: Backend<Device = CudaDevice>>() {
             assert!(ran["cached_attention"] == 8 && ran["store_keys"] == 3, "{ran:?}");
             assert!(!ran.contains_key("burn_attention"), "{ran:?}");
         }
-        // Passes of few tokens alone, as Burn's attention would round f32 to TF32.
-        for (shape, dtype) in
-            [([4, 2, 8], DType::F32), ([2, 1, 80], BF16), ([2, 2, 256], DType::F32)]
+        for (shape, window) in [([8, 2, 64], Some(60)), ([4, 2, 256], None), ([2, 1, 512], Some(3))]
         {
+            let ran = launches(&offload, || twins(shape, window, BF16).rich().check());
+            assert!(ran["cached_attention"] == 16 && ran["store_keys"] == 6, "{ran:?}");
+        }
+        // Passes of few tokens alone, as Burn's attention would round f32 to TF32.
+        for (shape, dtype) in [
+            ([4, 2, 8], DType::F32),
+            ([2, 1, 80], BF16),
+            ([2, 2, 256], DType::F32),
+            ([2, 1, 400], DType::F32),
+        ] {
             let mut twins = twins(shape, None, dtype);
             [1, 32, 5].repeat(9).into_iter().for_each(|count| twins.chain(count));
         }
@@ -80,6 +90,41 @@ fn pairs_are_turned_in_one_launch<B: Backend<Device = CudaDevice>>() {
         {
             let ran = launches(&offload, || check_pair_rotation::<OffloadBackend<B>>(shape, dtype));
             assert_eq!(ran, [("rotate_pairs".into(), 2)].into());
+        }
+    });
+}
+
+fn a_delta_net_is_right_in_one_call_for_each_pass<B: Backend<Device = CudaDevice>>() {
+    with_own_kernels::<B>(|| {
+        let offload = Offload::<B>::new(&DEVICE, budget(MIB)).unwrap();
+        for (keys, values, taps, dtype) in [
+            ([2, 128], [4, 128], 4, BF16),
+            ([2, 32], [6, 7], 2, DType::F32),
+            ([1, 256], [1, 40], 5, DType::F16),
+        ] {
+            let sizes = delta::Sizes { keys, values, taps, is_as_in_gguf: taps == 2 };
+            let ran = launches(&offload, || delta::check::<OffloadBackend<B>>(sizes, dtype));
+            assert_eq!(ran, [("gated_delta".into(), 12)].into());
+        }
+    });
+}
+
+fn experts_with_extras_are_right_wherever_they_lie<B: Backend<Device = CudaDevice>>() {
+    with_own_kernels::<B>(|| {
+        let offload = Offload::<B>::new(&DEVICE, budget(6 * EXPERT_BYTES)).unwrap();
+        for (arrangement, dtype) in
+            [(Arrangement::Interleaved, BF16), (Arrangement::Stacked, DType::F32)]
+        {
+            let resident = || arrangement.layer::<OffloadBackend<B>>(dtype).with_extras(dtype);
+            let ran = launches(&offload, || check_experts(&resident(), dtype, "one by one"));
+            assert_eq!(ran["route"], 6, "{ran:?}");
+            let offloaded = offload.apply(resident()).unwrap();
+            let ran = launches(&offload, || check_experts(&offloaded, dtype, "from a bank"));
+            assert_eq!(ran, ["copy_extras", "routed_experts"].map(|it| (it.into(), 6)).into());
+        }
+        for (shape, dtype) in [([1, 2048], BF16), ([5, 70], DType::F32)] {
+            let ran = launches(&offload, || check_shared_expert::<OffloadBackend<B>>(shape, dtype));
+            assert_eq!(ran, [("add_shared_expert".into(), 1)].into());
         }
     });
 }
@@ -112,7 +157,7 @@ fn results_mix_with_burns_ops_on_any_thread<B: Backend<Device = CudaDevice>>() {
             let (found, expected) = (on_threads::<OffloadBackend<B>>(), on_threads::<Flex>());
             found.assert_approx_eq::<f32>(&expected, Tolerance::absolute(1e-3));
         });
-        assert_eq!(ran, [("rms_norm".into(), 12), ("swiglu".into(), 3)].into());
+        assert_eq!(ran, [("rms_norm".into(), 12), ("apply_gate".into(), 3)].into());
     });
 }
 

@@ -103,7 +103,9 @@ fn decoding_gives_the_resident_logits<B: Backend<Device = CudaDevice>>() {
         num_attention_heads: 4,
         num_key_value_heads: Some(2),
         ..DecoderConfig::default()
-    };
+    }
+    .architecture()
+    .unwrap();
     let weights = Weights::of(&Decoder::<B>::new(&config, &DEVICE));
     let reference = weights.fill(Decoder::<crate::OffloadBackend<B>>::new(&config, &DEVICE));
     let offload = Offload::<B>::new(&DEVICE, budget(17 * MIB)).unwrap();

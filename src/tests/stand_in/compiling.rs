@@ -52,8 +52,9 @@ fn every_kernel_compiles_for_every_card() {
             let run = Run::of(&mut command);
             let own = if card == 90 { &["attention_wgmma", "linear_wgmma"][..] } else { &[] };
             let common = "attention_mma conv_mma layer_norm copy_into_rows expand matvec rms_norm \
-                 swiglu store_keys attention_split attention_join route fetch_experts experts_mma \
-                 mix_experts linear_mma linear_narrow rotate_pairs";
+                 apply_gate store_keys attention_split attention_join route fetch_experts experts_mma \
+                 mix_experts linear_mma linear_narrow rotate_pairs add_shared_expert delta_conv \
+                 delta_rule delta_norm";
             let common = if card == TURING { "expand matmul" } else { common };
             for kernel in own.iter().copied().chain(common.split_whitespace()) {
                 assert!(
@@ -115,6 +116,7 @@ fn launch_attention() {
         (128, false, None, None, None),
         (64, true, None, mask(), Some(empty(scores))),
         (128, true, Some(-1.0), mask(), wide_bias),
+        (512, false, None, None, None),
     ] {
         let options = AttentionModuleOptions { scale, softcap: None, is_causal };
         let [query, key, value] = [(); 3].map(|()| empty([1, 1, 8, head]));
@@ -158,11 +160,31 @@ fn launch_explicit_ops(half: DType) {
             (ops::KvCache::new([None]), ops::Rotation::new(&[1.0; 32], 1.0, &[0]));
         cache.append(1);
         let heads = ops::Heads::new(64).with_norms([gain(), gain()], 1e-5).with_rotation(&rotation);
-        drop(cache.attend(0, [x.clone(), x.clone(), x], heads));
+        drop(cache.attend(0, [x.clone(), x.clone(), x.clone()], heads));
+        drop(ops::add_shared_expert(x.clone(), x.clone(), x.clone(), x.transpose()));
+
+        let vector = |len| Tensor::empty([len], (&DEVICE, dtype));
+        let taps = Tensor::empty([320, 1, 4], (&DEVICE, dtype));
+        let net = ops::DeltaNet::new(1, taps, [vector(1), vector(1)], (gain(), 1e-5));
+        let [channels, gate, steps, strengths] = [320, 64, 1, 1].map(|it| empty([1, it]));
+        drop(net.forward(
+            ops::DeltaInputs { channels, gate, steps, strengths },
+            &mut Default::default(),
+        ));
+    }
+    for (size, tokens) in [(64, 40), (256, 40), (512, 1)] {
+        let mut cache = ops::KvCache::new([Some(8)]);
+        cache.append(tokens);
+        let heads = ops::Heads::new(size).with_sinks(empty([1])).with_value_norm(1e-5);
+        drop(cache.attend(0, [(); 3].map(|()| empty([tokens, size])), heads));
     }
     let offload = Offload::<Unfused>::new(&DEVICE, budget(200_000)).unwrap();
     for arrangement in [Arrangement::Stacked, Arrangement::Transposed] {
-        let layer = offload.apply(arrangement.layer(half)).unwrap();
+        let layer = match arrangement {
+            Arrangement::Stacked => arrangement.layer(half).with_extras(half),
+            _ => arrangement.layer(half),
+        };
+        let layer = offload.apply(layer).unwrap();
         drop([1, 20].map(|tokens| layer.forward(0, tokens, half)));
     }
 }

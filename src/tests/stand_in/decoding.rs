@@ -26,7 +26,9 @@ fn decode(experts: usize, expert_layout: ExpertLayout) {
         qk_norm: true,
         expert_layout,
         ..DecoderConfig::default()
-    };
+    }
+    .architecture()
+    .unwrap();
     set_default_dtypes::<Fused>(&DEVICE, DType::BF16, IntDType::I32).unwrap();
     let folder = tempfile::tempdir().unwrap();
     let file = Weights::of(&Decoder::<Flex>::new(&config, &Default::default()))

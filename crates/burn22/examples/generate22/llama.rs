@@ -122,8 +122,12 @@ pub struct Sequence<'a> {
 
 impl<'a> Sequence<'a> {
     pub fn new(model: &'a Llama, config: &'a DecoderConfig, device: &'a Device) -> Result<Self> {
-        let (rotary, cache) =
-            (Rotary::new(config).map_err(anyhow::Error::msg)?, vec![None; model.layers.len()]);
+        let (rotary, cache) = (
+            config
+                .rotary(&config.rope_parameters, config.head_size())
+                .map_err(anyhow::Error::msg)?,
+            vec![None; model.layers.len()],
+        );
         Ok(Self { model, config, device, rotary, length: 0, cache, logits: None })
     }
 

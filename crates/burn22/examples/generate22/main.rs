@@ -100,15 +100,16 @@ fn open_gpu() -> Result<Device> {
 
 fn run(args: &Args, files: &Files, device: &Device) -> Result<()> {
     let (mut config, vocabulary) = (DecoderConfig::read(files)?, Vocabulary::open(files)?);
+    let architecture = config.architecture().map_err(anyhow::Error::msg)?;
     llama::check(&config)?;
     let prompt = match args.raw {
         true => vocabulary.encode_raw(&args.prompt)?,
         false => {
             let template = chat::template(files, &vocabulary.settings)?;
-            vocabulary.encode_messages(template.as_deref(), &[Message::user(&args.prompt)])?
+            vocabulary.encode_messages(template.as_deref(), &[Message::user(&args.prompt)], None)?
         }
     };
-    check_prompt(&prompt.tokens, &config)?;
+    check_prompt(&prompt.tokens, &architecture)?;
 
     let checkpoint = Checkpoint::open(files.checkpoint("model", Fetch::Whole)?)?;
     let checkpoint =
@@ -123,10 +124,10 @@ fn run(args: &Args, files: &Files, device: &Device) -> Result<()> {
 
     let (sampling, rules) = (Sampling::default(), vocabulary.generation.rules.clone());
     let mut generator = Generator::new(Sequence::new(&model, &config, device)?, sampling);
-    let (max_tokens, context_length) = (args.max_tokens, config.context_length());
+    let (max_tokens, context_length) = (args.max_tokens, architecture.context_length);
     let settings = ReplySettings { max_tokens, context_length, sampling, rules, stop: &[] };
     let reply = reply(&mut generator, &vocabulary, &prompt, settings, |progress| {
-        if let (Progress::Text(text), false) = (progress, args.json) {
+        if let (Progress::Reasoning(text) | Progress::Text(text), false) = (progress, args.json) {
             write!(io::stdout(), "{text}").and_then(|()| io::stdout().flush())?;
         }
         Ok(ControlFlow::Continue(()))

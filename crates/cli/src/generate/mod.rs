@@ -29,8 +29,8 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A Llama, Mistral, Mixtral, Qwen or Granite: a folder, a GGUF file, or on the Hugging Face hub
-    /// owner/repo, owner/repo:Q4_K_M or owner/repo/file.gguf, each perhaps with @revision
+    /// A Qwen, Gemma, gpt-oss, Llama, Mistral, Mixtral or Granite: a folder, a GGUF file, or on the
+    /// Hugging Face hub owner/repo, owner/repo:Q4_K_M or owner/repo/file.gguf, each perhaps with @revision
     #[arg(long, short, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: PathBuf,
     /// What to ask [default: what is piped in, or else "Why is the sky blue?"]
@@ -45,6 +45,12 @@ pub struct Args {
     /// Continue the prompt as it is, without the chat template
     #[arg(long)]
     raw: bool,
+    /// Have the model reason before it answers, where its chat template has a switch for that
+    #[arg(long, conflicts_with_all = ["raw", "perplexity", "no_think"])]
+    think: bool,
+    /// Have it answer at once [default: as the template has it]
+    #[arg(long, conflicts_with_all = ["raw", "perplexity"])]
+    no_think: bool,
     /// Stop a reply after this many tokens [default: at its end]
     #[arg(long, short = 'n', value_name = "N")]
     max_tokens: Option<usize>,
@@ -135,6 +141,7 @@ impl Args {
             false => TextRequest::chat(messages),
         };
         (request.max_tokens, request.stop) = (self.max_tokens, self.stop.clone());
+        request.thinks = (self.think || self.no_think).then_some(self.think);
         request.sampling = self.sampling.options();
         request
     }

@@ -5,7 +5,7 @@ use burn_offload_pipelines::{Event, Reply, StopReason, TextPipeline, TextRequest
 use serde_json::{Value, json};
 
 use crate::flags::RunFlags;
-use crate::terminal::{note, print, show_progress};
+use crate::terminal::{note, print, show_progress, show_reasoning};
 
 /// Prints the reply as it comes. If it was sampled with a random seed, the request keeps that seed,
 /// so that one seed repeats a whole conversation.
@@ -14,13 +14,23 @@ pub fn reply(
     request: &mut TextRequest,
     flags: &RunFlags,
 ) -> Result<Reply> {
-    let mut printed = Ok(());
+    let (mut printed, mut is_reasoning) = (Ok(()), false);
     let reply = pipeline.reply(request, |event| match event {
+        Event::Reasoning(text) if !flags.json => {
+            is_reasoning = true;
+            show_reasoning(text);
+        }
         Event::Text(text) if !flags.json && printed.is_ok() => {
+            if std::mem::take(&mut is_reasoning) {
+                note("\n");
+            }
             printed = print(text).inspect_err(|_| request.cancel.cancel());
         }
         _ => show_progress(event),
     })?;
+    if is_reasoning {
+        note("");
+    }
     printed?;
     match flags.json {
         true => print_json(serde_json::to_value(&reply)?, pipeline)?,

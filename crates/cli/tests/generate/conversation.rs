@@ -9,7 +9,7 @@ const TEMPLATE: &str = "{% for it in messages %}<{{ 'user' if it.role == 'user' 
     {{ it.content }} <end> {% endfor %}<bot>";
 
 /// The JSON of each turn, and the errors if it failed.
-fn chat(folder: &Folder, input: &str, flags: &[&str]) -> (Vec<Value>, Option<String>) {
+pub fn chat(folder: &Folder, input: &str, flags: &[&str]) -> (Vec<Value>, Option<String>) {
     let (folder, stdin) = (folder.write(), crate::streams::input(input));
     let mut command = generate(folder.path());
     let output =

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::folder::{Folder, PROMPT};
 use crate::{program, run};
 
-const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/families");
+pub const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/families");
 
 pub fn expected() -> Value {
     read_json(&Path::new(FIXTURE).join("expected.json")).unwrap()
@@ -21,7 +21,11 @@ pub fn family(case: &str) -> Folder {
 
 /// Each run is offloaded unless `flags` say otherwise.
 fn assert_agrees(case: &str, model: &Path, prompt: &str, flags: &[&str]) {
-    let (wanted, text) = (&expected()["cases"][case], tempfile::NamedTempFile::new().unwrap());
+    assert_gives(&expected()["cases"][case], case, model, prompt, flags);
+}
+
+pub fn assert_gives(wanted: &Value, case: &str, model: &Path, prompt: &str, flags: &[&str]) {
+    let text = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&text, prompt).unwrap();
     let with = |work: &[&str]| -> Outcome {
         let outcome = run(program("generate").arg("--model").arg(model).args(work).args(flags));
@@ -71,7 +75,7 @@ fn so_does_each_from_gguf() {
 fn a_setting_that_is_not_implemented_is_refused_by_name() {
     let rope = |settings| ("rope_scaling", settings);
     for ((key, value), cause) in [
-        (("model_type", json!("gemma3")), "`gemma3`"),
+        (("model_type", json!("gemma2")), "`gemma2`"),
         (("hidden_act", json!("gelu")), "`hidden_act` is \"gelu\""),
         (("partial_rotary_factor", json!(0.5)), "partial_rotary_factor"),
         (("final_logit_softcapping", json!(30)), "final_logit_softcapping"),

@@ -11,8 +11,10 @@ mod granite;
 mod hub;
 mod hub_names;
 mod inspect;
+mod later_families;
 #[path = "../program/mod.rs"]
 mod program;
+mod reasoning;
 mod replies;
 mod sampling;
 mod streams;

@@ -7,11 +7,11 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::Pages;
 use super::convert::convert;
 use super::file::SECTOR;
 use super::read_mode::{Mode, ModeChooser};
 use super::region::Region;
+use super::{Pages, mxfp4};
 use crate::tensor::{DType, Layout};
 
 /// What all reads of one `Offload`'s files share.
@@ -56,6 +56,8 @@ impl Reads {
 pub(super) struct Extent {
     name: Arc<str>,
     pub region: Region,
+    /// Present if `region` has only the codes of MXFP4 blocks.
+    pub exponents: Option<Region>,
     pub dtype: DType,
     reads: Arc<Reads>,
     elements_read: AtomicU64,
@@ -63,7 +65,7 @@ pub(super) struct Extent {
 
 impl Extent {
     pub fn new(name: Arc<str>, region: Region, dtype: DType, reads: Arc<Reads>) -> Self {
-        Self { name, region, dtype, reads, elements_read: 0.into() }
+        Self { name, region, exponents: None, dtype, reads, elements_read: 0.into() }
     }
 
     /// The same bytes, to be read without conversion.
@@ -114,6 +116,7 @@ impl Extent {
         // row.
         let is_timed = read_before >= layout.shape.num_elements() as u64
             && region.offset().is_some()
+            && self.exponents.is_none()
             && region.file().allows_direct();
         let mode = if is_timed { reads.chooser.lock().mode() } else { Mode::Cached };
 
@@ -127,13 +130,17 @@ impl Extent {
                 reads.chooser.lock().record(mode, len as u64, start.elapsed());
             }
         };
+        let read = |into: &mut [u8]| match &self.exponents {
+            Some(exponents) => mxfp4::read([region, exponents], offset, into),
+            None => region.read(offset, into),
+        };
         if mode == Mode::Cached && self.is_laid_out_as(layout) {
-            return region.read(offset, &mut into[..len]).inspect(|()| note_time());
+            return read(&mut into[..len]).inspect(|()| note_time());
         }
         reads.with_scratch(|scratch| {
             let bytes = match region.offset().filter(|_| mode == Mode::Direct) {
                 Some(start) => region.file().read_direct(start + offset, len, scratch)?,
-                None => region.read(offset, &mut scratch[..len]).map(|()| &scratch[..len])?,
+                None => read(&mut scratch[..len]).map(|()| &scratch[..len])?,
             };
             note_time();
             self.lay_out(bytes, layout, first, into);

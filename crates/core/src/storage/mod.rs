@@ -11,6 +11,7 @@ mod file;
 mod form;
 mod host;
 mod mapping;
+mod mxfp4;
 mod pages;
 mod quota;
 mod read_lease;

@@ -47,7 +47,9 @@ impl SaveGuard {
     pub fn of(weights: &[Arc<HostWeight>], host: &Host) -> Option<Self> {
         let (mut files, spill_folder) = (HashMap::new(), host.spill_folder());
         for weight in weights {
-            let sources = weight.extents().iter().flat_map(|extent| extent.region.files());
+            let regions =
+                weight.extents().iter().flat_map(|it| [Some(&it.region), it.exponents.as_ref()]);
+            let sources = regions.flatten().flat_map(|region| region.files());
             for source in sources.filter(|source| !source.is_spill()) {
                 let streamed = files.entry(Arc::as_ptr(source)).or_insert_with(|| Streamed {
                     file: Arc::downgrade(source),

@@ -4,13 +4,14 @@
 // As in Burn, a true mask hides a key, the causal mask is aligned with the last query and key, and
 // a query that sees no key gives zeros.
 //
-// Parameters: HEAD (64 or 128), TILE_KEYS, IS_CAUSAL, MASK_BYTES and BIAS_BYTES (the size of an
-// element, or 0 for none), and IS_SCALE_POSITIVE.
+// Parameters: HEAD (64, 128, 256 or 512), TILE_QUERIES, TILE_KEYS, IS_CAUSAL, HAS_WINDOW, HAS_SINKS,
+// MASK_BYTES and BIAS_BYTES (the size of an element, or 0 for none), and IS_SCALE_POSITIVE.
 
-constexpr int TILE_QUERIES = 128;
+// Registers hold the outputs for so many of a head's values. Each such part has a block of its own.
+constexpr int PART = HEAD < 256 ? HEAD : 256;
 constexpr int SCORES = TILE_KEYS / 2;
-constexpr int OUTPUTS = HEAD / 2;
-constexpr int HEAD_CHUNKS = HEAD / CHUNK_COLUMNS;
+constexpr int OUTPUTS = PART / 2;
+constexpr int PART_CHUNKS = PART / CHUNK_COLUMNS;
 constexpr int QUERY_TILE_BYTES = 2 * TILE_QUERIES * HEAD;
 constexpr int KEY_TILE_BYTES = 2 * TILE_KEYS * HEAD;
 constexpr float LOG2_E = 1.4426950408889634f;
@@ -23,27 +24,35 @@ struct Strides {
 };
 
 struct Problem {
-    i64 heads, queries, keys;
+    i64 heads, queries, keys, window;
     double scale;
     Strides query, key, value, mask, bias;
 };
 
+// The end of the keys that a query sees.
+DEVICE int keys_up_to(int query, const Problem& problem) {
+    return (int)problem.keys - (IS_CAUSAL ? max((int)problem.queries - 1 - query, 0) : 0);
+}
+
 // The queries of one block, which all belong to one head.
 struct Tile {
-    int batch, head, first_query;
-    // How many tiles of keys any of them can see.
-    int key_tiles;
+    int batch, head, first_query, first_column;
+    // The tiles of keys that any of them can see.
+    int skipped_tiles, key_tiles;
 
     DEVICE explicit Tile(const Problem& problem) {
         const u32 tiles = divide_up(problem.queries, TILE_QUERIES), heads = problem.heads;
-        const u32 index = blockIdx.x % tiles;
+        const u32 block = blockIdx.x / (HEAD / PART), index = block % tiles;
+        first_column = blockIdx.x % (HEAD / PART) * PART;
         // Late queries see the most keys, so they start first.
         first_query = (IS_CAUSAL ? tiles - 1 - index : index) * TILE_QUERIES;
-        head = blockIdx.x / tiles % heads;
-        batch = blockIdx.x / tiles / heads;
-        const int later = max((int)problem.queries - first_query - TILE_QUERIES, 0);
-        key_tiles = divide_up(max((int)problem.keys - (IS_CAUSAL ? later : 0), 1), TILE_KEYS);
+        head = block / tiles % heads;
+        batch = block / tiles / heads;
+        skipped_tiles = HAS_WINDOW ? max(keys_up_to(first_query, problem) - (int)problem.window, 0) / TILE_KEYS : 0;
+        key_tiles = divide_up(max(keys_up_to(first_query + TILE_QUERIES - 1, problem), 1), TILE_KEYS) - skipped_tiles;
     }
+
+    DEVICE int first_key(int key_tile) const { return (skipped_tiles + key_tile) * TILE_KEYS; }
 
     DEVICE i64 offset(const Strides& strides) const { return batch * strides.batch + head * strides.head; }
 };
@@ -91,28 +100,32 @@ struct Rows {
 
     // `row` counts from the tile's first query. These rows of `query_tile` are overwritten, to turn
     // the lanes' pairs into stores of 16 bytes. The output is laid out as [batch, query, head, HEAD].
-    DEVICE void store(u16* output, u32 query_tile, int row, const Tile& tile, const Problem& problem) {
+    DEVICE void store(u16* output, const u16* sinks, u32 query_tile, int row, const Tile& tile, const Problem& problem) {
         const int lane = lane_index();
         UNROLL for (int half = 0; half < 2; half++) {
             float total = sum[half] + __shfl_xor_sync(WHOLE_WARP, sum[half], 1);
             total += __shfl_xor_sync(WHOLE_WARP, total, 2);
+            if (HAS_SINKS) {
+                const float peak = IS_SCALE_DEFERRED ? maximum[half] * (float)problem.scale : maximum[half];
+                total += exp2_fast((widen(sinks[tile.batch * problem.heads + tile.head]) - peak) * LOG2_E);
+            }
             const float share = total == 0.f ? 0.f : 1.f / total;
-            UNROLL for (int i = 0; i < HEAD_CHUNKS; i++) {
+            UNROLL for (int i = 0; i < PART_CHUNKS; i++) {
                 const u32 chunk = chunk_address<TILE_QUERIES>(query_tile, row + lane / 4 + 8 * half, i);
                 const u32 pair = pack(outputs[4 * i + 2 * half] * share, outputs[4 * i + 2 * half + 1] * share);
                 asm volatile("st.shared.b32 [%0], %1;" ::"r"(chunk + lane % 4 * 4), "r"(pair) : "memory");
             }
         }
         __syncwarp();
-        UNROLL for (int i = 0; i < WARP_ROWS * HEAD_CHUNKS / 32; i++) {
-            const int own = row + (32 * i + lane) / HEAD_CHUNKS, chunk = lane % HEAD_CHUNKS;
+        UNROLL for (int i = 0; i < WARP_ROWS * PART_CHUNKS / 32; i++) {
+            const int own = row + (32 * i + lane) / PART_CHUNKS, chunk = lane % PART_CHUNKS;
             const int query = tile.first_query + own;
             uint4 bytes;
             asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                          : "=r"(bytes.x), "=r"(bytes.y), "=r"(bytes.z), "=r"(bytes.w)
                          : "r"(chunk_address<TILE_QUERIES>(query_tile, own, chunk)) : "memory");
             const i64 head = (tile.batch * problem.queries + query) * problem.heads + tile.head;
-            if (query < problem.queries) ((uint4*)output)[head * HEAD_CHUNKS + chunk] = bytes;
+            if (query < problem.queries) ((uint4*)(output + head * HEAD + tile.first_column))[chunk] = bytes;
         }
     }
 };
@@ -124,25 +137,25 @@ DEVICE void pack_shares(u32 (&shares)[SCORES / 2], const float (&scores)[SCORES]
 // Applies the bias and every kind of mask to the scores of a warp's 16 queries from `row` on.
 DEVICE void adjust(float (&scores)[SCORES], int row, int key_tile, const u8* mask, const u8* bias,
                    const Tile& tile, const Problem& problem) {
-    const int queries = problem.queries, keys = problem.keys;
-    const int first_query = tile.first_query + row, first_key = key_tile * TILE_KEYS;
-    const auto visible_to = [&](int query) { return IS_CAUSAL ? keys - max(queries - 1 - query, 0) : keys; };
+    const int queries = problem.queries, window = problem.window;
+    const int first_query = tile.first_query + row, first_key = tile.first_key(key_tile);
     if (!IS_SCALE_DEFERRED) {
         UNROLL for (int i = 0; i < SCORES; i++) scores[i] *= (float)problem.scale;
     }
-    if (MASK_BYTES + BIAS_BYTES == 0 && first_key + TILE_KEYS <= visible_to(first_query)) return;
+    const bool is_in_window = !HAS_WINDOW || first_key >= keys_up_to(first_query + WARP_ROWS - 1, problem) - window;
+    if (MASK_BYTES + BIAS_BYTES == 0 && is_in_window && first_key + TILE_KEYS <= keys_up_to(first_query, problem)) return;
 
     UNROLL for (int half = 0; half < 2; half++) {
         const int query = first_query + lane_index() / 4 + 8 * half;
         const int own_key = first_key + 2 * (lane_index() % 4);
-        const int visible = query < queries ? visible_to(query) - own_key : 0;
+        const int visible = query < queries ? keys_up_to(query, problem) - own_key : 0;
         const auto start = [&](const Strides& it) { return tile.offset(it) + query * it.row + own_key * it.column; };
         const u8* own_mask = mask + start(problem.mask) * MASK_BYTES;
         const u8* own_bias = bias + start(problem.bias) * BIAS_BYTES;
         UNROLL for (int i = 0; i < SCORES / 2; i++) {
             const int key = i / 2 * 8 + i % 2;
             float& score = scores[i / 2 * 4 + 2 * half + i % 2];
-            const bool is_inside = key < visible;
+            const bool is_inside = key < visible && (!HAS_WINDOW || key >= visible - window);
             u32 is_masked = 0;
             if (BIAS_BYTES == 2 && is_inside) score += widen(((const u16*)own_bias)[key * problem.bias.column]);
             if (BIAS_BYTES == 4 && is_inside) score += ((const float*)own_bias)[key * problem.bias.column];

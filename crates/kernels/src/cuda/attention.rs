@@ -14,7 +14,10 @@ pub(super) static WGMMA: Program =
 pub(super) static MMA: Program =
     Program::new("attention_mma", &[COMMON, AMPERE, SOFTMAX, include_str!("attention_mma.cu")]);
 
-const TILE_QUERIES: usize = 128;
+/// With larger heads, registers hold the outputs of only half as many queries, and no `wgmma` runs.
+const MAX_SMALL_HEAD: usize = 128;
+/// A block computes at most so many of a head's values.
+const MAX_PART: usize = 256;
 /// The shared memory that the driver reserves for each block.
 const DRIVER_SHARED_BYTES: usize = 1024;
 
@@ -24,6 +27,7 @@ pub(super) struct Problem {
     heads: i64,
     queries: i64,
     keys: i64,
+    window: i64,
     scale: f64,
     query: Strides,
     key: Strides,
@@ -47,7 +51,9 @@ pub(crate) struct Attention {
     pub output: [usize; 4],
     scale: f32,
     is_causal: bool,
+    window: Option<usize>,
     has_bias: bool,
+    has_sinks: bool,
     card: Card,
 }
 
@@ -66,7 +72,7 @@ impl Attention {
         };
         let fits_scores = |it: &Spec| broadcasts(&it.shape, &[batch, heads, queries, keys]);
         let is_covered = are_half_precision([query, key, value])
-            && [64, 128].contains(&head)
+            && [64, 128, 256, 512].contains(&head)
             && has_keys(key)
             && has_keys(value)
             && op.softcap.is_none()
@@ -74,10 +80,22 @@ impl Attention {
             && bias
                 .iter()
                 .all(|it| fits_scores(it) && [query.dtype, DType::F32].contains(&it.dtype))
-            && fits_an_int(batch * heads * queries.div_ceil(TILE_QUERIES));
+            && (op.window.is_none() || op.is_causal);
         let scale = op.scale.unwrap_or((head as f64).sqrt().recip()) as f32;
-        let (is_causal, has_bias) = (op.is_causal, bias.is_some());
-        is_covered.then_some(Self { output, scale, is_causal, has_bias, card })
+        let (is_causal, has_bias, has_sinks) = (op.is_causal, bias.is_some(), op.has_sinks);
+        let card = Card { has_wgmma: card.has_wgmma && head <= MAX_SMALL_HEAD, ..card };
+        let window = op.window.filter(|&it| it < keys);
+        let kernel = Self { output, scale, is_causal, window, has_bias, has_sinks, card };
+        (is_covered && fits_an_int(kernel.blocks())).then_some(kernel)
+    }
+
+    fn tile_queries(&self) -> usize {
+        if self.output[3] <= MAX_SMALL_HEAD { 128 } else { 64 }
+    }
+
+    fn blocks(&self) -> usize {
+        let [batch, heads, queries, head] = self.output;
+        batch * heads * queries.div_ceil(self.tile_queries()) * head.div_ceil(MAX_PART)
     }
 
     /// The keys in a tile, and how many tiles of keys and of values are in shared memory at once.
@@ -86,13 +104,15 @@ impl Attention {
             return (128, 2);
         }
         // With only four warps each, two blocks must share a multiprocessor to keep it busy.
-        let fits_twice =
-            2 * (self.shared_bytes(64, 1) + DRIVER_SHARED_BYTES) <= self.card.shared_bytes;
-        (if fits_twice { 64 } else { 32 }, 1)
+        let fits_twice = |&keys: &usize| {
+            2 * (self.shared_bytes(keys, 1) + DRIVER_SHARED_BYTES) <= self.card.shared_bytes
+        };
+        ([64, 32].into_iter().find(fits_twice).unwrap_or(16), 1)
     }
 
     pub fn shared_bytes(&self, tile_keys: usize, stages: usize) -> usize {
-        let tiles = 2 * self.output[3] * (TILE_QUERIES + 2 * stages * tile_keys);
+        let (head, part) = (self.output[3], self.output[3].min(MAX_PART));
+        let tiles = 2 * (head * self.tile_queries() + (head + part) * stages * tile_keys);
         tiles + if self.card.has_wgmma { SHARED_OVERHEAD } else { 1024 }
     }
 
@@ -104,36 +124,41 @@ impl Attention {
         let [query, key, value] = [(); 3]
             .map(|()| inputs.next().expect("attention has three operands").in_rows(self.name()));
         let bias = self.has_bias.then(|| inputs.next()).flatten();
+        let sinks =
+            self.has_sinks.then(|| inputs.next()).flatten().map(|it| it.in_rows(self.name()));
         let mask = inputs.next();
         let [mask_bytes, bias_bytes] =
             [&mask, &bias].map(|it| it.as_ref().map_or(0, |it| it.dtype.size()));
         // The kernel does not read an operand that is absent, so any tensor can stand in for it.
-        let [mask, bias] = [&mask, &bias].map(|it| it.as_ref().unwrap_or(&query));
+        let [mask, bias, sinks] = [&mask, &bias, &sinks].map(|it| it.as_ref().unwrap_or(&query));
         let strides = |tensor: &Tensor<B>| {
             let [batch, head, row, column] =
                 [0, 1, 2, 3].map(|it| tensor.broadcast_stride(it) as i64);
             Strides { batch, head, row, column }
         };
 
-        let ([batch, heads, queries, head], (tile_keys, stages)) = (self.output, self.tiling());
-        let buffers = [&query, &key, &value, mask, bias, output].map(|it| &it.buffer);
+        let ([_, heads, queries, head], (tile_keys, stages)) = (self.output, self.tiling());
+        let buffers = [&query, &key, &value, mask, bias, sinks, output].map(|it| &it.buffer);
         let maps = match self.card.has_wgmma {
-            true => vec![query.map(TILE_QUERIES), key.map(tile_keys), value.map(tile_keys)],
+            true => vec![query.map(self.tile_queries()), key.map(tile_keys), value.map(tile_keys)],
             false => Vec::new(),
         };
         B::launch(Launch {
             program: self.program(),
             defines: vec![
                 ("HEAD", head),
+                ("TILE_QUERIES", self.tile_queries()),
                 ("TILE_KEYS", tile_keys),
                 ("STAGES", stages),
                 ("IS_CAUSAL", self.is_causal.into()),
+                ("HAS_WINDOW", self.window.is_some().into()),
+                ("HAS_SINKS", self.has_sinks.into()),
                 ("MASK_BYTES", mask_bytes),
                 ("BIAS_BYTES", bias_bytes),
                 ("IS_SCALE_POSITIVE", (self.scale >= f32::MIN_POSITIVE).into()),
                 element_type(query.dtype),
             ],
-            blocks: batch * heads * queries.div_ceil(TILE_QUERIES),
+            blocks: self.blocks(),
             threads: if self.card.has_wgmma { 384 } else { 128 },
             shared_bytes: self.shared_bytes(tile_keys, stages),
             buffers: &buffers[maps.len()..],
@@ -142,6 +167,7 @@ impl Attention {
                 heads: heads as i64,
                 queries: queries as i64,
                 keys: key.shape[2] as i64,
+                window: self.window.unwrap_or(0) as i64,
                 scale: self.scale.into(),
                 query: strides(&query),
                 key: strides(&key),

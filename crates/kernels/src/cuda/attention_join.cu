@@ -1,5 +1,7 @@
 // Joins the splits of `attention_split.cu`. A block takes one head of one token, with a thread for
 // each of its values and at least one for each split.
+//
+// Parameters: HAS_SINKS, which gives each head one more score that has no value.
 
 constexpr int MAX_SPLITS = 128;
 
@@ -7,8 +9,8 @@ struct Problem {
     i64 heads, head_size, splits, output_stride;
 };
 
-extern "C" __global__ void attention_join(const float* __restrict__ partials, element* __restrict__ output,
-                                          const __grid_constant__ Problem problem) {
+extern "C" __global__ void attention_join(const float* __restrict__ partials, const element* __restrict__ sinks,
+                                          element* __restrict__ output, const __grid_constant__ Problem problem) {
     __shared__ float maxima[MAX_SPLITS], weights[MAX_SPLITS], sums[MAX_SPLITS];
     const int size = problem.head_size, splits = problem.splits, own = threadIdx.x;
     partials += (i64)blockIdx.x * splits * (size + 2);
@@ -27,5 +29,6 @@ extern "C" __global__ void attention_join(const float* __restrict__ partials, el
         sum = fmaf(weights[split], sums[split], sum);
     }
     const u32 heads = problem.heads;
+    if (HAS_SINKS) sum += expf(to_float(sinks[blockIdx.x % heads]) - peak);
     output[blockIdx.x / heads * problem.output_stride + blockIdx.x % heads * size + own] = to_element(value / sum);
 }

@@ -1,24 +1,27 @@
-// Attention on Ampere and later, with `mma.sync`. Each warp takes 32 queries, so every fragment of
-// keys or values that it reads from shared memory serves two matmuls. A tile's values are copied
-// in while its scores are computed, and the next keys while its outputs are.
+// Attention on Ampere and later, with `mma.sync`. Where registers allow, a warp takes 32 queries,
+// so that every fragment of keys or values that it reads from shared memory serves two matmuls. A
+// tile's values are copied in while its scores are computed, and the next keys while its outputs are.
 //
 //     shared memory:  [ queries ]  [ keys ]  [ values ]
 //
-// Parameters: those of attention.cuh, with TILE_KEYS of 32 or 64.
+// Parameters: those of attention.cuh, with TILE_QUERIES of 64 or 128, and TILE_KEYS of 16, 32 or 64.
 
 constexpr int THREADS = 128;
 // Sets of 16 queries in a warp.
 constexpr int SETS = TILE_QUERIES / WARP_ROWS / (THREADS / 32);
 
 // Starts copying the rows from `first` on. Those from `end` on become zeros.
-template <int ROWS>
+template <int ROWS, int COLUMNS = HEAD>
 DEVICE void load_tile(u32 to, const u16* head, i64 row_stride, int first, int end) {
-    constexpr int ROWS_AT_ONCE = THREADS / HEAD_CHUNKS;
-    const int row = threadIdx.x / HEAD_CHUNKS, chunk = threadIdx.x % HEAD_CHUNKS;
+    // A thread takes at most two panels at once, so that its rows all have the same swizzle.
+    constexpr int CHUNKS = COLUMNS > PANEL_COLUMNS ? 16 : 8, ROWS_AT_ONCE = THREADS / CHUNKS;
+    const int row = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
     const u16* from = head + (first + row) * row_stride + chunk * CHUNK_COLUMNS;
     to = chunk_address<ROWS>(to, row, chunk);
     const auto copy = [&](int i, const u16* source, int bytes) {
-        copy_chunk(to + i * PANEL_ROW_BYTES, source, bytes);
+        UNROLL for (int column = 0; column < COLUMNS; column += CHUNKS * CHUNK_COLUMNS) {
+            copy_chunk(to + (column / PANEL_COLUMNS * ROWS + i) * PANEL_ROW_BYTES, source + column, bytes);
+        }
     };
     if (first + ROWS <= end) {
         UNROLL for (int i = 0; i < ROWS; i += ROWS_AT_ONCE) copy(i, from + i * row_stride, 16);
@@ -38,7 +41,8 @@ DEVICE void wait_for_tiles() {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 attention_mma(const u16* query, const u16* key, const u16* value, const u8* __restrict__ mask,
-              const u8* __restrict__ bias, u16* __restrict__ output, const __grid_constant__ Problem problem) {
+              const u8* __restrict__ bias, const u16* __restrict__ sinks, u16* __restrict__ output,
+              const __grid_constant__ Problem problem) {
     const Tile tile(problem);
     const u32 queries = shared_base(), keys = queries + QUERY_TILE_BYTES, values = keys + KEY_TILE_BYTES;
     const int lane = lane_index(), row = warp_index() * SETS * WARP_ROWS;
@@ -48,14 +52,14 @@ attention_mma(const u16* query, const u16* key, const u16* value, const u8* __re
     const float scale = problem.scale;
     query += tile.offset(problem.query);
     key += tile.offset(problem.key);
-    value += tile.offset(problem.value);
+    value += tile.offset(problem.value) + tile.first_column;
 
     load_tile<TILE_QUERIES>(queries, query, problem.query.row, tile.first_query, problem.queries);
-    load_tile<TILE_KEYS>(keys, key, problem.key.row, 0, problem.keys);
+    load_tile<TILE_KEYS>(keys, key, problem.key.row, tile.first_key(0), problem.keys);
     Rows rows[SETS];
     for (int key_tile = 0; key_tile < tile.key_tiles; key_tile++) {
         wait_for_tiles();
-        load_tile<TILE_KEYS>(values, value, problem.value.row, key_tile * TILE_KEYS, problem.keys);
+        load_tile<TILE_KEYS, PART>(values, value, problem.value.row, tile.first_key(key_tile), problem.keys);
         float scores[SETS][SCORES] = {};
         UNROLL for (int k = 0; k < HEAD / 16; k++) {
             u32 left[SETS][4], right[4];
@@ -70,7 +74,7 @@ attention_mma(const u16* query, const u16* key, const u16* value, const u8* __re
 
         wait_for_tiles();
         if (key_tile + 1 < tile.key_tiles) {
-            load_tile<TILE_KEYS>(keys, key, problem.key.row, (key_tile + 1) * TILE_KEYS, problem.keys);
+            load_tile<TILE_KEYS>(keys, key, problem.key.row, tile.first_key(key_tile + 1), problem.keys);
         }
         u32 shares[SETS][SCORES / 2];
         UNROLL for (int set = 0; set < SETS; set++) {
@@ -82,12 +86,12 @@ attention_mma(const u16* query, const u16* key, const u16* value, const u8* __re
             pack_shares(shares[set], scores[set]);
         }
         UNROLL for (int k = 0; k < TILE_KEYS / 16; k++) {
-            UNROLL for (int n = 0; n < HEAD / 16; n++) {
+            UNROLL for (int n = 0; n < PART / 16; n++) {
                 u32 right[4];
                 LOAD_MATRICES(".trans", right, moved<TILE_KEYS>(own_values, k, n));
                 UNROLL for (int set = 0; set < SETS; set++) multiply(rows[set].outputs + 8 * n, shares[set] + 4 * k, right);
             }
         }
     }
-    UNROLL for (int set = 0; set < SETS; set++) rows[set].store(output, queries, row + set * WARP_ROWS, tile, problem);
+    UNROLL for (int set = 0; set < SETS; set++) rows[set].store(output, sinks, queries, row + set * WARP_ROWS, tile, problem);
 }

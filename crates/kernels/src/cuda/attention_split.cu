@@ -4,11 +4,12 @@
 // keys, which they then find in the L1 cache. Each writes its unnormalized output, followed by its
 // largest score and the sum of its weights, for `attention_join.cu`.
 //
-// Parameters: HEAD, a multiple of 8 up to 256.
+// Parameters: HEAD, a multiple of 8 up to 256, or of 16 up to 512.
 
-// The lanes that share a key, eight values to each, and the keys that they have on their way at once.
+// The lanes that share a key, the values of each, and the keys that they have on their way at once.
 constexpr int LANES = HEAD > 128 ? 32 : HEAD > 64 ? 16 : HEAD > 32 ? 8 : 4;
-constexpr int BATCH = IS_F32 ? 4 : 8;
+constexpr int COLUMNS = HEAD > 256 ? 16 : 8;
+constexpr int BATCH = 128 / sizeof(element) / COLUMNS;
 
 // Keys are counted from `first_slot`.
 struct Problem {
@@ -26,7 +27,7 @@ attention_split(const element* queries, const element* keys, const element* valu
     const u32 heads = problem.heads, tokens = problem.tokens, warp = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
     const int head = warp % heads, token = warp / heads % tokens, split = warp / heads / tokens;
     if (split >= problem.splits) return;
-    const int own_key = lane_index() / LANES, column = lane_index() % LANES * CHUNK_COLUMNS;
+    const int own_key = lane_index() / LANES, column = lane_index() % LANES * COLUMNS;
     const bool is_inside = column < HEAD;
     const int kv_head = head / (heads / (u32)problem.kv_heads);
     keys += offset_in(problem.cached_keys, kv_head, problem.first_slot) + (is_inside ? column : 0);
@@ -35,16 +36,16 @@ attention_split(const element* queries, const element* keys, const element* valu
     const int from = visibility[0], to = visibility[1], branch_start = problem.branch_start;
     const int end = min((split + 1) * problem.split_keys, problem.keys);
 
-    Elements<CHUNK_COLUMNS> query;
+    Elements<COLUMNS> query;
     query.load(queries + token * problem.query_stride + head * HEAD + (is_inside ? column : 0));
-    float outputs[CHUNK_COLUMNS] = {}, maximum = NEGATIVE_INFINITY, sum = 0.f;
+    float outputs[COLUMNS] = {}, maximum = NEGATIVE_INFINITY, sum = 0.f;
     const auto rescale = [&](float peak) {
         const float correction = peak == maximum ? 1.f : expf(maximum - peak);
         UNROLL for (float& output : outputs) output *= correction;
         sum *= correction, maximum = peak;
     };
     for (int first = split * problem.split_keys; first < end; first += BATCH * 32 / LANES) {
-        Elements<CHUNK_COLUMNS> own_keys[BATCH], own_values[BATCH];
+        Elements<COLUMNS> own_keys[BATCH], own_values[BATCH];
         float scores[BATCH], peak = maximum;
         bool is_visible[BATCH];
         UNROLL for (int i = 0; i < BATCH; i++) {
@@ -55,7 +56,7 @@ attention_split(const element* queries, const element* keys, const element* valu
         }
         UNROLL for (int i = 0; i < BATCH; i++) {
             float dot = 0.f;
-            UNROLL for (int j = 0; j < CHUNK_COLUMNS; j++) dot = fmaf(query[j], own_keys[i][j], dot);
+            UNROLL for (int j = 0; j < COLUMNS; j++) dot = fmaf(query[j], own_keys[i][j], dot);
             scores[i] = sum_over_lanes<LANES>(is_inside ? dot : 0.f) * (float)problem.scale;
             if (is_visible[i]) peak = fmaxf(peak, scores[i]);
         }
@@ -64,7 +65,7 @@ attention_split(const element* queries, const element* keys, const element* valu
             if (!is_visible[i]) continue;
             const float weight = expf(scores[i] - peak);
             sum += weight;
-            UNROLL for (int j = 0; j < CHUNK_COLUMNS; j++) outputs[j] = fmaf(weight, own_values[i][j], outputs[j]);
+            UNROLL for (int j = 0; j < COLUMNS; j++) outputs[j] = fmaf(weight, own_values[i][j], outputs[j]);
         }
     }
     UNROLL for (int step = LANES; step < 32; step *= 2) {
@@ -75,7 +76,7 @@ attention_split(const element* queries, const element* keys, const element* valu
 
     partials += ((i64)(token * heads + head) * problem.splits + split) * (HEAD + 2);
     if (own_key == 0 && is_inside) {
-        UNROLL for (int j = 0; j < CHUNK_COLUMNS; j++) partials[column + j] = outputs[j];
+        UNROLL for (int j = 0; j < COLUMNS; j++) partials[column + j] = outputs[j];
     }
     if (lane_index() == 0) partials[HEAD] = maximum, partials[HEAD + 1] = sum;
 }

@@ -4,7 +4,7 @@
 //
 //     shared memory:  [ queries ]  STAGES × [ keys ]  STAGES × [ values ]  barriers
 //
-// Parameters: those of attention.cuh, with TILE_KEYS of 128, and STAGES.
+// Parameters: those of attention.cuh, with tiles of 128 and heads of up to 128, and STAGES.
 
 constexpr int CONSUMER_WARPS = TILE_QUERIES / WARP_ROWS;
 constexpr int KEY_PANEL_BYTES = TILE_KEYS * PANEL_ROW_BYTES;
@@ -36,7 +36,7 @@ DEVICE void load_tile(u32 to, Barrier full, const TensorMap& map, const Strides&
 
 DEVICE void refill(Ring& ring, const TensorMap& map, const Strides& strides, int key_tile, const Tile& tile) {
     ring.empty[ring.position.stage].wait(ring.position.parity ^ 1);
-    load_tile<TILE_KEYS>(ring.tile(), ring.full[ring.position.stage], map, strides, key_tile * TILE_KEYS, tile);
+    load_tile<TILE_KEYS>(ring.tile(), ring.full[ring.position.stage], map, strides, tile.first_key(key_tile), tile);
     ring.position.advance();
 }
 
@@ -68,8 +68,8 @@ attention_wgmma(const __grid_constant__ TensorMap query, const __grid_constant__
                 const __grid_constant__ TensorMap value,
                 // CubeCL passes each map's memory, which is then listed again as a buffer.
                 void*, void*, void*, void*, void*, void*,
-                const u8* __restrict__ mask, const u8* __restrict__ bias, u16* __restrict__ output,
-                const __grid_constant__ Problem problem) {
+                const u8* __restrict__ mask, const u8* __restrict__ bias, const u16* __restrict__ sinks,
+                u16* __restrict__ output, const __grid_constant__ Problem problem) {
     const Tile tile(problem);
     const u32 queries = shared_base(), key_tiles = queries + QUERY_TILE_BYTES;
     const u32 value_tiles = key_tiles + STAGES * KEY_TILE_BYTES;
@@ -139,6 +139,6 @@ attention_wgmma(const __grid_constant__ TensorMap query, const __grid_constant__
         pin(rows.outputs);
         // The warpgroup's matmuls have all read their queries before any are overwritten.
         asm volatile("bar.sync %0, 128;" ::"r"(OWN_BARRIERS + group) : "memory");
-        rows.store(output, queries, row, tile, problem);
+        rows.store(output, sinks, queries, row, tile, problem);
     }
 }

@@ -21,7 +21,8 @@ pub(super) static JOIN: Program =
 
 /// With more tokens, attention on tensor cores is faster.
 const MAX_TOKENS: usize = 32;
-const MAX_HEAD: usize = 256;
+/// A warp takes a head in one chunk for each lane, or in two.
+const MAX_HEAD: usize = 2 * 32 * CHUNK;
 /// Slots are numbered in f32.
 const MAX_KEYS: usize = 1 << 24;
 const BLOCK_WARPS: usize = 8;
@@ -37,6 +38,7 @@ pub(super) struct StoreProblem {
     heads: i64,
     kv_heads: i64,
     head_size: i64,
+    pairs: i64,
     first_slot: i64,
     query_stride: i64,
     key_stride: i64,
@@ -46,6 +48,7 @@ pub(super) struct StoreProblem {
     keys: CacheStrides,
     values: CacheStrides,
     epsilon: f64,
+    value_epsilon: f64,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -98,7 +101,10 @@ impl CachedAttention {
     pub fn new(card: Card, op: &CachedAttentionOp) -> Option<Self> {
         let heads = Spec { shape: [op.tokens * op.heads, op.head_size].into(), dtype: op.dtype };
         let can_attend = |it: &VisibleKeys| {
-            op.tokens <= MAX_TOKENS && op.head_size <= MAX_HEAD && it.slots.len() <= MAX_KEYS
+            op.tokens <= MAX_TOKENS
+                && op.head_size <= MAX_HEAD
+                && (op.head_size <= MAX_HEAD / 2 || op.head_size.is_multiple_of(2 * CHUNK))
+                && it.slots.len() <= MAX_KEYS
         };
         let is_covered = are_floats([&heads])
             && op.head_size.is_multiple_of(CHUNK)
@@ -116,7 +122,7 @@ impl CachedAttention {
         let caches = [(); 2].map(|()| next());
         assert!(caches.iter().all(Tensor::has_aligned_rows), "a KV cache is a tensor of its own");
         // A kernel does not read an operand that is absent, so any tensor can stand in for it.
-        let present = [op.norm_epsilon.is_some(), op.norm_epsilon.is_some(), op.has_rotation];
+        let present = [op.norm.is_some(), op.norm.is_some(), op.has_rotation];
         let [query_gain, key_gain, rotation] =
             present.map(|it| if it { next().as_matrix(self.name()) } else { queries.clone() });
         let rotated = match op.visible {
@@ -125,11 +131,17 @@ impl CachedAttention {
         };
         let (first, last) = ([&queries, &keys, &values], [&query_gain, &key_gain, &rotation]);
         let operands = first.into_iter().chain(&caches).chain(last).chain([&rotated]);
-        let flags = [("HAS_NORMS", present[0].into()), ("HAS_ROTATION", present[2].into())];
+        let flags = [
+            ("HAS_NORMS", present[0].into()),
+            ("ADDS_ONE", op.norm.is_some_and(|it| it.adds_one).into()),
+            ("HAS_VALUE_NORM", op.value_epsilon.is_some().into()),
+            ("HAS_ROTATION", present[2].into()),
+        ];
+        let stored_heads = if op.first_slot.is_some() { op.kv_heads } else { 0 };
         B::launch(Launch {
             program: &STORE,
-            defines: [any_element_type(op.dtype), flags].concat(),
-            blocks: (op.tokens * (op.heads + 2 * op.kv_heads)).div_ceil(BLOCK_WARPS),
+            defines: [&any_element_type(op.dtype)[..], &flags].concat(),
+            blocks: (op.tokens * (op.heads + 2 * stored_heads)).div_ceil(BLOCK_WARPS),
             threads: 32 * BLOCK_WARPS,
             shared_bytes: 0,
             maps: Vec::new(),
@@ -137,9 +149,10 @@ impl CachedAttention {
             problem: cast_slice(&[StoreProblem {
                 tokens: op.tokens as i64,
                 heads: op.heads as i64,
-                kv_heads: op.kv_heads as i64,
+                kv_heads: stored_heads as i64,
                 head_size: op.head_size as i64,
-                first_slot: op.first_slot as i64,
+                pairs: rotation.shape[1] as i64 / 2,
+                first_slot: op.first_slot.unwrap_or(0) as i64,
                 query_stride: queries.strides[0] as i64,
                 key_stride: keys.strides[0] as i64,
                 value_stride: values.strides[0] as i64,
@@ -147,11 +160,14 @@ impl CachedAttention {
                 output_stride: rotated.strides[0] as i64,
                 keys: CacheStrides::of(&caches[0]),
                 values: CacheStrides::of(&caches[1]),
-                epsilon: op.norm_epsilon.unwrap_or(0.0),
+                epsilon: op.norm.map_or(0.0, |it| it.epsilon),
+                value_epsilon: op.value_epsilon.unwrap_or(0.0),
             }]),
         });
         if let Some(visible) = &op.visible {
-            self.attend(&rotated, &caches, (visible, &next().as_matrix(self.name())), output);
+            let visibility = next().as_matrix(self.name());
+            let sinks = visible.has_sinks.then(|| next().as_matrix(self.name()));
+            self.attend(&rotated, &caches, (visible, &visibility), sinks.as_ref(), output);
         }
     }
 
@@ -160,6 +176,7 @@ impl CachedAttention {
         queries: &Tensor<B>,
         [keys, values]: &[Tensor<B>; 2],
         (visible, visibility): (&VisibleKeys, &Tensor<B>),
+        sinks: Option<&Tensor<B>>,
         output: &Tensor<B>,
     ) {
         let (op, count) = (&self.op, visible.slots.len());
@@ -200,12 +217,13 @@ impl CachedAttention {
         });
         B::launch(Launch {
             program: &JOIN,
-            defines: any_element_type(op.dtype).into(),
+            defines: [&any_element_type(op.dtype)[..], &[("HAS_SINKS", sinks.is_some().into())]]
+                .concat(),
             blocks: rows,
             threads: op.head_size.max(MAX_SPLITS).next_multiple_of(32),
             shared_bytes: 0,
             maps: Vec::new(),
-            buffers: &[&partials, &output.buffer],
+            buffers: &[&partials, &sinks.unwrap_or(queries).buffer, &output.buffer],
             problem: cast_slice(&[JoinProblem {
                 heads: op.heads as i64,
                 head_size: op.head_size as i64,

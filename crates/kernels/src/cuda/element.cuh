@@ -50,4 +50,21 @@ DEVICE float sum_over_lanes(float value) {
     return value;
 }
 
+// What an RMS norm multiplies a head by. The whole warp must call it.
+DEVICE float inverse_rms(const element* head, int size, float epsilon) {
+    float squares = 0.f;
+    for (int i = lane_index(); i < size; i += 32) squares = fmaf(to_float(head[i]), to_float(head[i]), squares);
+    return rsqrtf(sum_over_lanes(squares) / size + epsilon);
+}
+
+// Every thread gets the sum over its block. A kernel may call it once.
+DEVICE float sum_over_block(float value) {
+    __shared__ float partials[32];
+    value = sum_over_lanes(value);
+    if (lane_index() == 0) partials[threadIdx.x / 32] = value;
+    __syncthreads();
+    return sum_over_lanes(lane_index() < blockDim.x / 32 ? partials[lane_index()] : 0.f);
+}
+
 DEVICE float silu(float x) { return x / (1.f + expf(-x)); }
+DEVICE float sigmoid(float x) { return 1.f / (1.f + expf(-x)); }

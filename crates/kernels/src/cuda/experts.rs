@@ -8,6 +8,7 @@ use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::launch::{COMMON, ELEMENT, Launch, PLAN, Program, any_element_type};
 use super::product::{self, MMA_TILE, Routed, Rows};
+use super::tensor::CHUNK;
 use super::{Buffer, Described, Output, Tensor, matvec};
 use crate::op::{are_floats, fits_an_int};
 use crate::{BankLayout, Card, ExpertsOp, ExpertsStep, Projection, Spec};
@@ -150,23 +151,36 @@ impl Experts {
         mut inputs: impl Iterator<Item = Tensor<B>>,
         outputs: &[Tensor<B>],
     ) {
+        let (name, inputs) = (self.name(), &mut inputs);
         let mut next = || inputs.next().expect("the step has these operands");
-        let first = next().as_matrix(self.name());
+        let first = next();
+        if matches!(self.step, ExpertsStep::CopyExtras) {
+            let extras = [first].into_iter().chain(inputs);
+            return extras.zip(outputs).for_each(|(extra, copy)| extra.copy_into(copy));
+        }
+        let first = first.as_matrix(name);
         match &self.step {
+            ExpertsStep::CopyExtras => unreachable!("it has run"),
             ExpertsStep::All(bank) => {
-                let (memory, scores) = (next().buffer, next().as_matrix(self.name()));
-                self.run_all(&first, (&memory, bank), &scores, &outputs[0]);
+                let (memory, scores) = (next().buffer, next().as_matrix(name));
+                let extras = Vec::from_iter(inputs);
+                self.run_all(&first, (&memory, bank), (&scores, &extras), &outputs[0]);
             }
             ExpertsStep::Route => {
                 let [plan, loads] = [0, 3].map(|it| &outputs[it].buffer);
                 self.route(&first, None, [plan, plan, plan, loads]);
             }
             ExpertsStep::Project { projection, tiles } => {
-                let ((stored, layout), plan) = (next().as_weight(self.name()), next().buffer);
-                let rows = Routed { tiles: tiles.clone(), ..self.rows(*projection, &plan) };
+                let ((stored, layout), plan) = (next().as_weight(name), next().buffer);
+                let biases = inputs.nth(1);
+                let rows = self.rows(*projection, &plan, biases.as_ref());
+                let rows = Routed { tiles: tiles.clone(), ..rows };
                 product::launch(&first, (&stored, &layout), Rows::Routed(rows), &outputs[0]);
             }
-            ExpertsStep::Mix => self.mix(&first, &next().buffer, &outputs[0]),
+            ExpertsStep::Mix => {
+                let plan = next().buffer;
+                self.mix(&first, &plan, inputs.next().as_ref(), &outputs[0]);
+            }
         }
     }
 
@@ -174,7 +188,7 @@ impl Experts {
         &self,
         input: &Tensor<B>,
         (memory, bank): (&B, &BankLayout),
-        scores: &Tensor<B>,
+        (scores, extras): (&Tensor<B>, &[Tensor<B>]),
         output: &Tensor<B>,
     ) {
         let [plan, hidden, results] = self.op.workspace().map(|it| input.new_for(it, self.name()));
@@ -189,12 +203,13 @@ impl Experts {
             let operands = [(input, &hidden), (input, &hidden), (&hidden, &results)];
             for (projection, (input, output)) in Projection::ALL.into_iter().zip(operands) {
                 let (offset, layout) = &bank.matrices[projection as usize];
-                let rows =
-                    Routed { round, offset_in_slot: Some(*offset), ..self.rows(projection, plan) };
+                let biases = self.op.has_biases.then(|| &extras[projection as usize]);
+                let rows = self.rows(projection, plan, biases);
+                let rows = Routed { round, offset_in_slot: Some(*offset), ..rows };
                 product::launch(input, (memory, layout), Rows::Routed(rows), output);
             }
         }
-        self.mix(&results, plan, output);
+        self.mix(&results, plan, extras.last().filter(|_| self.op.has_scales), output);
     }
 
     /// The staging slots that this pass can use, and its rounds.
@@ -206,7 +221,12 @@ impl Experts {
         }
     }
 
-    fn rows<'a, B>(&self, projection: Projection, plan: &'a B) -> Routed<'a, B> {
+    fn rows<'a, B>(
+        &self,
+        projection: Projection,
+        plan: &'a B,
+        biases: Option<&'a Tensor<B>>,
+    ) -> Routed<'a, B> {
         Routed {
             plan: (plan, self.op.plan().0),
             tiles: 0..self.op.max_tiles(),
@@ -214,7 +234,8 @@ impl Experts {
             round: 0,
             offset_in_slot: None,
             pairs_per_input: if projection == Projection::Down { 1 } else { self.op.per_token },
-            is_gated: projection == Projection::Up,
+            activation: (projection == Projection::Up).then_some(self.op.activation),
+            biases,
         }
     }
 
@@ -270,16 +291,23 @@ impl Experts {
         });
     }
 
-    fn mix<B: Buffer>(&self, results: &Tensor<B>, plan: &B, output: &Tensor<B>) {
+    fn mix<B: Buffer>(
+        &self,
+        results: &Tensor<B>,
+        plan: &B,
+        scales: Option<&Tensor<B>>,
+        output: &Tensor<B>,
+    ) {
         let op = &self.op;
         B::launch(Launch {
             program: &MIX,
-            defines: any_element_type(op.dtype).into(),
+            defines: [&any_element_type(op.dtype)[..], &[("HAS_SCALES", scales.is_some().into())]]
+                .concat(),
             blocks: op.tokens * op.width.div_ceil(MIX_THREADS),
             threads: MIX_THREADS,
             shared_bytes: 0,
             maps: Vec::new(),
-            buffers: &[&results.buffer, plan, &output.buffer],
+            buffers: &[&results.buffer, plan, &scales.unwrap_or(results).buffer, &output.buffer],
             problem: cast_slice(&[MixProblem {
                 width: op.width as i64,
                 per_token: op.per_token as i64,
@@ -294,6 +322,7 @@ impl Experts {
 impl Described for Experts {
     fn name(&self) -> &'static str {
         match self.step {
+            ExpertsStep::CopyExtras => "copy_extras",
             ExpertsStep::All(_) => "routed_experts",
             ExpertsStep::Route => ROUTE.entry_point,
             ExpertsStep::Project { .. } => "one_expert",
@@ -304,6 +333,15 @@ impl Described for Experts {
     fn outputs(&self, dtype: DType) -> Vec<Output> {
         let op = &self.op;
         match self.step {
+            ExpertsStep::CopyExtras => {
+                let biases = [op.hidden, op.hidden, op.width].map(|it| [op.experts, it]);
+                let biases = biases.into_iter().filter(|_| op.has_biases);
+                let copy = |shape: [usize; 2]| Output::New {
+                    spec: Spec { shape: shape.into(), dtype },
+                    strides: vec![shape[1].next_multiple_of(CHUNK), 1],
+                };
+                biases.chain(op.has_scales.then_some([1, op.experts])).map(copy).collect()
+            }
             ExpertsStep::Route => {
                 [&op.workspace()[..], &[Output::padded([op.experts], DType::F32)]].concat()
             }

@@ -34,7 +34,8 @@ DEVICE void decode_weights(u32 to, int first_input, const Work<TILE>& work, cons
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-experts_mma(const u16* input, const u8* stored, const u8* plan, u16* output, const __grid_constant__ Problem problem) {
+experts_mma(const u16* input, const u8* stored, const u8* plan, u16* output, EXPERT_BIASES
+            const __grid_constant__ Problem problem) {
     const Work<TILE> work(stored, plan, problem);
     if (work.rows == 0) return;
     const u32 tiles = shared_base();
@@ -82,6 +83,7 @@ experts_mma(const u16* input, const u8* stored, const u8* plan, u16* output, con
         }
     }
 
+    const u16* own_biases = HAS_BIAS ? biases + work.bias_offset(plan, problem) : nullptr;
     UNROLL for (int i = 0; i < 2 * DOWN; i++) {
         const int row = first_row + 8 * i + lane / 4;
         if (row >= work.rows) continue;
@@ -91,8 +93,9 @@ experts_mma(const u16* input, const u8* stored, const u8* plan, u16* output, con
             if (column >= problem.outputs) continue;
             // Rows are padded, so a pair of columns may hang over the end of one.
             u32& pair = *(u32*)(results + column);
-            const float* own = sums[i / 2] + 4 * j + 2 * (i % 2);
-            pair = IS_GATED ? pack(silu(widen(pair)) * own[0], silu(widen(pair >> 16)) * own[1]) : pack(own[0], own[1]);
+            float* own = sums[i / 2] + 4 * j + 2 * (i % 2);
+            if (HAS_BIAS) own[0] += widen(own_biases[column]), own[1] += widen(own_biases[column + 1]);
+            pair = IS_GATED ? pack(gated(widen(pair), own[0]), gated(widen(pair >> 16), own[1])) : pack(own[0], own[1]);
         }
     }
 }

@@ -71,7 +71,7 @@ DEVICE void sum_across_rows(Partials& partials, const element* (&inputs)[MAX_ROW
 
 // `extra` is the bias or the plan.
 extern "C" __global__ void __launch_bounds__(MAX_THREADS)
-matvec(const element* input, const u8* stored, const u8* extra, element* output,
+matvec(const element* input, const u8* stored, const u8* extra, element* output, EXPERT_BIASES
        const __grid_constant__ Problem problem) {
     __shared__ Partials partials;
     const Work<OUTPUTS> work(stored, extra, problem);
@@ -86,6 +86,7 @@ matvec(const element* input, const u8* stored, const u8* extra, element* output,
     float sum = 0.f;
     for (int warp = 0; warp < blockDim.x / 32; warp++) sum += partials[warp][row][threadIdx.x % OUTPUTS];
     element& result = output[work.output_offset(row, problem) + column];
-    if (HAS_BIAS) sum += to_float(((const element*)extra)[column * problem.bias_stride]);
-    result = to_element(IS_GATED ? silu(to_float(result)) * sum : sum);
+    if (HAS_BIAS && IS_ROUTED) sum += to_float(biases[work.bias_offset(extra, problem) + column]);
+    if (HAS_BIAS && !IS_ROUTED) sum += to_float(((const element*)extra)[column * problem.bias_stride]);
+    result = to_element(IS_GATED ? gated(to_float(result), sum) : sum);
 }

@@ -5,9 +5,12 @@
 
 mod adapted_linear;
 mod attention;
+mod blocks;
 mod cached_attention;
 mod conv;
 mod experts;
+mod gate;
+mod gated_delta;
 mod launch;
 mod layer_norm;
 mod linear;
@@ -19,7 +22,7 @@ mod output;
 mod product;
 mod rms_norm;
 mod rotate_pairs;
-mod swiglu;
+mod shared_expert;
 mod tensor;
 mod weights;
 
@@ -33,13 +36,15 @@ pub(crate) use attention::Attention;
 pub(crate) use cached_attention::CachedAttention;
 pub(crate) use conv::Conv;
 pub(crate) use experts::Experts;
+pub(crate) use gate::Gate;
+pub(crate) use gated_delta::GatedDelta;
 pub(crate) use layer_norm::LayerNorm;
 pub(crate) use linear::Linear;
 pub(crate) use matvec::Matvec;
 pub(crate) use output::Described;
 pub(crate) use rms_norm::RmsNorm;
 pub(crate) use rotate_pairs::RotatePairs;
-pub(crate) use swiglu::SwiGlu;
+pub(crate) use shared_expert::SharedExpert;
 
 #[cfg(test)]
 mod tests {
@@ -96,7 +101,9 @@ mod tests {
         assert_declared_as::<experts::MixProblem>(&experts::MIX);
         assert_declared_as::<rms_norm::Problem>(&rms_norm::PROGRAM);
         assert_declared_as::<rotate_pairs::Problem>(&rotate_pairs::PROGRAM);
-        assert_declared_as::<swiglu::Problem>(&swiglu::PROGRAM);
+        assert_declared_as::<gate::Problem>(&gate::PROGRAM);
+        assert_declared_as::<shared_expert::Problem>(&shared_expert::PROGRAM);
+        assert_declared_as::<gated_delta::Problem>(&gated_delta::RULE);
         assert_declared_as::<cached_attention::StoreProblem>(&cached_attention::STORE);
         assert_declared_as::<cached_attention::SplitProblem>(&cached_attention::SPLIT);
         assert_declared_as::<cached_attention::JoinProblem>(&cached_attention::JOIN);

@@ -1,7 +1,15 @@
 // What the products of activations and stored weights share: finding the operands, and finishing an
 // output. With IS_ROUTED, a row is a pair of the plan, and its tile says which expert's weights to read.
 //
-// Parameters: IS_ROUTED, HAS_BIAS, and IS_GATED, which multiplies by the SiLU of what the output holds.
+// Parameters: IS_ROUTED, HAS_BIAS, and IS_GATED, which says that the output holds a gate to apply.
+
+// A routed product with biases has them as one more argument, with a row for each expert.
+#if IS_ROUTED && HAS_BIAS
+#define EXPERT_BIASES const element* biases,
+#else
+#define EXPERT_BIASES
+constexpr const element* biases = nullptr;
+#endif
 
 struct Problem {
     i64 rows, inputs, outputs, input_stride, output_stride, bias_stride;
@@ -37,6 +45,11 @@ struct Work {
 
     DEVICE i64 input_offset(int row, const Problem& problem) const {
         return (IS_ROUTED ? pairs[row] / (int)problem.pairs_per_input : row) * problem.input_stride;
+    }
+
+    // Where the biases of the tile's expert begin.
+    DEVICE i64 bias_offset(const u8* plan, const Problem& problem) const {
+        return ((const int*)(plan + problem.plan.experts_at))[pairs[0]] * problem.bias_stride;
     }
 
     DEVICE i64 output_offset(int row, const Problem& problem) const {

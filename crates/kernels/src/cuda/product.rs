@@ -3,16 +3,21 @@
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::experts::Plan;
+use super::gate::ACTIVATION;
 use super::launch::{Launch, PLAN, any_element_type};
 use super::weights::{Matrix, Product, UNIT, describe};
 use super::{Buffer, Tensor};
-use crate::WeightLayout;
+use crate::{Activation, WeightLayout};
 
 const SHARED: &str = include_str!("product.cuh");
-pub(super) const MATVEC: Product =
-    Product { entry_point: "matvec", files: &[PLAN, SHARED, include_str!("matvec.cu")] };
-pub(super) const EXPERTS_MMA: Product =
-    Product { entry_point: "experts_mma", files: &[PLAN, SHARED, include_str!("experts_mma.cu")] };
+pub(super) const MATVEC: Product = Product {
+    entry_point: "matvec",
+    files: &[PLAN, ACTIVATION, SHARED, include_str!("matvec.cu")],
+};
+pub(super) const EXPERTS_MMA: Product = Product {
+    entry_point: "experts_mma",
+    files: &[PLAN, ACTIVATION, SHARED, include_str!("experts_mma.cu")],
+};
 
 /// The rows and the outputs of a block of `experts_mma`.
 pub(super) const MMA_TILE: usize = 128;
@@ -52,7 +57,10 @@ pub(super) struct Routed<'a, B> {
     /// Where the matrix lies in each tile's slot. Without it, the weight is the one that is passed.
     pub offset_in_slot: Option<usize>,
     pub pairs_per_input: usize,
-    pub is_gated: bool,
+    /// Present if the output holds the gates of these values.
+    pub activation: Option<Activation>,
+    /// A row for each expert.
+    pub biases: Option<&'a Tensor<B>>,
 }
 
 /// The input and the output must be matrices with aligned rows.
@@ -73,6 +81,7 @@ pub(super) fn launch<B: Buffer>(
         matrix,
         ..Problem::zeroed()
     };
+    let (mut activation, mut biases) = (None, None);
     let (extra, tiles, tile_rows, flags) = match &rows {
         Rows::All { bias } => {
             problem.bias_stride = bias.map_or(0, |it| it.strides[0] as i64);
@@ -84,10 +93,18 @@ pub(super) fn launch<B: Buffer>(
             [problem.round, problem.first_tile, problem.pairs_per_input] =
                 [it.round, it.tiles.start, it.pairs_per_input].map(|it| it as i64);
             problem.plan = it.plan.1;
-            (it.plan.0, it.tiles.len(), it.tile_pairs, [true, false, it.is_gated])
+            (activation, biases) = (it.activation, it.biases);
+            problem.bias_stride = biases.map_or(0, |it| it.strides[0] as i64);
+            (
+                it.plan.0,
+                it.tiles.len(),
+                it.tile_pairs,
+                [true, biases.is_some(), activation.is_some()],
+            )
         }
     };
     defines.extend(["IS_ROUTED", "HAS_BIAS", "IS_GATED"].into_iter().zip(flags.map(usize::from)));
+    defines.extend(activation.unwrap_or_default().defines());
     defines.extend(any_element_type(input.dtype).into_iter().chain([("MAX_ROWS", tile_rows)]));
 
     let (product, block_outputs, threads, shared_bytes) = match layout.runs_along_inputs() {
@@ -95,6 +112,7 @@ pub(super) fn launch<B: Buffer>(
         true => (MATVEC, 4, inputs.div_ceil(UNIT).next_multiple_of(32).min(128), 0),
         false => (MATVEC, 2 * UNIT, 256, 0),
     };
+    let buffers = [&input.buffer, stored, extra, &output.buffer, &biases.unwrap_or(input).buffer];
     B::launch(Launch {
         program: product.program(layout.codec),
         defines,
@@ -102,7 +120,7 @@ pub(super) fn launch<B: Buffer>(
         threads,
         shared_bytes,
         maps: Vec::new(),
-        buffers: &[&input.buffer, stored, extra, &output.buffer],
+        buffers: &buffers[..4 + usize::from(biases.is_some())],
         problem: cast_slice(&[problem]),
     });
 }

@@ -14,6 +14,10 @@ pub(super) static PROGRAM: Program =
 const THREAD_VALUES: usize = 4;
 const MAX_THREADS: usize = 1024;
 
+pub(super) fn threads_for_a_row(width: usize) -> usize {
+    width.div_ceil(THREAD_VALUES).next_multiple_of(32).min(MAX_THREADS)
+}
+
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Problem {
@@ -45,11 +49,12 @@ impl RmsNorm {
         let (input, gain, addend) = (&inputs[0], &inputs[1], inputs.get(2).unwrap_or(&inputs[0]));
         let (output, width) = (outputs[0].as_matrix(self.name()), input.shape[1]);
         let has_addend = ("HAS_ADDEND", self.0.addend.is_some().into());
+        let adds_one = ("ADDS_ONE", self.0.norm.adds_one.into());
         B::launch(Launch {
             program: &PROGRAM,
-            defines: [&any_element_type(input.dtype)[..], &[has_addend]].concat(),
+            defines: [&any_element_type(input.dtype)[..], &[has_addend, adds_one]].concat(),
             blocks: input.shape[0],
-            threads: width.div_ceil(THREAD_VALUES).next_multiple_of(32).min(MAX_THREADS),
+            threads: threads_for_a_row(width),
             shared_bytes: 0,
             maps: Vec::new(),
             buffers: &[input, gain, addend, &output, outputs.get(1).unwrap_or(&output)]
@@ -59,7 +64,7 @@ impl RmsNorm {
                 input_stride: input.strides[0] as i64,
                 addend_stride: addend.strides[0] as i64,
                 output_stride: output.strides[0] as i64,
-                epsilon: self.0.epsilon,
+                epsilon: self.0.norm.epsilon,
             }]),
         });
     }

@@ -85,6 +85,11 @@ impl<B: Buffer> Tensor<B> {
         }
     }
 
+    /// The same for a kernel that loads single values, whose rows may start anywhere.
+    pub(super) fn with_adjacent_values(&self, kernel: &'static str) -> Self {
+        self.joined().filter(|it| it.strides[1] == 1).unwrap_or_else(|| self.as_matrix(kernel))
+    }
+
     /// The same for a weight, with a row for each output if it is to run along the inputs.
     pub(super) fn as_stored_matrix(&self, runs_along_inputs: bool, kernel: &'static str) -> Self {
         if runs_along_inputs { self.transposed().as_matrix(kernel) } else { self.as_matrix(kernel) }
@@ -135,7 +140,16 @@ impl<B: Buffer> Tensor<B> {
         let (rows, pitch) = (outer.iter().product::<usize>(), width.next_multiple_of(CHUNK));
         let spec = Spec { shape: [rows, width].into(), dtype: self.dtype };
         let copy = self.beside(spec, vec![pitch, 1], kernel);
-        let chunks = rows * pitch / CHUNK;
+        self.copy_into(&copy);
+        let stride = |axis: usize| {
+            outer.get(axis + 1..).map_or(1, |inner| inner.iter().product::<usize>() * pitch)
+        };
+        copy.view(self.shape.clone(), (0..self.shape.len()).map(stride).collect())
+    }
+
+    /// `copy` is a matrix of the same rows, each with room for whole chunks.
+    pub(super) fn copy_into(&self, copy: &Self) {
+        let chunks = copy.shape[0] * copy.shape[1].div_ceil(CHUNK);
         let padded = |axes: &[usize]| std::array::from_fn(|it| *axes.get(it).unwrap_or(&0) as i64);
         B::launch(Launch {
             program: &COPY,
@@ -147,15 +161,11 @@ impl<B: Buffer> Tensor<B> {
             buffers: &[&self.buffer, &copy.buffer],
             problem: cast_slice(&[Problem {
                 chunks: chunks as i64,
-                output_stride: pitch as i64,
+                output_stride: copy.strides[0] as i64,
                 lengths: padded(&self.shape),
                 strides: padded(&self.strides),
             }]),
         });
-        let stride = |axis: usize| {
-            outer.get(axis + 1..).map_or(1, |inner| inner.iter().product::<usize>() * pitch)
-        };
-        copy.view(self.shape.clone(), (0..self.shape.len()).map(stride).collect())
     }
 
     /// Returns `None` if the rows are not evenly spaced.

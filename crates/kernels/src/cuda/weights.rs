@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use burn_offload_core::storage::codec::blocks::{Float, Integers, Meaning, PerGroup, Plane, Term};
-use burn_offload_core::storage::codec::{BlockType, Code, Codec};
+use burn_offload_core::storage::codec::{Code, Codec};
 use burn_offload_core::tensor::DType;
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 
+use super::blocks;
 use super::launch::{AMPERE, COMMON, Defines, ELEMENT, Program};
 use crate::WeightLayout;
 
@@ -66,9 +66,7 @@ impl Product {
             _ => None,
         };
         let join = || {
-            let reader = blocks.map_or(include_str!("codes.cuh").to_owned(), |kind| {
-                format!("#define BLOCK_TYPE {}\n{}", initializer(kind), include_str!("blocks.cuh"))
-            });
+            let reader = blocks.map_or(include_str!("codes.cuh").to_owned(), blocks::source);
             let shared = [COMMON, AMPERE, ELEMENT, include_str!("weights.cuh"), reader.leak()];
             let files = [&shared, self.files].concat().leak();
             &*Box::leak(Box::new(Program::new(self.entry_point, files)))
@@ -131,39 +129,4 @@ pub(super) fn is_aligned(layout: &WeightLayout, offset: u64) -> bool {
     let granule = if layout.codec.is_some() { UNIT } else { VECTOR_BYTES / layout.dtype.size() };
     offset.is_multiple_of(VECTOR_BYTES as u64)
         && [layout.first, layout.pitch()].iter().all(|it| it.is_multiple_of(granule))
-}
-
-/// The block type as an initializer of the struct in `blocks.cuh`.
-fn initializer(kind: &BlockType) -> String {
-    let plane = |it: Option<Plane>| {
-        let Plane { at, bits, span } = it.unwrap_or(Plane { at: 0, bits: 0, span: 0 });
-        format!("{{{at}, {bits}, {span}}}")
-    };
-    let integers = |Integers { low, high, meaning }| {
-        let meaning = match meaning {
-            Meaning::Biased(bias) => format!("BIASED, {bias}"),
-            Meaning::Signed => "SIGNED".to_owned(),
-            Meaning::Table(table) => {
-                let words: [u32; 4] = bytemuck::cast(table.map(|entry| entry as u8 ^ 0x80));
-                format!("TABLE, 0, {{{}}}", words.map(|word| format!("{word}u")).join(", "))
-            }
-        };
-        format!("{{{}, {}, {meaning}}}", plane(Some(low)), plane(high))
-    };
-    let term = |Term { float, per_group }| {
-        let float = match float {
-            Float::Half(at) => format!("HALF, {at}"),
-            Float::NegatedHalf(at) => format!("NEGATED_HALF, {at}"),
-            Float::Exponent(at) => format!("EXPONENT, {at}"),
-        };
-        let per_group = match per_group {
-            PerGroup::One => "ONE".to_owned(),
-            PerGroup::Integers(fields, first) => format!("INTEGERS, {first}, {}", integers(fields)),
-            PerGroup::SixBit(set) => format!("SIX_BIT, {set}"),
-        };
-        format!("{{{float}, {per_group}}}")
-    };
-    let &BlockType { elements, bytes, group, codes, scale, offset, .. } = kind;
-    let (codes, scale, offset) = (integers(codes), term(scale), offset.map_or("{}".into(), term));
-    format!("{{{elements}, {bytes}, {group}, {codes}, {scale}, {offset}}}")
 }

@@ -1,55 +1,42 @@
-//! One decoder for Llama, Mistral, Mixtral, Qwen and Granite. Apart from its experts, its fields
-//! are named as in a Hugging Face checkpoint.
+//! One decoder for every family, built from the parts that an [`Architecture`] lists. Most of its
+//! fields are named as in a Hugging Face checkpoint.
 
+mod attention;
+mod delta;
 mod feed_forward;
 mod kv_cache;
+mod layer;
+mod norm;
+mod per_layer;
 mod sequence;
 
-use burn::nn::{
-    Embedding, EmbeddingConfig, Linear, LinearConfig, LinearLayout, RmsNorm, RmsNormConfig,
-};
+use burn::nn::{Embedding, EmbeddingConfig, Linear, LinearConfig, LinearLayout};
 use burn::prelude::*;
-use burn_offload_ops::{Heads, add_rms_norm, rms_norm};
+use burn::tensor::DType;
 use burn_offload_text::decoding::Node;
 
-pub use burn_offload_text::config::{DecoderConfig, ExpertLayout, RopeConfig};
+pub use burn_offload_text::architecture::{Architecture, ExpertLayout};
+pub use burn_offload_text::config::{DecoderConfig, RopeConfig};
 pub use kv_cache::KvCache;
 pub use sequence::Sequence;
 
 use crate::layers::embed;
 use crate::matmul::{matmul, project};
-use feed_forward::{Mlp, Moe};
+use layer::Layer;
+use norm::RmsNorm;
+use per_layer::PerLayerTable;
 
 #[derive(Module, Debug)]
 pub struct Decoder<B: Backend> {
     embed_tokens: Embedding<B>,
+    per_layer: Option<PerLayerTable<B>>,
     layers: Vec<Layer<B>>,
     norm: RmsNorm<B>,
     /// `None` when the embedding table serves as the head.
     lm_head: Option<Linear<B>>,
     embedding_factor: f64,
-    residual_factor: f64,
     logits_factor: f64,
-}
-
-#[derive(Module, Debug)]
-struct Layer<B: Backend> {
-    input_layernorm: RmsNorm<B>,
-    self_attn: Attention<B>,
-    post_attention_layernorm: RmsNorm<B>,
-    /// A layer has one of these two.
-    mlp: Option<Mlp<B>>,
-    moe: Option<Moe<B>>,
-}
-
-#[derive(Module, Debug)]
-struct Attention<B: Backend> {
-    q_proj: Linear<B>,
-    q_norm: Option<RmsNorm<B>>,
-    k_proj: Linear<B>,
-    k_norm: Option<RmsNorm<B>>,
-    v_proj: Linear<B>,
-    o_proj: Linear<B>,
+    logits_cap: Option<f64>,
 }
 
 /// PyTorch stores `[out, in]`, so with this layout nothing is transposed at load.
@@ -58,47 +45,23 @@ fn linear<B: Backend>(from: usize, to: usize, has_bias: bool, device: &B::Device
 }
 
 impl<B: Backend> Decoder<B> {
-    pub fn new(config: &DecoderConfig, device: &B::Device) -> Self {
-        let (width, head_size) = (config.hidden_size, config.head_size());
-        let norm = |size| RmsNormConfig::new(size).with_epsilon(config.rms_norm_eps).init(device);
-        let has_bias = config.attention_bias || config.qkv_bias;
-        let to_heads = |heads| linear(width, heads * head_size, has_bias, device);
-        let layer = |index| Layer {
-            input_layernorm: norm(width),
-            self_attn: Attention {
-                q_proj: to_heads(config.num_attention_heads),
-                q_norm: config.qk_norm.then(|| norm(head_size)),
-                k_proj: to_heads(config.kv_heads()),
-                k_norm: config.qk_norm.then(|| norm(head_size)),
-                v_proj: to_heads(config.kv_heads()),
-                o_proj: linear(
-                    config.num_attention_heads * head_size,
-                    width,
-                    config.attention_bias,
-                    device,
-                ),
-            },
-            post_attention_layernorm: norm(width),
-            mlp: (!config.is_sparse(index))
-                .then(|| Mlp::new(width, config.intermediate_size, config.mlp_bias, device)),
-            moe: config.is_sparse(index).then(|| Moe::new(config, device)),
-        };
+    pub fn new(model: &Architecture, device: &B::Device) -> Self {
+        let (width, words) = (model.width, model.vocab_size);
         Self {
-            embed_tokens: EmbeddingConfig::new(config.vocab_size, width).init(device),
-            layers: (0..config.num_hidden_layers).map(layer).collect(),
-            norm: norm(width),
-            lm_head: (!config.tie_word_embeddings)
-                .then(|| linear(width, config.vocab_size, false, device)),
-            embedding_factor: config.embedding_multiplier,
-            residual_factor: config.residual_multiplier,
-            logits_factor: config.logits_scaling.recip(),
+            embed_tokens: EmbeddingConfig::new(words, width).init(device),
+            per_layer: model.per_layer_width.map(|it| PerLayerTable::new(model, it, device)),
+            layers: model.layers.iter().map(|it| Layer::new(model, it, device)).collect(),
+            norm: RmsNorm::new(width, model.norms, device),
+            lm_head: (!model.is_tied).then(|| linear(width, words, false, device)),
+            embedding_factor: model.embedding_factor,
+            logits_factor: model.logits_factor,
+            logits_cap: model.logits_cap,
         }
     }
 
     /// The head is a `Linear` with the table's id, so a checkpoint may hold either of them or both.
-    pub fn with_tied_head(config: &DecoderConfig, device: &B::Device) -> Self {
-        let mut model =
-            Self::new(&DecoderConfig { tie_word_embeddings: false, ..config.clone() }, device);
+    pub fn with_tied_head(model: &Architecture, device: &B::Device) -> Self {
+        let mut model = Self::new(&Architecture { is_tied: false, ..model.clone() }, device);
         if let Some(head) = &mut model.lm_head {
             head.weight.id = model.embed_tokens.weight.id;
         }
@@ -131,36 +94,18 @@ impl<B: Backend> Decoder<B> {
         nodes: &[Node],
         cache: &mut KvCache<B>,
     ) -> (Tensor<B, 2>, Tensor<B, 2>) {
-        let (rotation, factor) = (cache.append(nodes), self.residual_factor);
+        let tokens = Vec::from_iter(nodes.iter().map(|node| node.token));
+        let (mut pass, x) =
+            (cache.append(nodes), rows(&self.embed_tokens, &tokens, self.embedding_factor));
+        let inputs = self.per_layer.as_ref().map(|it| it.forward(&tokens, x.clone()));
         // Each sum is made together with the norm that follows it.
-        let norms = self.layers.iter().map(|layer| &layer.input_layernorm).chain([&self.norm]);
-        let mut norms = norms.map(|norm| (norm.gamma.val(), norm.epsilon));
-        let (mut x, (gain, epsilon)) = (self.embed(nodes), norms.next().expect("there is a last"));
-        let mut normed = rms_norm(x.clone(), gain, epsilon);
-        for ((index, layer), (gain, epsilon)) in self.layers.iter().enumerate().zip(norms) {
-            let (attention, norm) = (&layer.self_attn, &layer.post_attention_layernorm);
-            let heads = attention.with_norms(cache.heads(&rotation));
-            let mixed = cache.layers.attend(index, attention.project(normed), heads);
-            let mixed = scaled(project(&attention.o_proj, mixed), factor);
-            (x, normed) = add_rms_norm(x, mixed, norm.gamma.val(), norm.epsilon);
-            (x, normed) =
-                add_rms_norm(x, scaled(layer.feed_forward(normed), factor), gain, epsilon);
+        let mut norms = self.layers.iter().map(Layer::first_norm).chain([&self.norm]);
+        let mut both = (x.clone(), norms.next().expect("there is a last").forward(x));
+        for ((index, layer), next_norm) in self.layers.iter().enumerate().zip(norms) {
+            let input = inputs.clone().map(|it| it.narrow(1, index, 1).squeeze_dim(1));
+            both = layer.forward(both, input, (index, &mut pass), next_norm);
         }
-        (x, normed)
-    }
-
-    fn embed(&self, nodes: &[Node]) -> Tensor<B, 2> {
-        match nodes {
-            // Indices on the device would have to be read back. The product fetches the row once.
-            [node] => {
-                let row = self.embed_tokens.weight.val().narrow(0, node.token as usize, 1);
-                row * self.embedding_factor
-            }
-            _ => {
-                let tokens = Vec::from_iter(nodes.iter().map(|node| node.token));
-                scaled(embed(&self.embed_tokens, &tokens), self.embedding_factor)
-            }
-        }
+        both
     }
 
     /// Of the last `count` rows.
@@ -171,34 +116,17 @@ impl<B: Backend> Decoder<B> {
             Some(head) => project(head, x),
             None => matmul(x, self.embed_tokens.weight.val().transpose()),
         };
-        scaled(logits, self.logits_factor)
+        let capped = |logits: Tensor<B, 2>, cap: f64| (logits.cast(DType::F32) / cap).tanh() * cap;
+        self.logits_cap.into_iter().fold(scaled(logits, self.logits_factor), capped)
     }
 }
 
-impl<B: Backend> Attention<B> {
-    /// Queries, keys and values.
-    fn project(&self, x: Tensor<B, 2>) -> [Tensor<B, 2>; 3] {
-        [
-            project(&self.q_proj, x.clone()),
-            project(&self.k_proj, x.clone()),
-            project(&self.v_proj, x),
-        ]
-    }
-
-    fn with_norms<'a>(&self, heads: Heads<'a, B>) -> Heads<'a, B> {
-        match (&self.q_norm, &self.k_norm) {
-            (Some(q), Some(k)) => heads.with_norms([q.gamma.val(), k.gamma.val()], q.epsilon),
-            _ => heads,
-        }
-    }
-}
-
-impl<B: Backend> Layer<B> {
-    fn feed_forward(&self, x: Tensor<B, 2>) -> Tensor<B, 2> {
-        match &self.mlp {
-            Some(mlp) => mlp.forward(x),
-            None => self.moe.as_ref().expect("a layer has one of the two").forward(x),
-        }
+/// The tokens' rows of a table, times `factor`.
+fn rows<B: Backend>(table: &Embedding<B>, tokens: &[u32], factor: f64) -> Tensor<B, 2> {
+    match tokens {
+        // Indices on the device would have to be read back. The product fetches the row once.
+        &[token] => table.weight.val().narrow(0, token as usize, 1) * factor,
+        _ => scaled(embed(table, tokens), factor),
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use burn::prelude::*;
 use burn_offload_text::decoding::{LanguageModel, Node};
 
-use super::{Decoder, DecoderConfig, KvCache};
+use super::{Architecture, Decoder, KvCache};
 
 pub struct Sequence<B: Backend> {
     model: Decoder<B>,
@@ -17,9 +17,15 @@ pub struct Sequence<B: Backend> {
 }
 
 impl<B: Backend> Sequence<B> {
-    pub fn new(model: Decoder<B>, config: &DecoderConfig) -> Self {
-        let cache = KvCache::new(config);
-        Self { model, cache, vocab_size: config.vocab_size, max_chunk: usize::MAX, logits: None }
+    pub fn new(model: Decoder<B>, architecture: &Architecture) -> Self {
+        let cache = KvCache::new(architecture);
+        Self {
+            model,
+            cache,
+            vocab_size: architecture.vocab_size,
+            max_chunk: usize::MAX,
+            logits: None,
+        }
     }
 
     /// A text is read in passes of at most this many tokens.
@@ -53,10 +59,18 @@ impl<B: Backend> LanguageModel for Sequence<B> {
     }
 
     fn keep(&mut self, last: Option<usize>) {
-        self.cache.layers.keep(last);
+        self.cache.keep(last);
     }
 
-    fn min_length(&self) -> usize {
-        self.cache.layers.min_length()
+    fn can_keep(&self, length: usize) -> usize {
+        self.cache.can_keep(length)
+    }
+
+    fn is_recurrent(&self) -> bool {
+        self.cache.is_recurrent()
+    }
+
+    fn save(&mut self) {
+        self.cache.save();
     }
 }

@@ -60,9 +60,7 @@ impl WanConfig {
             Err("its sizes and `eps` must be above zero")
         } else if self.attention_head_dim % 2 == 1 || self.freq_dim % 2 == 1 {
             Err("`attention_head_dim` and `freq_dim` must be even")
-        } else if self.image_dim.or(self.added_kv_proj_dim).is_some()
-            || self.out_channels.is_some_and(|it| it != self.in_channels)
-        {
+        } else if self.image_dim.or(self.added_kv_proj_dim).is_some() {
             Err("it starts from an image, and only the text-to-video models are supported")
         } else {
             Ok(())

@@ -3,78 +3,26 @@
 use std::ops::Range;
 
 use burn::prelude::*;
+use burn::tensor::DType;
+use burn::tensor::activation::softmax;
 use burn::tensor::module::attention;
-use burn::tensor::ops::AttentionModuleOptions;
-use burn_offload_kernels::{AttentionOp, CachedAttentionOp, Op, Spec, VisibleKeys};
+use burn::tensor::ops::{AttentionModuleOptions, FloatTensor};
+use burn_offload_kernels::{AttentionOp, CachedAttentionOp, Norm, Op, Spec, VisibleKeys};
 
+use super::Heads;
 use super::visibility::{Block, Visibility};
 use crate::launcher::{Call, float_type, unwrap, wrap};
-use crate::{Rotation, rms_norm};
-
-/// What [`KvCache::attend`](super::KvCache::attend) does with each head.
-#[derive(Clone, Debug)]
-pub struct Heads<'a, B: Backend> {
-    size: usize,
-    scale: f64,
-    norms: Option<([Tensor<B, 1>; 2], f64)>,
-    rotation: Option<&'a Rotation<B>>,
-}
-
-impl<'a, B: Backend> Heads<'a, B> {
-    /// Heads of so many values, whose scores are divided by the square root of that.
-    pub fn new(size: usize) -> Self {
-        Self { size, scale: (size as f64).sqrt().recip(), norms: None, rotation: None }
-    }
-
-    /// Multiplies the scores by `scale` instead.
-    #[must_use]
-    pub fn with_scale(self, scale: f64) -> Self {
-        Self { scale, ..self }
-    }
-
-    /// Gives each head of the queries and of the keys an [`rms_norm`] first, with these two gains.
-    #[must_use]
-    pub fn with_norms(self, gains: [Tensor<B, 1>; 2], epsilon: f64) -> Self {
-        Self { norms: Some((gains, epsilon)), ..self }
-    }
-
-    /// Rotates the queries and the keys, after any norms.
-    #[must_use]
-    pub fn with_rotation(self, rotation: &'a Rotation<B>) -> Self {
-        Self { rotation: Some(rotation), ..self }
-    }
-
-    pub(super) fn size(&self) -> usize {
-        self.size
-    }
-
-    /// The heads of the queries, and those of the keys. The kernels rely on what this checks.
-    pub(super) fn count_in(&self, operands: &[Tensor<B, 2>; 3], tokens: usize) -> [usize; 2] {
-        let (shapes, size) = (operands.each_ref().map(Tensor::dims), self.size);
-        let [heads, kv_heads, _] = shapes.map(|[_, width]| width / size.max(1));
-        let gains = self.norms.iter().flat_map(|(gains, _)| gains);
-        assert!(
-            shapes == [heads, kv_heads, kv_heads].map(|count| [tokens, count * size])
-                && tokens * heads * size > 0
-                && heads.is_multiple_of(kv_heads)
-                && gains.clone().all(|gain| gain.dims() == [size])
-                && self.rotation.is_none_or(|it| it.dims() == [tokens, size]),
-            "queries, keys and values of {shapes:?}, their gains and their rotation must fit a pass \
-             of {tokens} tokens with heads of {size}"
-        );
-        let mut dtypes = operands.iter().map(Tensor::dtype).chain(gains.map(Tensor::dtype));
-        assert!(dtypes.all(|it| it == operands[0].dtype()), "attention's operands differ in type");
-        [heads, kv_heads]
-    }
-}
+use crate::layers::normalized;
+use crate::rms_norm;
 
 pub(super) struct Pass<'a, B: Backend> {
     pub heads: Heads<'a, B>,
     /// The heads of the queries, and those of the keys.
     pub counts: [usize; 2],
     pub visibility: &'a Visibility<B>,
-    /// The pass's first slot, and the first that the layer holds.
-    pub start: usize,
+    /// The pass's first slot. Without it, the layer has the pass's keys and values already.
+    pub start: Option<usize>,
+    /// The first slot that the layer holds.
     pub first: usize,
     pub score_bytes: usize,
     pub device: B::Device,
@@ -86,11 +34,13 @@ impl<B: Backend> Pass<'_, B> {
     pub fn run(&self, operands: [Tensor<B, 2>; 3], stored: Stored<B>) -> (Tensor<B, 2>, Stored<B>) {
         let call = |attends| Call::<B>::of(&self.device, || self.describe(&operands[0], attends));
         if let Some(call) = call(true) {
-            return self.launch(call, operands, stored, Some(self.visibility.table(&self.device)));
+            let sinks = self.heads.sinks.clone().map(unwrap);
+            let rest = [unwrap(self.visibility.table(&self.device))].into_iter().chain(sinks);
+            return self.launch(call, operands, stored, rest);
         }
         let (queries, stored) = match call(false) {
             Some(call) => {
-                let (queries, stored) = self.launch(call, operands, stored, None);
+                let (queries, stored) = self.launch(call, operands, stored, []);
                 (self.split(queries).swap_dims(0, 1), stored)
             }
             None => self.store(operands, stored),
@@ -106,7 +56,8 @@ impl<B: Backend> Pass<'_, B> {
         let visible = attends.then(|| {
             let (slots, branch_start) = (self.visibility.slots(), self.visibility.branch_start());
             let (branch_start, scale) = (branch_start - slots.start, self.heads.scale);
-            VisibleKeys { slots: self.within_layer(&slots), branch_start, scale }
+            let has_sinks = self.heads.sinks.is_some();
+            VisibleKeys { slots: self.within_layer(&slots), branch_start, scale, has_sinks }
         });
         Some(Op::CachedAttention(CachedAttentionOp {
             dtype: float_type(queries.dtype())?,
@@ -114,8 +65,10 @@ impl<B: Backend> Pass<'_, B> {
             heads: self.counts[0],
             kv_heads: self.counts[1],
             head_size: self.heads.size,
-            first_slot: self.start - self.first,
-            norm_epsilon: self.heads.norms.as_ref().map(|(_, epsilon)| *epsilon),
+            first_slot: self.start.map(|start| start - self.first),
+            norm: (self.heads.norms.as_ref())
+                .map(|([gain, _], epsilon)| Norm { epsilon: *epsilon, adds_one: gain.adds_one }),
+            value_epsilon: self.heads.value_epsilon,
             has_rotation: self.heads.rotation.is_some(),
             visible,
         }))
@@ -126,13 +79,14 @@ impl<B: Backend> Pass<'_, B> {
         call: Call<B>,
         operands: [Tensor<B, 2>; 3],
         stored: Stored<B>,
-        visibility: Option<Tensor<B, 2>>,
+        rest: impl IntoIterator<Item = FloatTensor<B>>,
     ) -> (Tensor<B, 2>, Stored<B>) {
         let mut all = Vec::from(operands.map(unwrap));
         all.extend(stored.map(unwrap));
-        all.extend(self.heads.norms.iter().flat_map(|(gains, _)| gains.clone().map(unwrap)));
-        let rotation = self.heads.rotation.map(|it| it.table(&self.device));
-        all.extend(rotation.into_iter().chain(visibility).map(unwrap));
+        let gains = self.heads.norms.iter().flat_map(|(gains, _)| gains);
+        all.extend(gains.map(|it| unwrap(it.weight.clone())));
+        all.extend(self.heads.rotation.map(|it| unwrap(it.table(&self.device))));
+        all.extend(rest);
         let [output, keys, values] = call.run(all);
         (wrap(output), [keys, values].map(wrap))
     }
@@ -147,7 +101,9 @@ impl<B: Backend> Pass<'_, B> {
                 norms.fold(heads, |it, (gains, eps)| rms_norm(it, gains[index].clone(), *eps));
             self.heads.rotation.iter().fold(normed.swap_dims(0, 1), |it, turn| turn.apply(it))
         };
-        let slots = self.within_layer(&(self.start..self.start + keys.dims()[0]));
+        let Some(start) = self.start else { return (prepare(queries, 0), [old_keys, old_values]) };
+        let slots = self.within_layer(&(start..start + keys.dims()[0]));
+        let values = self.heads.value_epsilon.into_iter().fold(values, normalized);
         let place = [0..self.counts[1], slots];
         let keys = old_keys.slice_assign(place.clone(), prepare(keys, 1));
         (prepare(queries, 0), [keys, old_values.slice_assign(place, values.swap_dims(0, 1))])
@@ -164,10 +120,12 @@ impl<B: Backend> Pass<'_, B> {
             key: keys.clone(),
             value: keys,
             bias: None,
+            has_sinks: self.heads.sinks.is_some(),
             mask: None,
             scale: Some(self.heads.scale),
             softcap: None,
             is_causal: true,
+            window: self.visibility.window(),
         }))
     }
 
@@ -182,7 +140,8 @@ impl<B: Backend> Pass<'_, B> {
         let slots = self.within_layer(&self.visibility.slots());
         let seen = |it: Tensor<B, 3>| it.unsqueeze_dim::<4>(1).narrow(2, slots.start, slots.len());
         let [keys, values] = stored.clone().map(seen);
-        let [mixed] = call.run([queries.permute([1, 2, 0, 3]), keys, values].map(unwrap).into());
+        let operands = [queries.permute([1, 2, 0, 3]), keys, values].map(unwrap).into_iter();
+        let [mixed] = call.run(operands.chain(self.heads.sinks.clone().map(unwrap)).collect());
         wrap::<B, 4>(mixed).permute([2, 0, 1, 3]).reshape([tokens, heads * size])
     }
 
@@ -190,7 +149,11 @@ impl<B: Backend> Pass<'_, B> {
         let ([heads, _, size], kv_heads) = (queries.dims(), self.counts[1]);
         // Attention in f32 writes its scores out twice, and in half precision it seldom does at all.
         let element_bytes = queries.dtype().size();
-        let score_bytes = if element_bytes > 2 { 2 * element_bytes } else { element_bytes };
+        let score_bytes = match self.heads.sinks {
+            Some(_) => 4 * DType::F32.size(),
+            None if element_bytes > 2 => 2 * element_bytes,
+            None => element_bytes,
+        };
         // With an explicit scale, the plain backend skips minutes of tuning for flash kernels.
         let options =
             AttentionModuleOptions { scale: Some(self.heads.scale), ..Default::default() };
@@ -200,7 +163,10 @@ impl<B: Backend> Pass<'_, B> {
             // The query heads that share a key head count as one with more queries.
             let shape = [1, kv_heads, heads / kv_heads * own.len(), size];
             let queries = part(queries.clone(), own).reshape(shape);
-            let mixed = attention(queries, keys, values, Some(is_hidden.clone()), None, options);
+            let mixed = match self.heads.sinks.clone() {
+                Some(sinks) => self.attend_with_sinks([queries, keys, values], is_hidden, sinks),
+                None => attention(queries, keys, values, Some(is_hidden.clone()), None, options),
+            };
             mixed
                 .reshape([heads, own.len(), size])
                 .swap_dims(0, 1)
@@ -211,6 +177,22 @@ impl<B: Backend> Pass<'_, B> {
             [only] => mix(only),
             blocks => Tensor::cat(blocks.iter().map(mix).collect(), 0),
         }
+    }
+
+    /// Burn's attention has no sinks. Each key head has the queries of its heads, head by head.
+    fn attend_with_sinks(
+        &self,
+        [queries, keys, values]: [Tensor<B, 4>; 3],
+        is_hidden: &Tensor<B, 4, Bool>,
+        sinks: Tensor<B, 1>,
+    ) -> Tensor<B, 4> {
+        let ([_, kv_heads, rows, count], heads) = (is_hidden.dims(), self.counts[0]);
+        let scores = (queries * self.heads.scale).matmul(keys.transpose()).cast(DType::F32);
+        let sinks =
+            sinks.cast(DType::F32).unsqueeze_dim::<2>(1).repeat_dim(1, rows * kv_heads / heads);
+        let scores = scores.mask_fill(is_hidden.clone(), f32::NEG_INFINITY);
+        let scores = Tensor::cat(vec![scores, sinks.reshape([1, kv_heads, rows, 1])], 3);
+        softmax(scores, 3).narrow(3, 0, count).cast(values.dtype()).matmul(values)
     }
 
     /// As `[tokens, heads, head_size]`.

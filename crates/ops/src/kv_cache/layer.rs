@@ -20,11 +20,13 @@ pub(super) struct Layer<B: Backend> {
     /// Keys and values as `[kv_heads, capacity, head_size]`. Kernels write to them in place, so no
     /// clone may outlive a pass.
     pub stored: Option<[Tensor<B, 3>; 2]>,
+    /// In the present pass.
+    pub has_attended: bool,
 }
 
 impl<B: Backend> Layer<B> {
     pub fn new(window: Option<usize>) -> Self {
-        Self { window, first: 0, stored: None }
+        Self { window, first: 0, stored: None, has_attended: false }
     }
 
     /// The shortest sequence, other than none, that it has the keys to continue.

@@ -1,6 +1,7 @@
 //! The keys and values of a sequence, which may branch into a tree, and attention over them.
 
 mod attention;
+mod heads;
 mod layer;
 mod tree;
 mod visibility;
@@ -9,7 +10,7 @@ use std::collections::BTreeMap;
 
 use burn::prelude::*;
 
-pub use attention::Heads;
+pub use heads::Heads;
 
 use attention::Pass;
 use layer::Layer;
@@ -72,6 +73,7 @@ impl<B: Backend> KvCache<B> {
     pub fn append_tree(&mut self, parents: impl IntoIterator<Item = Option<usize>>) -> &[usize] {
         self.start = self.len();
         self.visibilities.clear();
+        self.layers.iter_mut().for_each(|layer| layer.has_attended = false);
         parents.into_iter().for_each(|parent| self.tree.push(parent));
         &self.tree.positions[self.start..]
     }
@@ -89,20 +91,55 @@ impl<B: Backend> KvCache<B> {
         operands: [Tensor<B, 2>; 3],
         heads: Heads<B>,
     ) -> Tensor<B, 2> {
+        let slots = self.start..self.tree.len();
+        let counts @ [_, kv_heads] = heads.count_in(operands.each_ref(), slots.len());
+        let first_position = self.tree.positions[slots.clone()].iter().copied().min().unwrap_or(0);
+        let (form, device) = (([kv_heads, heads.size], operands[0].dtype()), operands[0].device());
+        let stored = self.layers[layer].take_with_room(slots, first_position, form, &device);
+        self.run(layer, (operands, stored), (heads, counts), Some(self.start))
+    }
+
+    /// The same with other queries, over the keys and values that `layer` has stored in this pass.
+    /// Only the queries get the norm and the rotation of `heads`.
+    ///
+    /// # Panics
+    ///
+    /// If the layer has not attended in this pass, or the shapes do not fit.
+    pub fn attend_again(
+        &mut self,
+        layer: usize,
+        queries: Tensor<B, 2>,
+        heads: Heads<B>,
+    ) -> Tensor<B, 2> {
+        assert!(self.layers[layer].has_attended, "the layer has not attended in this pass");
+        let stored = self.layers[layer].stored.take().expect("it has attended");
+        let [count, _] = heads.count_in([&queries; 3], self.tree.len() - self.start);
+        let [kv_heads, _, size] = stored[0].dims();
+        assert!(
+            count.is_multiple_of(kv_heads)
+                && (size, stored[0].dtype()) == (heads.size, queries.dtype()),
+            "the queries do not fit the layer's keys"
+        );
+        let operands = [queries.clone(), queries.clone(), queries];
+        self.run(layer, (operands, stored), (heads, [count, kv_heads]), None)
+    }
+
+    fn run(
+        &mut self,
+        layer: usize,
+        (operands, stored): ([Tensor<B, 2>; 3], [Tensor<B, 3>; 2]),
+        (heads, counts): (Heads<B>, [usize; 2]),
+        start: Option<usize>,
+    ) -> Tensor<B, 2> {
         let (slots, layer) = (self.start..self.tree.len(), &mut self.layers[layer]);
-        let counts @ [_, kv_heads] = heads.count_in(&operands, slots.len());
         let visibility = self.visibilities.entry((layer.window, counts)).or_insert_with(|| {
-            let sights = slots.clone().map(|slot| self.tree.sight(Some(slot), layer.window));
+            let sights = slots.map(|slot| self.tree.sight(Some(slot), layer.window));
             Visibility::new(sights.collect(), layer.window)
         });
-        let first_position = self.tree.positions[slots.clone()].iter().copied().min().unwrap_or(0);
-        let (form, device) =
-            (([kv_heads, heads.size()], operands[0].dtype()), operands[0].device());
-        let stored = layer.take_with_room(slots, first_position, form, &device);
-        let (start, first, score_bytes) = (self.start, layer.first, self.score_bytes);
+        let (first, score_bytes, device) = (layer.first, self.score_bytes, operands[0].device());
         let pass = Pass { heads, counts, visibility, start, first, score_bytes, device };
         let (mixed, stored) = pass.run(operands, stored);
-        layer.stored = Some(stored);
+        (layer.stored, layer.has_attended) = (Some(stored), true);
         mixed
     }
 

@@ -40,10 +40,13 @@ impl<B: Backend> Visibility<B> {
         span(&self.sights)
     }
 
-    /// Whether each token sees just the slots from the first up to its own.
+    /// Whether each token sees just the slots up to its own, as far back as the window reaches.
     pub fn is_causal(&self) -> bool {
-        let start = self.sights[0].trunk.start;
-        self.sights.iter().all(|it| it.branch.is_empty() && it.trunk.start == start)
+        self.sights.iter().all(|it| it.branch.is_empty() && !it.trunk.is_empty())
+    }
+
+    pub fn window(&self) -> Option<usize> {
+        self.window
     }
 
     /// The first slot on a branch that any token sees, or else the end of [`slots`](Self::slots).

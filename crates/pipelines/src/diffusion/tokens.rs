@@ -107,7 +107,7 @@ pub(super) fn for_qwen(files: &Files, prompts: &[&str], length: usize) -> Result
     let others = ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
     let files = subfolder(files, "tokenizer", "tokenizer.json", &others)?;
     let mut vocabulary = Vocabulary::open(&files)?;
-    vocabulary.special_tokens.insert("enable_thinking".to_owned(), true.into());
+    vocabulary.special_tokens.insert(chat::THINKING_SWITCH.to_owned(), true.into());
     let template = chat::template(&files, &vocabulary.settings)?;
     let template = template.context("`tokenizer` has no chat template; fetch it again")?;
     let encode = |&prompt: &&str| {

@@ -47,7 +47,7 @@ impl Configs {
     pub fn read(reader: &Reader) -> Result<Self> {
         let boundary = boundary(reader)?;
         let read = |index| {
-            let [config, own] = reader.transformer(index, WanConfig::check, infer)?;
+            let [config, own] = reader.transformer(index, check, infer)?;
             let config = config.expect("a pipeline or a file has told its family");
             let blocks = |it: &WanConfig| it.num_layers.to_string();
             warn_of_other_blocks(index, blocks(&config), own.as_ref().map(blocks));
@@ -284,4 +284,13 @@ fn infer(file: Shapes, rest: WanConfig) -> Result<WanConfig> {
         cross_attn_norm: file.length("blocks.0.norm2", 0).is_ok(),
         ..rest
     })
+}
+
+/// A model that starts from an image takes its channels beside those of the noise.
+fn check(config: &WanConfig) -> Result<(), &'static str> {
+    config.check()?;
+    let is_from_text = config.out_channels.is_none_or(|it| it == config.in_channels);
+    is_from_text
+        .then_some(())
+        .ok_or("it starts from an image, and only the text-to-video models are supported")
 }

@@ -5,7 +5,7 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use burn_offload::OffloadBackend;
 use burn_offload_hub::Files;
-use burn_offload_models::decoder::{Decoder, DecoderConfig, KvCache};
+use burn_offload_models::decoder::{Architecture, Decoder, KvCache};
 use burn_offload_models::sampling::Schedule;
 use burn_offload_models::z_image::{ZImage, ZImageConfig};
 
@@ -30,7 +30,7 @@ pub(super) struct Configs {
     schedule: Schedule,
     vae: AutoencoderConfig,
     /// Absent without the text encoder. It ends before its last layer, where the text is taken.
-    qwen: Option<DecoderConfig>,
+    qwen: Option<Architecture>,
 }
 
 impl Configs {
@@ -88,7 +88,7 @@ impl Family for Configs {
 
     fn components(&self) -> Vec<Component> {
         let qwen = self.qwen.iter().map(|config| {
-            let spares = format!(r"^(lm_head|layers\.{})\.", config.num_hidden_layers);
+            let spares = format!(r"^(lm_head|layers\.{})\.", config.layers.len());
             let qwen = Component::new(QWEN, "text_encoder", spares);
             Component { rename: |file| renamed(file, "model", ""), ..qwen }
         });
@@ -148,11 +148,11 @@ impl<B: Backend> Models<B> for Loaded<B> {
     }
 }
 
-fn text_encoder(files: &Files, transformer: &ZImageConfig) -> Result<DecoderConfig> {
-    let whole = DecoderConfig::read(&subfolder(files, "text_encoder", "config.json", &[])?)?;
-    must_match("text_encoder", "hidden_size", whole.hidden_size, transformer.cap_feat_dim)?;
-    let num_hidden_layers = whole.num_hidden_layers.saturating_sub(1);
-    Ok(DecoderConfig { num_hidden_layers, tie_word_embeddings: true, ..whole })
+fn text_encoder(files: &Files, transformer: &ZImageConfig) -> Result<Architecture> {
+    let mut whole = Architecture::read(&subfolder(files, "text_encoder", "config.json", &[])?)?;
+    must_match("text_encoder", "hidden_size", whole.width, transformer.cap_feat_dim)?;
+    whole.layers.pop();
+    Ok(Architecture { is_tied: true, ..whole })
 }
 
 fn infer(file: Shapes, rest: ZImageConfig) -> Result<ZImageConfig> {

@@ -6,9 +6,8 @@ use anyhow::Result;
 use burn::prelude::*;
 use burn_offload::{ModelOptions, OffloadBackend};
 use burn_offload_hub::Fetch;
-use burn_offload_models::decoder::{Decoder, DecoderConfig, KvCache, Sequence};
+use burn_offload_models::decoder::{Architecture, Decoder, KvCache, Sequence};
 use burn_offload_text::decoding::{Generator, Sampling};
-use burn_offload_text::gguf::ROPE_DIVISORS;
 
 use super::model::Part;
 use super::perplexity::{Perplexity, perplexity};
@@ -38,8 +37,8 @@ pub(super) trait AnyDecoders: Send {
 }
 
 struct Decoders<B: Backend> {
-    main: (Decoder<B>, DecoderConfig),
-    draft: Option<(Decoder<B>, DecoderConfig)>,
+    main: (Decoder<B>, Architecture),
+    draft: Option<(Decoder<B>, Architecture)>,
 }
 
 impl<B: Backend> AnyDecoders for Decoders<B> {
@@ -96,7 +95,12 @@ impl Task for LoadTask<'_> {
         let offload = hardware.offload::<B>(run, device)?;
         let mut load = |part: &Part, storage, has_adapters| {
             let weights: Weights = fetch(part)?;
-            let loader = loader(&offload, model_options(part, run, storage), &part.name, on_event);
+            let loader = loader(
+                &offload,
+                weights.options(model_options(run, storage)),
+                &part.name,
+                on_event,
+            );
             anyhow::Ok((
                 loader.load(weights.model(has_adapters, device)?, &weights.checkpoint)?,
                 weights.config,
@@ -126,14 +130,17 @@ impl Task for DryRunTask<'_> {
 
     fn run<B: Backend>(self, device: &B::Device) -> Result<DryRun> {
         let Self { part, has_weights, options, hardware } = self;
-        let model_options = model_options(part, options, options.storage).with_name(&part.name);
-        let loader = hardware.offload::<B>(options, device)?.with_options(model_options);
+        let model_options = model_options(options, options.storage).with_name(&part.name);
+        let offload = hardware.offload::<B>(options, device)?;
         match has_weights {
             true => {
                 let weights = part.source.weights(&part.config, Fetch::Headers)?;
+                let loader = offload.with_options(weights.options(model_options));
                 weights.dry_run(&loader, !options.loras.is_empty(), device)
             }
-            false => Ok(loader.dry_run(&Decoder::new(&part.config, device))?),
+            false => Ok(offload
+                .with_options(model_options)
+                .dry_run(&Decoder::new(&part.config, device))?),
         }
     }
 }
@@ -156,9 +163,8 @@ pub(crate) fn measure(
     (sizes, support)
 }
 
-fn model_options(part: &Part, run: &RunOptions, storage: StorageFormat) -> ModelOptions {
-    // The config has taken these from the checkpoint, so the model does not.
-    let divisors = (!part.config.rope_parameters.divisors.is_empty()).then_some(ROPE_DIVISORS);
-    let unused = run.allow_unused.iter().map(String::as_str).chain(divisors);
-    unused.fold(ModelOptions::new().with_storage(storage), ModelOptions::allow_unused)
+fn model_options(run: &RunOptions, storage: StorageFormat) -> ModelOptions {
+    run.allow_unused
+        .iter()
+        .fold(ModelOptions::new().with_storage(storage), ModelOptions::allow_unused)
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use burn_offload::Adapter;
 use burn_offload_hub::{Fetch, HubOptions, Superseded, consistently};
-use burn_offload_text::config::DecoderConfig;
+use burn_offload_text::architecture::Architecture;
 use burn_offload_text::{Prompt, Vocabulary, check_prompt};
 
 use super::loading::{DryRunTask, LoadTask};
@@ -77,7 +77,7 @@ impl TextOptions {
 pub(super) struct Part {
     pub name: String,
     pub source: Source,
-    pub config: DecoderConfig,
+    pub config: Architecture,
 }
 
 impl Part {
@@ -149,17 +149,23 @@ impl TextModel {
 
     pub(super) fn prompt(&self, request: &TextRequest) -> Result<Prompt> {
         request.check()?;
-        let prompt = self.encode(&request.prompt)?;
+        let prompt = self.encode(&request.prompt, request.thinks)?;
         check_prompt(&prompt.tokens, &self.main.config)?;
         Ok(prompt)
     }
 
-    pub(super) fn encode(&self, prompt: &TextPrompt) -> Result<Prompt> {
+    /// It is true too if the request leaves the switch alone.
+    pub(super) fn can_switch_thinking(&self, request: &TextRequest) -> Result<bool> {
+        let tokens = |thinks| anyhow::Ok(self.encode(&request.prompt, Some(thinks))?.tokens);
+        Ok(request.thinks.is_none() || tokens(true)? != tokens(false)?)
+    }
+
+    pub(super) fn encode(&self, prompt: &TextPrompt, thinks: Option<bool>) -> Result<Prompt> {
         match prompt {
             TextPrompt::Raw(text) => self.vocabulary.encode_raw(text),
             TextPrompt::Messages(messages) => {
                 let template = self.template.clone().map_err(anyhow::Error::msg)?;
-                self.vocabulary.encode_messages(template.as_deref(), messages)
+                self.vocabulary.encode_messages(template.as_deref(), messages, thinks)
             }
         }
     }
@@ -175,7 +181,14 @@ impl TextModel {
             .transpose()?;
 
         let vocabulary = main.source.vocabulary()?;
-        if let Some(Part { source, config, .. }) = &draft {
+        if let Some(Part { source, config, name }) = &draft {
+            for (name, config) in [(&main.name, &main.config), (name, config)] {
+                ensure!(
+                    config.delta().is_none(),
+                    "{name} has recurrent layers, whose state cannot be taken back when a guess is \
+                     wrong, so it runs with no draft. Drop `TextOptions::draft`"
+                );
+            }
             vocabulary.check_draft(
                 main.config.vocab_size,
                 &source.vocabulary()?,
@@ -186,9 +199,8 @@ impl TextModel {
             Err(error) if error.is::<Superseded>() => return Err(error),
             template => template.map_err(|error| format!("{error:#}")),
         };
-        let mapping = main.source.adapter_mapping(&main.config);
         let open = |Lora { path, strength }: &Lora| {
-            Ok((Adapter::open(path)?.with_mapping(&mapping)?, *strength))
+            Ok((main.source.fit_adapter(Adapter::open(path)?, &main.config)?, *strength))
         };
         let adapters = options.run.loras.iter().map(open).collect::<Result<_>>()?;
         Ok(Self { options, on_event, hardware, main, draft, vocabulary, template, adapters })

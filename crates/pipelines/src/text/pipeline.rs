@@ -53,9 +53,12 @@ impl TextPipeline {
         if prompt.is_raw && matches!(request.prompt, TextPrompt::Messages(_)) {
             tracing::info!("The model has no chat template, so it continues the prompt as it is.");
         }
+        if generator.is_none() && !caught(|| model.can_switch_thinking(request))? {
+            tracing::warn!("the chat template has no switch for reasoning, so it stays as it is");
+        }
         let (sampling, rules) = request.sampling.over(&model.vocabulary.generation);
         let (max_tokens, context_length) =
-            (max_tokens(model, request), model.main.config.context_length());
+            (max_tokens(model, request), model.main.config.context_length);
         let settings =
             ReplySettings { max_tokens, context_length, sampling, rules, stop: &request.stop };
         let on_progress = |progress: Progress| {
@@ -63,6 +66,7 @@ impl TextPipeline {
             on_event(match progress {
                 Progress::Prompt { done, total } => Event::Prompt { done, total },
                 Progress::Token(id) => Event::Token(id),
+                Progress::Reasoning(text) => Event::Reasoning(text),
                 Progress::Text(text) => Event::Text(text),
             });
             Ok(request.cancel.flow())
@@ -80,19 +84,20 @@ impl TextPipeline {
     /// reply, and returns how many messages went. A turn begins with a user's message. The last
     /// turn and any leading system message stay, even if they are too long.
     pub fn drop_oldest_turns(&self, request: &mut TextRequest) -> Result<usize, Error> {
-        let context = self.model.main.config.context_length();
+        let context = self.model.main.config.context_length;
         let room = context
             - max_tokens(&self.model, request)
                 .min(context / REPLY_SHARE_DIVISOR)
                 .max(1)
                 .min(context);
+        let thinks = request.thinks;
         let TextPrompt::Messages(messages) = &mut request.prompt else { return Ok(0) };
         let first = messages.iter().take_while(|it| it.role == Role::System).count();
         let later_turns = (first + 1..messages.len()).filter(|&at| messages[at].role == Role::User);
         let starts = Vec::from_iter([first].into_iter().chain(later_turns));
         let fits_from = |start: usize| {
             let kept = TextPrompt::Messages([&messages[..first], &messages[start..]].concat());
-            caught(|| Ok(self.model.encode(&kept)?.tokens.len() <= room))
+            caught(|| Ok(self.model.encode(&kept, thinks)?.tokens.len() <= room))
         };
         let mut start = starts[starts.len() - 1];
         if fits_from(first).is_ok_and(|fits| fits) {

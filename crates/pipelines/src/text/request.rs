@@ -17,8 +17,11 @@ pub struct TextRequest {
     /// The most tokens that the reply may have. The default is the model's own limit, if it has
     /// one.
     pub max_tokens: Option<usize>,
-    /// The reply ends before the first of these texts.
+    /// The reply ends before the first of these texts in its answer.
     pub stop: Vec<String>,
+    /// Whether the model reasons before it answers, where its chat template has a switch for that.
+    /// The default is the template's.
+    pub thinks: Option<bool>,
     /// How tokens are chosen.
     pub sampling: SamplingOptions,
     /// Ends the reply early. That is no error: the reply has the tokens so far.
@@ -75,8 +78,8 @@ impl TextRequest {
     }
 
     fn of(prompt: TextPrompt) -> Self {
-        let (max_tokens, stop, sampling, cancel) = Default::default();
-        Self { prompt, max_tokens, stop, sampling, cancel }
+        let (max_tokens, stop, thinks, sampling, cancel) = Default::default();
+        Self { prompt, max_tokens, stop, thinks, sampling, cancel }
     }
 
     pub(super) fn check(&self) -> Result<()> {

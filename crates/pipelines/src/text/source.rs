@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
-use burn_offload::{Checkpoint, Mapping};
+use anyhow::{Context, Result, bail, ensure};
+use burn_offload::{Adapter, Checkpoint};
+use burn_offload_core::storage::Layer;
 use burn_offload_hub::{Fetch, Files, HubOptions, Location, WeightsFile};
-use burn_offload_text::config::DecoderConfig;
+use burn_offload_text::architecture::Architecture;
 use burn_offload_text::{Vocabulary, chat, gguf};
 
 use super::names;
@@ -33,7 +34,7 @@ impl Source {
         Self::Gguf(file, Box::new(header))
     }
 
-    pub fn config(&self) -> Result<DecoderConfig> {
+    pub fn config(&self) -> Result<Architecture> {
         match self {
             Self::Files(files) => {
                 if files.first_of(&["config.json"])?.is_none()
@@ -44,10 +45,10 @@ impl Source {
                         index.class().unwrap_or_default()
                     );
                 }
-                DecoderConfig::read(files)
+                Architecture::read(files)
             }
             Self::Gguf(file, header) => {
-                gguf::config(header, file.is_local()).with_context(|| as_gguf(header))
+                Architecture::of_gguf(header, file.is_local()).with_context(|| as_gguf(header))
             }
         }
     }
@@ -66,14 +67,30 @@ impl Source {
         }
     }
 
-    /// For adapters, which may have transformers' names or llama.cpp's, whatever the model has.
-    pub fn adapter_mapping(&self, config: &DecoderConfig) -> Mapping {
+    /// An adapter may have transformers' names or llama.cpp's, whatever the model has.
+    pub fn fit_adapter(&self, adapter: Adapter, model: &Architecture) -> Result<Adapter> {
         let is_interleaved = match self {
-            // llama.cpp interleaves all families but Qwen's.
-            Self::Files(_) => !(config.qkv_bias || config.qk_norm),
+            // llama.cpp interleaves only where neither norms nor biases of their own tell a family.
+            Self::Files(_) => model
+                .attentions()
+                .all(|it| !(it.has_norms || it.has_sinks || it.has_biases == [true, false])),
             Self::Gguf(_, header) => gguf::has_interleaved_heads(header),
         };
-        names::with_renamings(gguf::mapping(config, is_interleaved), config)
+        if let Some(delta) = model.delta().filter(|it| it.key_heads < it.value_heads) {
+            let (path, layers) = Layer::all_of(&adapter);
+            let foreign = match delta.is_as_in_gguf {
+                true => &["linear_attn"][..],
+                false => &[".ssm_", ".attn_qkv", ".attn_gate"],
+            };
+            ensure!(
+                !layers.iter().any(|(key, _)| foreign.iter().any(|it| key.contains(it))),
+                "{} changes recurrent layers, whose heads have another order in GGUF than in \
+                 safetensors. Use an adapter and a model of the same format",
+                path.display()
+            );
+        }
+        let mapping = names::with_renamings(gguf::mapping(model, is_interleaved), model);
+        Ok(adapter.with_mapping(&names::with_gates_apart(mapping, model))?)
     }
 
     pub fn has_local_weights(&self) -> bool {
@@ -83,7 +100,7 @@ impl Source {
         }
     }
 
-    pub(super) fn weights(&self, config: &DecoderConfig, fetch: Fetch) -> Result<Weights> {
+    pub(super) fn weights(&self, config: &Architecture, fetch: Fetch) -> Result<Weights> {
         match self {
             Self::Files(files) => {
                 Weights::of_safetensors(&files.checkpoint("model", fetch)?, config)
@@ -94,7 +111,8 @@ impl Source {
             Self::Gguf(file, _) => {
                 // Some of the config is in a tensor, which a header alone does not have.
                 let whole = Checkpoint::open(file.fetch(Fetch::Whole)?)?;
-                let config = gguf::config(&whole, true).with_context(|| as_gguf(&whole))?;
+                let config =
+                    Architecture::of_gguf(&whole, true).with_context(|| as_gguf(&whole))?;
                 Weights::of_gguf(whole, &config)
             }
         }

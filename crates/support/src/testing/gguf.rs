@@ -8,11 +8,13 @@ use serde_json::Value;
 const ALIGNMENT: usize = 32;
 /// Each with GGUF's number for it.
 #[rustfmt::skip]
-pub const BLOCK_TYPES: [(u32, &BlockType); 13] = [
+pub const BLOCK_TYPES: [(u32, &BlockType); 20] = [
     (2, &BlockType::Q4_0), (3, &BlockType::Q4_1), (6, &BlockType::Q5_0), (7, &BlockType::Q5_1),
     (8, &BlockType::Q8_0), (10, &BlockType::Q2_K), (11, &BlockType::Q3_K), (12, &BlockType::Q4_K),
     (13, &BlockType::Q5_K), (14, &BlockType::Q6_K), (20, &BlockType::IQ4_NL),
-    (23, &BlockType::IQ4_XS), (39, &BlockType::MXFP4),
+    (23, &BlockType::IQ4_XS), (39, &BlockType::MXFP4), (19, &BlockType::IQ1_S),
+    (29, &BlockType::IQ1_M), (16, &BlockType::IQ2_XXS), (17, &BlockType::IQ2_XS),
+    (22, &BlockType::IQ2_S), (18, &BlockType::IQ3_XXS), (21, &BlockType::IQ3_S),
 ];
 
 /// Bytes without a pattern, which differ with `seed`.

@@ -1,4 +1,5 @@
-//! A decoder's sizes and settings, under the names that `config.json` has for them.
+//! The settings of a Llama and its near relatives, under the names that `config.json` has for them.
+//! Every other family starts from the architecture that these describe.
 
 mod rope;
 
@@ -6,13 +7,19 @@ use serde::Deserialize;
 
 pub use rope::{RopeConfig, Rotary};
 
+use crate::architecture::{
+    Activation, Architecture, Attention, ExpertLayout, Experts, FeedForward, Keys, Layer, Mixer,
+    Mlp, Norms,
+};
+
 /// Each is far above any real model's, and keeps a damaged config from taking time or memory.
 const MAX_LAYERS: usize = 1024;
 const MAX_EXPERTS: usize = 1024;
 const MAX_EXPERTS_IN_ALL: usize = 1 << 16;
-const MAX_HEADS: usize = 1 << 12;
-const MAX_WIDTH: usize = 1 << 20;
+pub(crate) const MAX_HEADS: usize = 1 << 12;
+pub(crate) const MAX_WIDTH: usize = 1 << 20;
 const MAX_VOCABULARY: usize = 1 << 24;
+const DEFAULT_ACTIVATION_BYTES: usize = 512 << 20;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default)]
@@ -57,10 +64,6 @@ pub struct DecoderConfig {
     pub attention_multiplier: Option<f64>,
     pub residual_multiplier: f64,
     pub logits_scaling: f64,
-
-    /// About the most that the activations of one pass may take. It sizes a prompt's chunks.
-    #[serde(skip)]
-    pub activation_bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -68,18 +71,6 @@ pub struct DecoderConfig {
 pub enum LayerType {
     FullAttention,
     SlidingAttention,
-}
-
-/// How a checkpoint stores a layer's experts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum ExpertLayout {
-    /// Each has three matrices of its own.
-    #[default]
-    Separate,
-    /// In three stacks.
-    Stacked,
-    /// In two stacks, the first with each gate above its upward projection.
-    Fused,
 }
 
 /// What transformers assumes for a Llama.
@@ -116,14 +107,79 @@ impl Default for DecoderConfig {
             attention_multiplier: None,
             residual_multiplier: 1.0,
             logits_scaling: 1.0,
-            activation_bytes: 512 << 20,
         }
     }
 }
 
 impl DecoderConfig {
-    /// Refuses what this model would compute wrongly.
-    pub fn check(&self) -> Result<(), String> {
+    /// Refuses settings that a model would compute wrongly.
+    pub fn architecture(&self) -> Result<Architecture, String> {
+        self.check()?;
+        let mlp = |hidden, has_biases| Mlp { hidden, has_biases, activation: Activation::Silu };
+        let layer = |index| Layer {
+            mixer: Mixer::Attention(Attention {
+                heads: self.num_attention_heads,
+                kv_heads: self.kv_heads(),
+                head_size: self.head_size(),
+                scale: self.attention_multiplier,
+                window: self.window_of(index),
+                rotary: 0,
+                keys: Keys::Own,
+                has_biases: [self.attention_bias || self.qkv_bias, self.attention_bias],
+                has_norms: self.qk_norm,
+                has_value_norm: false,
+                has_gate: false,
+                has_sinks: false,
+            }),
+            feed_forward: match self.is_sparse(index) {
+                false => FeedForward::Dense(mlp(self.intermediate_size, self.mlp_bias)),
+                true => FeedForward::Mixture(Experts {
+                    count: self.num_local_experts,
+                    per_token: self.num_experts_per_tok,
+                    is_normalized: self.norm_topk_prob,
+                    each: mlp(self.expert_size(), false),
+                }),
+            },
+            has_output_norms: false,
+            has_scalar: false,
+        };
+        Ok(Architecture {
+            vocab_size: self.vocab_size,
+            width: self.hidden_size,
+            context_length: self.context_length(),
+            layers: (0..self.num_hidden_layers).map(layer).collect(),
+            norms: Norms { epsilon: self.rms_norm_eps, adds_one: false },
+            rotaries: vec![self.rotary(&self.rope_parameters, self.head_size())?],
+            is_tied: self.tie_word_embeddings,
+            embedding_factor: self.embedding_multiplier,
+            residual_factor: self.residual_multiplier,
+            logits_factor: self.logits_scaling.recip(),
+            logits_cap: None,
+            per_layer_width: None,
+            expert_layout: self.expert_layout,
+            spare_tensors: Vec::new(),
+            activation_bytes: DEFAULT_ACTIVATION_BYTES,
+        })
+    }
+
+    /// For so many of a head's values.
+    pub fn rotary(&self, rope: &RopeConfig, size: usize) -> Result<Rotary, String> {
+        Rotary::new(rope, size, self.max_position_embeddings)
+    }
+
+    /// Whether each layer is the last of a run of `period`.
+    pub fn ends_of_periods(&self, period: usize) -> impl Iterator<Item = bool> + use<> {
+        (1..=self.num_hidden_layers.min(MAX_LAYERS)).map(move |it| it.is_multiple_of(period))
+    }
+
+    /// Unless the layers' types are given, all but the last of each `period` slide.
+    pub fn slide_all_but_every(&mut self, period: usize) {
+        let types = [LayerType::SlidingAttention, LayerType::FullAttention];
+        let pattern = self.ends_of_periods(period).map(|is_full| types[usize::from(is_full)]);
+        self.layer_types.get_or_insert(pattern.collect());
+    }
+
+    fn check(&self) -> Result<(), String> {
         let require = |holds: bool, rule: &str| holds.then_some(()).ok_or_else(|| rule.to_owned());
         let sizes = [
             ("vocab_size", self.vocab_size),
@@ -173,7 +229,7 @@ impl DecoderConfig {
                 "`layer_types` has sliding layers, but no `sliding_window` is in use",
             )?;
         }
-        Rotary::new(self).map(drop)
+        Ok(())
     }
 
     pub fn kv_heads(&self) -> usize {
@@ -189,7 +245,7 @@ impl DecoderConfig {
     }
 
     /// The most tokens that a sequence may have.
-    pub fn context_length(&self) -> usize {
+    fn context_length(&self) -> usize {
         self.max_position_embeddings.max(self.rope_parameters.stretched_context())
     }
 
@@ -201,13 +257,13 @@ impl DecoderConfig {
         })
     }
 
-    pub fn is_sparse(&self, layer: usize) -> bool {
+    fn is_sparse(&self, layer: usize) -> bool {
         self.has_experts()
             && (layer + 1).is_multiple_of(self.decoder_sparse_step)
             && !self.mlp_only_layers.as_ref().is_some_and(|dense| dense.contains(&layer))
     }
 
-    pub fn expert_size(&self) -> usize {
+    fn expert_size(&self) -> usize {
         self.moe_intermediate_size.unwrap_or(self.intermediate_size)
     }
 

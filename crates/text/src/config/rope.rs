@@ -4,8 +4,6 @@ use std::f64::consts::TAU;
 
 use serde::Deserialize;
 
-use super::DecoderConfig;
-
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default)]
 pub struct RopeConfig {
@@ -66,6 +64,7 @@ impl RopeConfig {
     }
 }
 
+#[derive(Clone, Debug)]
 pub struct Rotary {
     /// For each pair, in radians a position.
     pub frequencies: Vec<f32>,
@@ -74,25 +73,25 @@ pub struct Rotary {
 }
 
 impl Rotary {
-    pub fn new(config: &DecoderConfig) -> Result<Self, String> {
-        let (rope, size) = (&config.rope_parameters, config.head_size());
-        if rope.partial_rotary_factor != 1.0 {
+    pub(super) fn new(rope: &RopeConfig, size: usize, positions: usize) -> Result<Self, String> {
+        let is_proportional = rope.rope_type == "proportional";
+        if rope.partial_rotary_factor != 1.0 && !is_proportional {
             return Err("only a `partial_rotary_factor` of 1 is supported".to_owned());
         }
-        let original =
-            rope.original_max_position_embeddings.unwrap_or(config.max_position_embeddings) as f64;
+        let original = rope.original_max_position_embeddings.unwrap_or(positions) as f64;
         let plain = |pair: usize| rope.rope_theta.powf((2 * pair) as f32 / size as f32).recip();
         let factor = match &*rope.rope_type {
             // Dynamic scaling begins only beyond the context that is allowed here.
             "default" | "dynamic" => Ok(1.0),
-            "yarn" => Ok(rope.factor.unwrap_or(config.max_position_embeddings as f64 / original)),
+            "yarn" => Ok(rope.factor.unwrap_or(positions as f64 / original)),
+            "proportional" => Ok(rope.factor.unwrap_or(1.0)),
             _ => rope.required(rope.factor, "factor"),
         };
         let mut amplitude = rope.amplitude;
         // The share of a pair's frequency that is divided by the factor.
         let slowed: Box<dyn Fn(usize) -> f64> = match &*rope.rope_type {
             "default" | "dynamic" => Box::new(|_| 0.0),
-            "linear" => Box::new(|_| 1.0),
+            "linear" | "proportional" => Box::new(|_| 1.0),
             "llama3" => {
                 let low = rope.required(rope.low_freq_factor, "low_freq_factor")?;
                 let high = rope.required(rope.high_freq_factor, "high_freq_factor")?;
@@ -107,8 +106,8 @@ impl Rotary {
             }
             other => {
                 return Err(format!(
-                    "`rope_type` is `{other}`, and only default, dynamic, linear, llama3 and yarn \
-                     are supported"
+                    "`rope_type` is `{other}`, and only default, dynamic, linear, llama3, \
+                     proportional and yarn are supported"
                 ));
             }
         };
@@ -118,9 +117,11 @@ impl Rotary {
             (f64::from(plain(pair)) * (1.0 - slowed + slowed / factor)) as f32
                 / rope.divisors.get(pair).unwrap_or(&1.0)
         };
-        let frequencies = Vec::from_iter((0..size / 2).map(frequency));
+        let mut frequencies = Vec::from_iter((0..size / 2).map(frequency));
         let is_sound = [0, size / 2].contains(&rope.divisors.len())
             && frequencies.iter().all(|it| it.is_finite() && *it > 0.0);
+        let turning = (rope.partial_rotary_factor * size as f64 / 2.0) as usize;
+        frequencies.iter_mut().skip(turning).for_each(|it| *it = 0.0);
         is_sound.then_some(Self { frequencies, amplitude: amplitude as f32 }).ok_or_else(|| {
             "the rotary settings must give each pair of a head a frequency above zero".to_owned()
         })

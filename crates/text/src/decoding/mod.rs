@@ -57,11 +57,19 @@ pub trait LanguageModel: Send {
     /// Forgets all but `last` and its ancestors, which move to the first slots.
     fn keep(&mut self, last: Option<usize>);
 
-    /// The fewest tokens, other than none, that [`keep`](Self::keep) can leave. A sliding window
-    /// drops the keys that a shorter text would need.
-    fn min_length(&self) -> usize {
-        0
+    /// The most of the first `length` tokens that [`keep`](Self::keep) can leave. A sliding window
+    /// drops the keys that a shorter text would need, and a recurrent layer's state has no past.
+    fn can_keep(&self, length: usize) -> usize {
+        length
     }
+
+    /// Whether it can go back only to where it has [saved](Self::save) its state.
+    fn is_recurrent(&self) -> bool {
+        false
+    }
+
+    /// Remembers the present state, in place of any earlier one.
+    fn save(&mut self) {}
 }
 
 pub struct Generator<'a> {
@@ -94,6 +102,11 @@ impl<'a> Generator<'a> {
     /// text.
     pub fn begin_reply(&mut self, sampling: Sampling, rules: Rules, reply: Range<usize>) {
         (self.sampling, self.rules, self.reply) = (sampling, rules, reply);
+    }
+
+    /// Says that a later text may share only the first `length` tokens with the next one.
+    pub fn expect_return_to(&mut self, length: usize) {
+        self.model.return_point = length;
     }
 
     /// Reads one chunk of a long text, and returns how many of its tokens are then cached. Returns

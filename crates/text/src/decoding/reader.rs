@@ -9,11 +9,13 @@ pub(super) struct Reader<'a> {
     /// What the cache holds, by slot.
     nodes: Vec<Node>,
     passes: usize,
+    /// A recurrent model ends a pass after so many tokens, and saves its state there.
+    pub return_point: usize,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(model: impl LanguageModel + 'a) -> Self {
-        Self { model: Box::new(model), nodes: Vec::new(), passes: 0 }
+        Self { model: Box::new(model), nodes: Vec::new(), passes: 0, return_point: 0 }
     }
 
     pub fn vocab_size(&self) -> usize {
@@ -37,16 +39,25 @@ impl<'a> Reader<'a> {
                 (last, length) = (Some(slot), length + 1);
             }
         }
-        if length < self.model.min_length() { (None, 0) } else { (last, length) }
+        let kept = self.model.can_keep(length);
+        let mut ancestors = std::iter::successors(last, |&slot| self.nodes[slot].parent);
+        (ancestors.nth(length - kept), kept)
     }
 
     /// Reads the next chunk of `text` unless it is the last, and returns how many tokens are then
     /// cached.
     pub fn read_chunk(&mut self, text: &[u32]) -> Option<usize> {
         let (length, size) = (self.rewind(text), self.model.chunk_tokens(text.len()));
-        (length + size < text.len()).then(|| {
-            self.read(&Node::chain(length, &text[length..length + size]), 0);
-            length + size
+        let saves = self.model.is_recurrent()
+            && (length + 1..=length + size).contains(&self.return_point)
+            && self.return_point < text.len();
+        let end = if saves { self.return_point } else { length + size };
+        (end < text.len()).then(|| {
+            self.read(&Node::chain(length, &text[length..end]), 0);
+            if saves {
+                self.model.save();
+            }
+            end
         })
     }
 

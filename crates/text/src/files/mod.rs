@@ -6,6 +6,7 @@ mod generation;
 pub mod gguf;
 mod pre_tokenizer;
 mod prompt;
+mod reasoning;
 mod reply;
 mod sentence_piece;
 mod stop;

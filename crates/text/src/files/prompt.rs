@@ -4,7 +4,7 @@ use std::io::{BufRead, Read};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::config::DecoderConfig;
+use crate::architecture::Architecture;
 
 /// About a million tokens. A tokenizer takes some hundred times a text's size in memory.
 pub(crate) const MAX_PROMPT_BYTES: usize = 4 << 20;
@@ -13,11 +13,14 @@ pub struct Prompt {
     pub tokens: Vec<u32>,
     /// Whether the reply continues its text, and is no turn of its own.
     pub is_raw: bool,
+    /// About how many of the tokens are the conversation so far. The rest open the reply, and a
+    /// template may write them otherwise in the next turn.
+    pub history: usize,
 }
 
-pub fn check_prompt(prompt: &[u32], config: &DecoderConfig) -> Result<()> {
+pub fn check_prompt(prompt: &[u32], model: &Architecture) -> Result<()> {
     let highest = *prompt.iter().max().context("the prompt is empty")?;
-    let (known, context) = (config.vocab_size, config.context_length());
+    let (known, context) = (model.vocab_size, model.context_length);
     ensure!(
         (highest as usize) < known,
         "the prompt has token {highest}, but the model knows only {known}"

@@ -6,8 +6,8 @@ use std::time::Instant;
 use anyhow::Result;
 use serde::Serialize;
 
+use super::reasoning::{Piece, Splitter};
 use super::stop::StopFilter;
-use super::text_stream::TextStream;
 use super::{Prompt, Vocabulary};
 use crate::decoding::{Generator, Rules, Sampling};
 
@@ -28,6 +28,7 @@ pub enum Progress<'a> {
         total: usize,
     },
     Token(u32),
+    Reasoning(&'a str),
     Text(&'a str),
 }
 
@@ -41,8 +42,10 @@ pub struct Reply {
     pub cached_tokens: usize,
     /// The reply's tokens, with the one that ended it.
     pub tokens: Vec<u32>,
-    /// The reply's text.
+    /// The reply's text, without its reasoning.
     pub text: String,
+    /// What the model thought before it answered. It is empty if the model gave none.
+    pub reasoning: String,
     /// The passes over the model's weights, the prompt's included. A draft's do not count.
     pub passes: usize,
     /// Why it ended.
@@ -76,7 +79,7 @@ pub enum StopReason {
 pub fn reply(
     generator: &mut Generator,
     vocabulary: &Vocabulary,
-    Prompt { tokens: prompt, is_raw }: &Prompt,
+    whole @ Prompt { tokens: prompt, history, .. }: &Prompt,
     settings: ReplySettings,
     mut on_progress: impl FnMut(Progress) -> Result<ControlFlow<()>>,
 ) -> Result<Reply> {
@@ -85,6 +88,7 @@ pub fn reply(
     let end = total.saturating_add(max_tokens).min(context_length);
     let (cached_tokens, earlier_passes) = (generator.cached_tokens(prompt), generator.passes());
     generator.begin_reply(sampling, rules, total..end);
+    generator.expect_return_to(*history);
 
     let (mut stop_reason, mut read) = (None, Some(cached_tokens).filter(|_| total < end));
     while let Some(done) = read {
@@ -95,7 +99,7 @@ pub fn reply(
         read = generator.read_chunk(prompt);
     }
 
-    let mut stream = TextStream::new(vocabulary, if *is_raw { prompt } else { &[] })?;
+    let (mut splitter, mut thoughts) = (Splitter::new(vocabulary, whole)?, String::new());
     let (mut tokens, mut text, mut filter) = (prompt.clone(), String::new(), StopFilter::new(stop));
     let mut prompt_time = None;
     while stop_reason.is_none() && tokens.len() < end {
@@ -103,31 +107,39 @@ pub fn reply(
         prompt_time.get_or_insert_with(|| start.elapsed());
         for token in chosen {
             tokens.push(token);
-            let piece = stream.push(token)?;
+            let Piece { reasoning, answer: piece } = splitter.push(token)?;
             let sure = filter.push(&piece);
             let mut is_cancelled = on_progress(Progress::Token(token))?.is_break();
+            is_cancelled |=
+                !reasoning.is_empty() && on_progress(Progress::Reasoning(&reasoning))?.is_break();
+            thoughts += &reasoning;
             is_cancelled |= !sure.is_empty() && on_progress(Progress::Text(&sure))?.is_break();
             text += &sure;
 
             // A special token has no text, so a stop string that names one is matched by its id.
             let names_token = |stop: &String| vocabulary.tokenizer.token_to_id(stop) == Some(token);
             let is_in_text = |stop: &String| !sure.is_empty() && text.contains(stop);
-            stop_reason =
-                if filter.has_stopped || (piece.is_empty() && stop.iter().any(names_token)) {
-                    Some(StopReason::StopString)
-                } else if vocabulary.ends_text(token)
-                    || vocabulary.generation.stop_strings.iter().any(is_in_text)
-                {
-                    Some(StopReason::End)
-                } else {
-                    is_cancelled.then_some(StopReason::Cancelled)
-                };
+            stop_reason = if filter.has_stopped
+                || (piece.is_empty() && reasoning.is_empty() && stop.iter().any(names_token))
+            {
+                Some(StopReason::StopString)
+            } else if vocabulary.ends_text(token)
+                || vocabulary.generation.stop_strings.iter().any(is_in_text)
+            {
+                Some(StopReason::End)
+            } else {
+                is_cancelled.then_some(StopReason::Cancelled)
+            };
             if stop_reason.is_some() {
                 break;
             }
         }
     }
-    let rest = filter.push(&stream.pending()?) + &filter.finish();
+    let Piece { reasoning, answer } = splitter.finish()?;
+    if !reasoning.is_empty() {
+        let _ = on_progress(Progress::Reasoning(&reasoning))?;
+    }
+    let rest = filter.push(&answer) + &filter.finish();
     if !rest.is_empty() {
         let _ = on_progress(Progress::Text(&rest))?;
     }
@@ -140,6 +152,7 @@ pub fn reply(
         prompt_tokens: tokens,
         cached_tokens,
         text: text + &rest,
+        reasoning: (thoughts + &reasoning).trim_end().to_owned(),
         passes: generator.passes() - earlier_passes,
         stop_reason: stop_reason.unwrap_or(limit),
         prompt_seconds: prompt_time.as_secs_f64(),

@@ -35,16 +35,21 @@ impl SentencePiece {
 
     /// A tokenizer that only finds special tokens and decodes.
     pub fn definition(&self, vocab: Map<String, Value>) -> Value {
-        let steps = json!([
-            { "type": "Replace", "pattern": { "String": SPACE }, "content": " " },
-            { "type": "ByteFallback" },
-            { "type": "Fuse" },
-            { "type": "Strip", "content": " ", "start": usize::from(self.adds_space), "stop": 0 },
-        ]);
         json!({
-            "decoder": { "type": "Sequence", "decoders": steps },
+            "decoder": decoder(self.adds_space),
             "model": { "type": "BPE", "vocab": vocab, "merges": [] },
         })
+    }
+
+    /// A whole tokenizer, for a vocabulary that has its merges in order.
+    pub fn with_merges(vocab: Map<String, Value>, merges: &[String]) -> Result<Value> {
+        let pairs: Option<Vec<_>> = merges.iter().map(|it| it.split_once(' ')).collect();
+        let merges = pairs.context("one of its merges is no pair")?;
+        Ok(json!({
+            "normalizer": { "type": "Replace", "pattern": { "String": " " }, "content": SPACE },
+            "decoder": decoder(false),
+            "model": { "type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": true },
+        }))
     }
 
     pub fn encode(&self, tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
@@ -93,4 +98,14 @@ impl SentencePiece {
         }
         Ok(())
     }
+}
+
+fn decoder(adds_space: bool) -> Value {
+    let steps = json!([
+        { "type": "Replace", "pattern": { "String": SPACE }, "content": " " },
+        { "type": "ByteFallback" },
+        { "type": "Fuse" },
+        { "type": "Strip", "content": " ", "start": usize::from(adds_space), "stop": 0 },
+    ]);
+    json!({ "type": "Sequence", "decoders": steps })
 }

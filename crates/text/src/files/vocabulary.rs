@@ -50,7 +50,7 @@ impl Vocabulary {
 
         let mut stop_tokens = Vec::new();
         let (model, generation) = (json("config.json")?, json("generation_config.json")?);
-        for config in [&model, &generation, &settings] {
+        for config in [&model, &model["text_config"], &generation, &settings] {
             stop_tokens.extend(end_ids(config)?);
         }
         let names = [&own, &mapped].into_iter().flat_map(|it| END_TOKENS.map(|key| it.get(key)));
@@ -87,7 +87,13 @@ impl Vocabulary {
     }
 
     /// Without a template, a user's message that stands alone is taken as a raw prompt.
-    pub fn encode_messages(&self, template: Option<&str>, messages: &[Message]) -> Result<Prompt> {
+    /// `thinks` sets the template's switch for reasoning.
+    pub fn encode_messages(
+        &self,
+        template: Option<&str>,
+        messages: &[Message],
+        thinks: Option<bool>,
+    ) -> Result<Prompt> {
         let template = match (template, messages) {
             (_, []) => bail!("there is no message to reply to"),
             (Some(template), _) => template,
@@ -98,21 +104,24 @@ impl Vocabulary {
             ),
         };
         messages.iter().try_for_each(|it| check_size(it.content.len()))?;
-        let text = chat::render(template, messages, &self.special_tokens)
+        let mut variables = self.special_tokens.clone();
+        variables.extend(thinks.map(|it| (chat::THINKING_SWITCH.to_owned(), it.into())));
+        let text = chat::render(template, messages, &variables)
             .context("the model's chat template failed")?;
         // A template writes the special tokens itself.
         let mut tokens = self.encode(&text, false)?;
         if let Some(first) = self.frame[0].filter(|first| tokens.first() != Some(first)) {
             tokens.insert(0, first);
         }
-        Ok(Prompt { tokens, is_raw: false })
+        let opening = self.encode(chat::opening(&text, (template, messages), &variables), false)?;
+        Ok(Prompt { history: tokens.len().saturating_sub(opening.len()), tokens, is_raw: false })
     }
 
     pub fn encode_raw(&self, text: &str) -> Result<Prompt> {
         check_size(text.len())?;
         let [first, last] = self.frame;
         let tokens = first.into_iter().chain(self.encode(text, true)?).chain(last).collect();
-        Ok(Prompt { tokens, is_raw: true })
+        Ok(Prompt { tokens, is_raw: true, history: 0 })
     }
 
     /// Refuses a draft's vocabulary if it differs. Each comes with the rows of its model's table.

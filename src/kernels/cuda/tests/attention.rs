@@ -1,4 +1,5 @@
 use burn_backend::ops::AttentionModuleOptions;
+use burn_offload_kernels::AttentionOp;
 
 use super::*;
 
@@ -26,7 +27,8 @@ pub(super) fn slack(dtype: DType) -> f64 {
 
 fn check(seed: u64) {
     let random = &mut Random(seed);
-    let (dtype, head) = (random.pick(&[DType::BF16, DType::F16]), random.pick(&[64, 128]));
+    let (dtype, head) =
+        (random.pick(&[DType::BF16, DType::F16]), random.pick(&[64, 128, 256, 512]));
     let [batch, heads, queries, keys] =
         [1 + random.below(2), 1 + random.below(2), random.length(270), random.length(420)];
     let mut broadcast = |shape: [usize; 4], axes: usize| {
@@ -49,6 +51,10 @@ fn check(seed: u64) {
         (false, None, Some(dtype), None),
         (false, None, None, Some(-0.1)),
     ][seed as usize % 6];
+    let (window, has_sinks) =
+        (is_causal.then(|| random.length(420)).filter(|_| seed % 12 < 6), seed % 12 < 2);
+    let sinks =
+        has_sinks.then(|| Operand::random(random, &[batch * heads], dtype, |it| 6.0 * it.value()));
     // Some masks hide whole tiles and whole rows.
     let hidden = random.pick(&[300, 995]);
     let mask = mask_type.map(|it| {
@@ -69,7 +75,8 @@ fn check(seed: u64) {
             (&query.values[row * head..][..head], of_head(&key), of_head(&value));
         let score = |k: usize| {
             let is_hidden = mask.as_ref().is_some_and(|it| it.at(&[b, h, q, k]) != 0.0);
-            if is_hidden || (is_causal && k + queries > q + keys) {
+            let is_too_old = window.is_some_and(|window| k + queries + window <= q + keys);
+            if is_hidden || is_too_old || (is_causal && k + queries > q + keys) {
                 return f64::NEG_INFINITY;
             }
             let product: f64 =
@@ -77,17 +84,23 @@ fn check(seed: u64) {
             product * scale.unwrap_or((head as f64).sqrt().recip())
                 + bias.as_ref().map_or(0.0, |it| it.at(&[b, h, q, k]))
         };
-        let scores: Vec<_> = (0..keys).map(score).collect();
-        expected
-            .extend(mix(&scores, head, |k, column| value.values[values_at + k * head + column]));
+        let sink = sinks.iter().map(|it| it.values[b * heads + h]);
+        let scores: Vec<_> = (0..keys).map(score).chain(sink).collect();
+        let value_at =
+            |k, column| if k < keys { value.values[values_at + k * head + column] } else { 0.0 };
+        expected.extend(mix(&scores, head, value_at));
     }
 
     let options = AttentionModuleOptions { scale, softcap: None, is_causal };
-    let inputs: Vec<_> = [&query, &key, &value].into_iter().chain(&bias).chain(&mask).collect();
+    let inputs: Vec<_> =
+        [&query, &key, &value].into_iter().chain(&bias).chain(&sinks).chain(&mask).collect();
     let [mask, bias] = [&mask, &bias].map(|it| it.as_ref().map(|it| &it.tensor));
     for card in [this_card(), Card { has_wgmma: false, ..this_card() }, this_card().as_rtx()] {
         let operands = [&query.tensor, &key.tensor, &value.tensor];
-        let kernel = kernel_for(card, describe::attention(operands, mask, bias, &options));
+        let Op::Attention(op) = describe::attention(operands, mask, bias, &options) else {
+            panic!()
+        };
+        let kernel = kernel_for(card, Op::Attention(AttentionOp { window, has_sinks, ..op }));
         assert_close(
             &run(&kernel, &inputs),
             &expected,

@@ -1,7 +1,7 @@
 //! Routed experts over a bank whose slots begin as poison.
 
 use burn_offload_core::storage::codec::Codec;
-use burn_offload_kernels::{BankLayout, ExpertsOp, ExpertsStep};
+use burn_offload_kernels::{Activation, BankLayout, ExpertsOp, ExpertsStep};
 
 use super::*;
 use crate::convert::ToCore;
@@ -68,6 +68,10 @@ fn check(seeds: impl Iterator<Item = u64>) {
                 experts: count,
                 per_token,
                 is_normalized: !pass.is_multiple_of(3),
+                activation: Activation::Silu,
+                is_interleaved: false,
+                has_biases: false,
+                has_scales: false,
             }
         };
         let outputs = [(count, 0), (per_token, 1), (count / 2, count), (0, 0)].map(
@@ -105,7 +109,13 @@ fn check(seeds: impl Iterator<Item = u64>) {
         for (pass, (x, scores)) in passes.iter().enumerate() {
             let rows = x.values.chunks(width).zip(scores.values.chunks(count));
             for ((x, scores), found) in rows.zip(outputs[0][pass].chunks(width)).step_by(23) {
-                let expected = mixture(x, scores, (per_token, op(pass).is_normalized), product);
+                let expected = mixture(
+                    x,
+                    scores,
+                    (per_token, op(pass).is_normalized),
+                    Activation::Silu,
+                    product,
+                );
                 assert_rows_close(
                     found,
                     &[expected],
@@ -127,5 +137,5 @@ fn any_cache_gives_the_right_numbers_for_dense_and_cast_experts() {
 #[test]
 #[ignore = "needs a CUDA card"]
 fn any_cache_gives_the_right_numbers_for_blocks() {
-    check((12..FORMATS as u64).take(cases(13) as usize));
+    check((12..FORMATS as u64).take(cases(FORMATS as u64 - 12) as usize));
 }

@@ -1,9 +1,10 @@
 //! The kernels that work along a row: RMS norms and gates.
 
-use burn_offload_kernels::RmsNormOp;
+use burn_offload_kernels::{Activation, Norm, RmsNormOp};
 
 use super::*;
 use crate::convert::ToCore;
+use crate::tests::explicit::{ACTIVATIONS, gate_of};
 
 fn spec(operand: &Operand) -> Spec {
     Spec { shape: operand.tensor.shape().to_core(), dtype: operand.tensor.dtype.to_core() }
@@ -23,11 +24,12 @@ fn rms_norms_are_right() {
         let gain = Operand::random(random, &shape[2..], dtype, Random::value);
         let addend = Some(&addend).filter(|_| seed % 2 == 0);
 
+        let adds_one = seed % 3 == 0;
         let op = RmsNormOp {
             input: spec(&input),
             gain: spec(&gain),
             addend: addend.map(spec),
-            epsilon: EPSILON,
+            norm: Norm { epsilon: EPSILON, adds_one },
         };
         let operands =
             [&input, &gain].into_iter().chain(addend).map(|it| from_burn(it.tensor.clone()));
@@ -40,9 +42,9 @@ fn rms_norms_are_right() {
         }
         let normed = found.get(1).unwrap_or(&input.values).chunks(shape[2]).flat_map(|row| {
             let mean = row.iter().map(|it| it * it).sum::<f64>() / row.len() as f64;
-            row.iter()
-                .zip(&gain.values)
-                .map(move |(x, gain)| (x * gain / (mean + EPSILON).sqrt(), 1.0))
+            row.iter().zip(&gain.values).map(move |(x, gain)| {
+                (x * (gain + f64::from(adds_one)) / (mean + EPSILON).sqrt(), 1.0)
+            })
         });
         assert_close(&found[0], &Vec::from_iter(normed), dtype, 2e-6, &case);
     }
@@ -58,14 +60,15 @@ fn gates_are_right() {
         let size = random.pick(&[4.0, 120.0]);
         let [gate, up] =
             [(); 2].map(|()| Operand::random(random, &shape, dtype, |it| size * it.value()));
-        let gated =
-            gate.values.iter().zip(&up.values).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up);
-        let found = run(&kernel_for(this_card(), Op::SwiGlu(spec(&gate))), &[&gate, &up]);
+        let activation = ACTIVATIONS[seed as usize % ACTIVATIONS.len()];
+        let gated = gate.values.iter().zip(&up.values).map(|(a, b)| gate_of(activation, *a, *b));
+        let found = run(&kernel_for(this_card(), Op::Gate(spec(&gate), activation)), &[&gate, &up]);
         assert_close(
             &found,
             &Vec::from_iter(gated.map(|it| (it, it.abs()))),
             dtype,
-            2e-6,
+            // An error in the exponent grows with it, and GELU's is a cube.
+            if activation == Activation::Silu { 2e-6 } else { 3e-5 },
             &format!("seed {seed}"),
         );
     }

@@ -114,6 +114,7 @@ impl Checkpoint {
         let folder = if path.is_dir() { &path } else { path.parent().unwrap_or(&path) };
         let quantization = Arc::new(Quantization::of(folder, &metadata));
         comfy::mark_rotated(&mut tensors, &quantization);
+        tensor::join_mxfp4(&mut tensors);
         let metadata = metadata.into_iter().map(|(key, value)| (key, Value::Json(value)));
         let absent = absent.into_iter().map(|(name, shard)| (name.clone(), Absent { name, shard }));
         let absent = absent.collect();

@@ -59,9 +59,10 @@ impl Rows for Item<'_> {
     }
 
     fn row_count(&self) -> Result<usize, String> {
-        let StoredTensor { shape, element, .. } = &self.tensor;
+        let StoredTensor { shape, element, exponents, .. } = &self.tensor;
         match element.clone().map_err(|name| format!("has the unsupported type {name}"))? {
             _ if shape.is_empty() || shape.num_elements() == 0 => Err("has no rows".to_owned()),
+            _ if exponents.is_some() => Err("is in MXFP4, with its scales apart".to_owned()),
             Element::Plain(DType::QFloat(_)) => Err("was quantized by Burn".to_owned()),
             Element::Blocks(kind) if shape.len() == 1 => Err(format!("is a vector in {kind:?}")),
             _ => Ok(shape[0]),

@@ -1,15 +1,16 @@
 //! A tensor of a checkpoint, and the weights that can be made of it without reading it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::Element;
 use crate::Error;
 use crate::error::NewError;
-use crate::storage::codec::{Cast, Code, Codec, Grid};
+use crate::storage::codec::{BlockType, Cast, Code, Codec, Grid};
 use crate::storage::extent::{Extent, Reads};
 use crate::storage::region::Region;
 use crate::storage::weight::Backing;
-use crate::storage::{Form, Host, HostWeight};
+use crate::storage::{Form, Host, HostWeight, mxfp4};
 use crate::tensor::{DType, Layout, Padding, QuantScheme, Shape};
 
 /// A tensor whose place in its file has been checked.
@@ -25,6 +26,8 @@ pub struct StoredTensor {
     pub(super) scale: Option<Arc<Scale>>,
     /// The size of the groups, if ComfyUI's note says that its values were rotated.
     pub(super) rotation: Option<usize>,
+    /// Present if `region` has only the codes of MXFP4 blocks.
+    pub(super) exponents: Option<Region>,
 }
 
 /// What multiplies a weight in fp8 or integers.
@@ -41,12 +44,20 @@ impl StoredTensor {
         element: Result<Element, String>,
         region: Region,
     ) -> Self {
-        Self { name: name.into(), shape, element, region, scale: None, rotation: None }
+        Self {
+            name: name.into(),
+            shape,
+            element,
+            region,
+            scale: None,
+            rotation: None,
+            exponents: None,
+        }
     }
 
     /// Its size in the file.
     pub fn file_bytes(&self) -> u64 {
-        self.region.len()
+        self.region.len() + self.exponents.as_ref().map_or(0, Region::len)
     }
 
     /// Whether it is in fp8 or i8, which stand for floats with the help of a scale.
@@ -87,7 +98,10 @@ impl StoredTensor {
                 }
                 Codec::Cast(Cast { code, grid, elements, rotation: self.rotation })
             }
-            (Element::Blocks(kind), _) => Codec::Blocks(kind),
+            (Element::Blocks(kind), _) => {
+                extents[0].exponents = self.exponents.clone();
+                Codec::Blocks(kind)
+            }
             (Element::Plain(dtype), _) if dtype.is_float() => {
                 return Ok(HostWeight::new(Form::plain(layout), Backing::File(extents)));
             }
@@ -171,7 +185,9 @@ impl StoredTensor {
     pub(super) fn equals(&self, other: &Self) -> Result<bool, Error> {
         const STEP: u64 = 1 << 20;
         let len = self.region.len();
-        if (&self.shape, &self.element, len) != (&other.shape, &other.element, other.region.len()) {
+        if (&self.shape, &self.element, len) != (&other.shape, &other.element, other.region.len())
+            || self.exponents.is_some()
+        {
             return Ok(false);
         }
         for start in (0..len).step_by(STEP as usize) {
@@ -180,5 +196,29 @@ impl StoredTensor {
             }
         }
         Ok(true)
+    }
+}
+
+/// Makes each `_blocks` tensor of MXFP4 codes one of floats, which takes in the `_scales` beside it.
+pub(super) fn join_mxfp4(tensors: &mut HashMap<String, StoredTensor>) {
+    let is_bytes = |it: &StoredTensor| it.element == Ok(Element::Plain(DType::U8));
+    let stems = tensors.keys().filter_map(|key| key.strip_suffix("_blocks").map(str::to_owned));
+    for stem in Vec::from_iter(stems) {
+        let [key, scales_key] = ["_blocks", "_scales"].map(|ending| format!("{stem}{ending}"));
+        let (codes, Some(scales)) = (&tensors[&key], tensors.get(&scales_key)) else { continue };
+        let Some((&blocks, outer)) = scales.shape.split_last() else { continue };
+        if is_bytes(codes)
+            && is_bytes(scales)
+            && *codes.shape == [outer, &[blocks, mxfp4::CODE_BYTES]].concat()
+        {
+            let joined = StoredTensor {
+                shape: [outer, &[blocks * 2 * mxfp4::CODE_BYTES]].concat().into(),
+                element: Ok(Element::Blocks(&BlockType::MXFP4)),
+                exponents: Some(scales.region.clone()),
+                ..codes.clone()
+            };
+            tensors.remove(&scales_key);
+            tensors.insert(key, joined);
+        }
     }
 }

@@ -12,6 +12,7 @@ use half::f16;
 use multiversion::multiversion;
 
 use super::Source;
+use super::codebooks::{Codebook, Fields, Points, Signs};
 use crate::storage::convert::narrow;
 use crate::tensor::DType;
 
@@ -27,9 +28,15 @@ pub struct BlockType {
     pub bytes: u32,
     /// This many elements share a scale.
     pub group: u32,
-    pub codes: Integers,
+    pub codes: Codes,
     pub scale: Term,
     pub offset: Option<Term>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Codes {
+    Integers(Integers),
+    Codebook(Codebook),
 }
 
 /// Bit fields of `bits` bits, from the byte `at` on. Within each run of `span` bytes, the fields
@@ -71,6 +78,8 @@ pub enum Float {
     NegatedHalf(u32),
     /// A byte `e` that stands for `2^(e - 128)`.
     Exponent(u32),
+    /// A half whose nibbles, lowest first, are the top ones of four 16-bit words.
+    Scattered(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -82,6 +91,8 @@ pub enum PerGroup {
     /// whose low bits are its first four numbers. Their top bits, and a half of each of the last
     /// four bytes, make up the others.
     SixBit(u32),
+    /// A field `n` for each group, which stands for `2 n + 1` divided by this power of two.
+    Odd(Fields, u32),
 }
 
 const fn plane(at: u32, bits: u32, span: u32) -> Plane {
@@ -106,7 +117,20 @@ const fn simple(name: &'static str, bytes: u32, codes: Integers, has_offset: boo
         Term { float: Float::Half(at), per_group: PerGroup::One }
     }
     let offset = if has_offset { Some(half(2)) } else { None };
+    let codes = Codes::Integers(codes);
     BlockType { name, elements: 32, bytes, group: 32, codes, scale: half(0), offset }
+}
+
+/// A block of 256 values from a codebook, whose scale is its first two bytes.
+const fn looked_up(
+    (name, bytes): (&'static str, u32),
+    (points, low, high): (Points, Fields, Option<Fields>),
+    (signs, flags): (Signs, Fields),
+    (group, scales, divisor): (u32, Fields, u32),
+) -> BlockType {
+    let codes = Codes::Codebook(Codebook { points, low, high, flags, signs });
+    let scale = Term { float: Float::Half(0), per_group: PerGroup::Odd(scales, divisor) };
+    BlockType { name, elements: 256, bytes, group, codes, scale, offset: None }
 }
 
 const fn scales(at: u32, integers: Integers) -> Term {
@@ -137,7 +161,7 @@ impl BlockType {
         elements: 256,
         bytes: 84,
         group: 16,
-        codes: biased(plane(16, 2, 32), None, 0),
+        codes: Codes::Integers(biased(plane(16, 2, 32), None, 0)),
         scale: scales(80, Q2_K_GROUPS),
         offset: Some(Term {
             float: Float::NegatedHalf(82),
@@ -147,7 +171,7 @@ impl BlockType {
     pub const Q3_K: Self = Self {
         name: "Q3_K",
         bytes: 110,
-        codes: biased(plane(32, 2, 32), Some(plane(0, 1, 32)), 4),
+        codes: Codes::Integers(biased(plane(32, 2, 32), Some(plane(0, 1, 32)), 4)),
         scale: scales(108, biased(plane(96, 4, 8), Some(plane(104, 2, 4)), 32)),
         offset: None,
         ..Self::Q2_K
@@ -157,31 +181,77 @@ impl BlockType {
         elements: 256,
         bytes: 144,
         group: 32,
-        codes: biased(plane(16, 4, 32), None, 0),
+        codes: Codes::Integers(biased(plane(16, 4, 32), None, 0)),
         scale: Term { float: Float::Half(0), per_group: PerGroup::SixBit(0) },
         offset: Some(Term { float: Float::NegatedHalf(2), per_group: PerGroup::SixBit(1) }),
     };
     pub const Q5_K: Self = Self {
         name: "Q5_K",
         bytes: 176,
-        codes: biased(plane(48, 4, 32), Some(plane(16, 1, 32)), 0),
+        codes: Codes::Integers(biased(plane(48, 4, 32), Some(plane(16, 1, 32)), 0)),
         ..Self::Q4_K
     };
     pub const Q6_K: Self = Self {
         name: "Q6_K",
         bytes: 210,
-        codes: biased(plane(0, 4, 64), Some(plane(128, 2, 32)), 32),
+        codes: Codes::Integers(biased(plane(0, 4, 64), Some(plane(128, 2, 32)), 32)),
         scale: scales(208, bytes(192)),
         ..Self::Q3_K
     };
     pub const IQ4_XS: Self = Self {
         name: "IQ4_XS",
         bytes: 136,
-        codes: indices(8, NON_LINEAR),
+        codes: Codes::Integers(indices(8, NON_LINEAR)),
         scale: scales(0, biased(plane(4, 4, 1), Some(plane(2, 2, 1)), 32)),
         offset: None,
         ..Self::Q4_K
     };
+    pub const IQ1_S: Self = looked_up(
+        ("IQ1_S", 50),
+        (Points::Iq1, Fields::packed(2, 8), Some(Fields::fours(8 * 34, 3, 16))),
+        (Signs::Shift, Fields { step: 0, ..Fields::fours(8 * 34 + 15, 1, 16) }),
+        (32, Fields::spaced(8 * 34 + 12, 3, 16), 8),
+    );
+    pub const IQ1_M: Self = {
+        let mut kind = looked_up(
+            ("IQ1_M", 56),
+            (Points::Iq1, Fields::packed(0, 8), Some(Fields::spaced(8 * 32, 3, 4))),
+            (Signs::Shift, Fields::spaced(8 * 32 + 3, 1, 4)),
+            (16, Fields::fours(8 * 48, 3, 16), 8),
+        );
+        kind.scale.float = Float::Scattered(48);
+        kind
+    };
+    pub const IQ2_XXS: Self = looked_up(
+        ("IQ2_XXS", 66),
+        (Points::Iq2Xxs, Fields::fours(8 * 2, 8, 64), None),
+        (Signs::Even, Fields::fours(8 * 6, 7, 64)),
+        (32, Fields::spaced(8 * 6 + 28, 4, 64), 8),
+    );
+    pub const IQ2_XS: Self = looked_up(
+        ("IQ2_XS", 74),
+        (Points::Iq2Xs, Fields::spaced(8 * 2, 9, 16), None),
+        (Signs::Even, Fields::spaced(8 * 2 + 9, 7, 16)),
+        (16, Fields::packed(66, 4), 8),
+    );
+    pub const IQ2_S: Self = looked_up(
+        ("IQ2_S", 82),
+        (Points::Iq2S, Fields::packed(2, 8), Some(Fields::packed(66, 2))),
+        (Signs::Each, Fields::packed(34, 8)),
+        (16, Fields::packed(74, 4), 8),
+    );
+    pub const IQ3_XXS: Self = looked_up(
+        ("IQ3_XXS", 98),
+        (Points::Iq3Xxs, Fields::packed(2, 8), None),
+        (Signs::Even, Fields::fours(8 * 66, 7, 32)),
+        (32, Fields::spaced(8 * 66 + 28, 4, 32), 4),
+    );
+    pub const IQ3_S: Self = looked_up(
+        ("IQ3_S", 110),
+        (Points::Iq3S, Fields::packed(2, 8), Some(Fields::packed(66, 1))),
+        (Signs::Each, Fields::packed(74, 8)),
+        (32, Fields::packed(106, 4), 1),
+    );
 
     /// For whole blocks.
     pub fn bytes_of(&self, elements: usize) -> usize {
@@ -228,7 +298,10 @@ impl BlockType {
                 }
             };
         }
-        for_each_type!(Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL MXFP4 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS);
+        for_each_type!(
+            Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL MXFP4 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS
+            IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S
+        );
     }
 
     #[inline(always)]
@@ -252,7 +325,7 @@ impl BlockType {
         macro_rules! for_each_piece {
             ($($index:literal)*) => {$(
                 if let Some(values) = values.as_chunks_mut::<LANES>().0.get_mut($index) {
-                    let codes = self.codes.read(block, $index * LANES, LANES);
+                    let codes = self.codes.read(block, $index * LANES);
                     let group = $index * LANES / self.group as usize;
                     for lane in 0..LANES {
                         values[lane] = scales[group] * codes[lane] as f32 + offsets[group];
@@ -269,6 +342,26 @@ impl BlockType {
 impl fmt::Debug for BlockType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name)
+    }
+}
+
+impl Codes {
+    #[inline(always)]
+    fn read(self, block: &[u8], first: usize) -> [i32; LANES] {
+        let codebook = match self {
+            Self::Integers(integers) => return integers.read(block, first, LANES),
+            Self::Codebook(codebook) => codebook,
+        };
+        let (mut words, mut codes) = ([0; LANES / 4], [0; LANES]);
+        for (quad, word) in words.iter_mut().enumerate() {
+            *word = codebook.read_four(block, (first + 4 * quad) as u32).to_le();
+        }
+        // Hidden from the compiler, the bytes are widened as one vector.
+        let bytes: [u8; LANES] = black_box(bytemuck::cast(words));
+        for lane in 0..LANES {
+            codes[lane] = i32::from(bytes[lane]) - 128;
+        }
+        codes
     }
 }
 
@@ -315,19 +408,29 @@ impl Term {
     #[inline(always)]
     fn read(self, block: &[u8], groups: usize) -> [f32; MAX_GROUPS] {
         let byte = |at: u32| block[at as usize];
-        let float = match self.float {
+        let mut float = match self.float {
             Float::Half(at) => f16::from_le_bytes([byte(at), byte(at + 1)]).to_f32(),
             Float::NegatedHalf(at) => -f16::from_le_bytes([byte(at), byte(at + 1)]).to_f32(),
             Float::Exponent(at) => match u32::from(byte(at)) {
                 subnormal @ 0..2 => f32::from_bits(1 << (21 + subnormal)),
                 exponent => f32::from_bits((exponent - 1) << 23),
             },
+            Float::Scattered(at) => {
+                let pair = |at| byte(at + 1) >> 4 | byte(at + 3) & 0xf0;
+                f16::from_le_bytes([pair(at), pair(at + 4)]).to_f32()
+            }
         };
         let mut integers = [0; MAX_GROUPS];
         match self.per_group {
             PerGroup::One => return [float; MAX_GROUPS],
             PerGroup::Integers(fields, first) => {
                 integers = fields.read(block, first as usize, groups)
+            }
+            PerGroup::Odd(fields, divisor) => {
+                float /= divisor as f32;
+                for (group, integer) in integers[..groups].iter_mut().enumerate() {
+                    *integer = 2 * fields.read(block, group as u32) as i32 + 1;
+                }
             }
             PerGroup::SixBit(set) => {
                 for index in 0..4 {

@@ -2,6 +2,7 @@
 
 pub mod blocks;
 mod cast;
+pub mod codebooks;
 mod grid;
 pub mod hadamard;
 pub mod lossless;

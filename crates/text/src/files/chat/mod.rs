@@ -19,6 +19,9 @@ const TEMPLATE_FILES: [&str; 2] =
 /// Where processors used to save it.
 const OLD_TEMPLATE_FILE: &str = "chat_template.json";
 
+/// The variable by which templates turn reasoning on and off.
+pub const THINKING_SWITCH: &str = "enable_thinking";
+
 /// Who has written a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -93,22 +96,33 @@ pub fn render(
     messages: &[Message],
     special_tokens: &Map<String, Value>,
 ) -> Result<String> {
-    let text = run(template, messages, special_tokens)?;
+    let text = run(template, messages, special_tokens, true)?;
     if let Some(index) = messages.iter().position(|it| it.role == Role::System) {
         let mut altered = messages.to_vec();
         altered[index].content.push('!');
         ensure!(
-            run(template, &altered, special_tokens)? != text,
+            run(template, &altered, special_tokens, true)? != text,
             "it leaves the system message out, so put that text in the user's message"
         );
     }
     Ok(text)
 }
 
+/// The end of the rendered `text` that opens the assistant's reply.
+pub(super) fn opening<'a>(
+    text: &'a str,
+    (template, messages): (&str, &[Message]),
+    special_tokens: &Map<String, Value>,
+) -> &'a str {
+    let history = run(template, messages, special_tokens, false);
+    history.ok().and_then(|it| text.strip_prefix(&it)).unwrap_or_default()
+}
+
 fn run(
     template: &str,
     messages: &[Message],
     special_tokens: &Map<String, Value>,
+    add_generation_prompt: bool,
 ) -> Result<String> {
     // This tag of transformers' only marks the assistant's text for training.
     let generation = Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")?;
@@ -136,7 +150,7 @@ fn run(
     });
     let turn = context! {
         messages => Vec::from_iter(messages.iter().map(|Message { role, content }| context! { role, content })),
-        add_generation_prompt => true,
+        add_generation_prompt,
         tools => (),
         documents => (),
         ..minijinja::Value::from_serialize(special_tokens)

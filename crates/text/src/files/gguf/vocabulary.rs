@@ -31,7 +31,14 @@ pub fn vocabulary(file: &Checkpoint) -> Result<Vocabulary> {
                 SentencePiece::new(&tokens, scores, flag("add_space_prefix")?.unwrap_or(true))?;
             (pieces.definition(vocab), Some(pieces), true)
         }
-        _ => bail!("its tokenizer is `{model}`, and only `gpt2` and `llama` are supported"),
+        "gemma4" => (
+            SentencePiece::with_merges(vocab, &required::<Vec<_>>(file, &key("merges"))?)?,
+            None,
+            true,
+        ),
+        _ => {
+            bail!("its tokenizer is `{model}`, and only `gpt2`, `llama` and `gemma4` are supported")
+        }
     };
 
     let id_of = |name: &str, of_sentence_piece: Option<u32>| {
@@ -72,8 +79,11 @@ pub fn vocabulary(file: &Checkpoint) -> Result<Vocabulary> {
     let with_text = |(name, id): (_, Option<u32>)| {
         Some((format!("{name}_token"), json!(tokens.get(id? as usize)?)))
     };
-    let adds =
-        [flag("add_bos_token")?.unwrap_or(usually_adds_bos), flag("add_eos_token")? == Some(true)];
+    // Early files of Gemma 4 wrongly say that it has no first token.
+    let adds = [
+        flag("add_bos_token")?.unwrap_or(usually_adds_bos) || model == "gemma4",
+        flag("add_eos_token")? == Some(true),
+    ];
     Ok(Vocabulary {
         special_tokens: named.into_iter().filter_map(with_text).collect(),
         stop_tokens: ends,

@@ -21,8 +21,15 @@ pub(super) fn element(number: u32) -> Result<Element, String> {
         12 => &BlockType::Q4_K,
         13 => &BlockType::Q5_K,
         14 => &BlockType::Q6_K,
+        16 => &BlockType::IQ2_XXS,
+        17 => &BlockType::IQ2_XS,
+        18 => &BlockType::IQ3_XXS,
+        19 => &BlockType::IQ1_S,
         20 => &BlockType::IQ4_NL,
+        21 => &BlockType::IQ3_S,
+        22 => &BlockType::IQ2_S,
         23 => &BlockType::IQ4_XS,
+        29 => &BlockType::IQ1_M,
         39 => &BlockType::MXFP4,
         _ => match OTHERS.iter().find(|(known, _)| *known == number) {
             Some((_, name)) => return unsupported(name),
@@ -32,8 +39,7 @@ pub(super) fn element(number: u32) -> Result<Element, String> {
 }
 
 #[rustfmt::skip]
-const OTHERS: [(u32, &str); 18] = [
-    (9, "Q8_1"), (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"),
-    (21, "IQ3_S"), (22, "IQ2_S"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"),
-    (29, "IQ1_M"), (34, "TQ1_0"), (35, "TQ2_0"), (40, "NVFP4"), (41, "Q1_0"),
+const OTHERS: [(u32, &str); 11] = [
+    (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"),
+    (34, "TQ1_0"), (35, "TQ2_0"), (40, "NVFP4"), (41, "Q1_0"),
 ];

@@ -1,15 +1,16 @@
-//! Launches `swiglu.cu`.
+//! Launches `gate.cu`.
 
 use burn_offload_core::tensor::{DType, Shape};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::launch::{COMMON, ELEMENT, Launch, Program, any_element_type};
 use super::{Buffer, Described, Output, Tensor};
-use crate::Spec;
 use crate::op::{are_floats, fits_an_int, has_padded_rows};
+use crate::{Activation, Spec};
 
 pub(super) static PROGRAM: Program =
-    Program::new("swiglu", &[COMMON, ELEMENT, include_str!("swiglu.cu")]);
+    Program::new("apply_gate", &[COMMON, ELEMENT, ACTIVATION, include_str!("gate.cu")]);
+pub(super) const ACTIVATION: &str = include_str!("activation.cuh");
 
 const THREADS: usize = 256;
 const BLOCK_WIDTH: usize = 4 * THREADS;
@@ -25,17 +26,33 @@ pub(super) struct Problem {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct SwiGlu {
+pub(crate) struct Gate {
     shape: Shape,
     blocks: usize,
+    activation: Activation,
 }
 
-impl SwiGlu {
-    pub fn new(input: &Spec) -> Option<Self> {
+impl Activation {
+    /// The parameters of `activation.cuh`.
+    pub(super) fn defines(self) -> [(&'static str, usize); 3] {
+        let (number, [slope, limit]) = match self {
+            Self::Silu => (0, [0; 2]),
+            Self::Gelu => (1, [0; 2]),
+            Self::Sigmoid => (2, [0; 2]),
+            Self::ClampedSilu { slope, limit } => {
+                (3, [slope, limit].map(|it| it.to_bits() as usize))
+            }
+        };
+        [("ACTIVATION", number), ("GATE_SLOPE", slope), ("GATE_LIMIT", limit)]
+    }
+}
+
+impl Gate {
+    pub fn new(input: &Spec, activation: Activation) -> Option<Self> {
         (are_floats([input]) && has_padded_rows(&input.shape)).then_some(())?;
         let width = *input.shape.last()?;
         let blocks = input.shape.num_elements() / width * width.div_ceil(BLOCK_WIDTH);
-        fits_an_int(blocks).then(|| Self { shape: input.shape.clone(), blocks })
+        fits_an_int(blocks).then(|| Self { shape: input.shape.clone(), blocks, activation })
     }
 
     pub fn launch<B: Buffer>(
@@ -47,7 +64,7 @@ impl SwiGlu {
         let [gate, up, output] = [&gate, &up, output].map(|it| it.as_matrix(self.name()));
         B::launch(Launch {
             program: &PROGRAM,
-            defines: any_element_type(gate.dtype).into(),
+            defines: [&any_element_type(gate.dtype)[..], &self.activation.defines()].concat(),
             blocks: self.blocks,
             threads: THREADS,
             shared_bytes: 0,
@@ -64,7 +81,7 @@ impl SwiGlu {
     }
 }
 
-impl Described for SwiGlu {
+impl Described for Gate {
     fn name(&self) -> &'static str {
         PROGRAM.entry_point
     }
