@@ -33,14 +33,15 @@ class Family:
     command: str
     noise: tuple[int, ...]
     steps: int
+    budget: str
     guidance: float
     # What follows an output's name.
     ending: str
 
 
 FAMILIES = {
-    "z-image": Family("image", (1, 16, 128, 128), 8, 0.0, ".png"),
-    "wan": Family("video", (1, 16, 21, 60, 104), 3, 5.0, "/"),
+    "z-image": Family("image", (1, 16, 128, 128), 8, "2GiB", 0.0, ".png"),
+    "wan": Family("video", (1, 16, 21, 60, 104), 3, "1GiB", 5.0, "/"),
 }
 
 
@@ -101,9 +102,12 @@ def time_diffusers(family: str, folder: Path, level: str) -> None:
 
     settings = {"num_inference_steps": case.steps, "guidance_scale": case.guidance, "callback_on_step_end": mark}
     (folder / "theirs").mkdir(exist_ok=True)
+    # As in the program, the prompt is encoded once for both files.
+    prompts = pipe.encode_prompt(PROMPT, device=cuda, do_classifier_free_guidance=case.guidance > 0, max_sequence_length=512)
+    settings |= dict(zip(["prompt_embeds", "negative_prompt_embeds"], prompts, strict=True))
     ends = []
     for _ in range(2):
-        frames = pipe(PROMPT, latents=load_file(folder / "noise.safetensors")["latents"], output_type="pt", **settings)[0]
+        frames = pipe(latents=load_file(folder / "noise.safetensors")["latents"], output_type="pt", **settings)[0]
         mark(None)
         pixels = (frames.reshape(-1, *frames.shape[-3:]).float() * 255).round().byte().permute(0, 2, 3, 1).cpu()
         for number, frame in enumerate(pixels.numpy(), 1):
@@ -138,9 +142,8 @@ def time_ours(command: Command, case: Family, folder: Path) -> Row:
     row = checked([*command, "--count", "2"])
     print(json.dumps({key: row[key] for key in ["stages", "step_seconds"]}), file=sys.stderr)
     first, second = map(os.path.getmtime, row["outputs"])
-    # The prompt is encoded only once, so that part includes reading the encoder.
-    encoding, *_, decoding = (stage["seconds"] for stage in row["stages"])
-    return row | {"loaded": encoding + second - first, "first_at": first, "step": row["step_seconds"][-1], "decoding": decoding}
+    decoding = row["stages"][-1]["seconds"]
+    return row | {"loaded": second - first, "first_at": first, "step": row["step_seconds"][-1], "decoding": decoding}
 
 
 def main() -> None:
@@ -148,7 +151,7 @@ def main() -> None:
     parser.add_argument("family", choices=FAMILIES)
     parser.add_argument("--checkpoint", type=Path, help="[default: under target/]")
     parser.add_argument("--program", type=Path, default=ROOT / "target/release/burn-offload")
-    parser.add_argument("--budget", default="2GiB")
+    parser.add_argument("--budget", help="[default: the family's]")
     parser.add_argument("--level", choices=["leaf_level", "block_level"], default="block_level", help="diffusers'")
     parser.add_argument("--only", choices=["make", "diffusers", "ours"], help="do that part in this process")
     args, others = parser.parse_known_args()
@@ -164,9 +167,10 @@ def main() -> None:
         subprocess.run([*script, "--only", "make"], check=True)
         # Writing back would otherwise compete with the first case.
         os.sync()
-    print("| Case | Once loaded | From the start | A step | Decoding | Driver's peak |\n|---|---|---|---|---|---|")
+    print("| Case | A second file | The first, from the start | A step | Decoding | Driver's peak |\n|---|---|---|---|---|---|")
     ours: Command = [args.program, case.command, "--backend", "cuda", "--json", "--model", folder, *others]
-    show(f"burn-offload, {args.budget}", time_ours([*ours, "--budget", args.budget], case, folder))
+    budget = args.budget or case.budget
+    show(f"burn-offload, {budget}", time_ours([*ours, "--budget", budget], case, folder))
     if args.only != "ours":
         show(f"diffusers, {args.level}", checked([*script, "--only", "diffusers"]))
         first, second = pixels_of(folder / f"ours{case.ending}"), pixels_of(folder / "theirs")

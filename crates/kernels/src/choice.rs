@@ -3,10 +3,7 @@
 use burn_offload_core::tensor::DType;
 
 use crate::Op;
-use crate::cuda::{
-    AdaptedLinear, Attention, Buffer, CachedAttention, Conv, Described, Experts, Gate, GatedDelta,
-    LayerNorm, Linear, Matvec, Output, RmsNorm, RotatePairs, SharedExpert, Tensor,
-};
+use crate::cuda::*;
 
 /// The shared memory of an RTX card's multiprocessor.
 const RTX_SHARED_BYTES: usize = 100 << 10;
@@ -35,21 +32,28 @@ pub struct Kernel {
     dtype: DType,
 }
 
-#[derive(Clone, Debug)]
-enum Variant {
-    Matvec(Matvec),
-    Linear(Linear),
-    AdaptedLinear(AdaptedLinear),
-    Attention(Attention),
-    LayerNorm(LayerNorm),
-    Conv(Conv),
-    RmsNorm(RmsNorm),
-    RotatePairs(RotatePairs),
-    Gate(Gate),
-    SharedExpert(SharedExpert),
-    GatedDelta(GatedDelta),
-    CachedAttention(CachedAttention),
-    Experts(Experts),
+/// Each kernel's launch takes its first output, or with `..` all of them.
+macro_rules! variants {
+    ($($name:ident[$outputs:tt]),*) => {
+        #[derive(Clone, Debug)]
+        enum Variant { $($name($name),)* }
+
+        impl Kernel {
+            pub fn run_into<B: Buffer>(&self, inputs: Vec<Tensor<B>>, outputs: &[Tensor<B>]) {
+                match &self.variant {
+                    $(Variant::$name(it) => it.launch(inputs.into_iter(), &outputs[$outputs]),)*
+                }
+            }
+
+            fn described(&self) -> &dyn Described {
+                match &self.variant { $(Variant::$name(it) => it,)* }
+            }
+        }
+    };
+}
+variants! {
+    Matvec[0], Linear[0], AdaptedLinear[0], Attention[0], LayerNorm[0], Conv[0], RmsNorm[..],
+    RotatePairs[0], Gate[0], SharedExpert[0], GatedDelta[..], CachedAttention[0], Experts[..]
 }
 
 /// Returns `None` if no kernel covers the op on this card. The front end then runs its own.
@@ -116,25 +120,6 @@ impl Kernel {
         outputs
     }
 
-    pub fn run_into<B: Buffer>(&self, inputs: Vec<Tensor<B>>, outputs: &[Tensor<B>]) {
-        let (inputs, output) = (inputs.into_iter(), &outputs[0]);
-        match &self.variant {
-            Variant::Matvec(it) => it.launch(inputs, output),
-            Variant::Linear(it) => it.launch(inputs, output),
-            Variant::AdaptedLinear(it) => it.launch(inputs, output),
-            Variant::Attention(it) => it.launch(inputs, output),
-            Variant::LayerNorm(it) => it.launch(inputs, output),
-            Variant::Conv(it) => it.launch(inputs, output),
-            Variant::RmsNorm(it) => it.launch(inputs, outputs),
-            Variant::RotatePairs(it) => it.launch(inputs, output),
-            Variant::Gate(it) => it.launch(inputs, output),
-            Variant::SharedExpert(it) => it.launch(inputs, output),
-            Variant::GatedDelta(it) => it.launch(inputs, outputs),
-            Variant::CachedAttention(it) => it.launch(inputs, output),
-            Variant::Experts(it) => it.launch(inputs, outputs),
-        }
-    }
-
     /// This kernel with each tile size that it has, so that a test can compare them all.
     pub fn in_each_tile_size(&self) -> Vec<Self> {
         let variants = match &self.variant {
@@ -143,23 +128,5 @@ impl Kernel {
             other => vec![other.clone()],
         };
         variants.into_iter().map(|variant| Self { variant, dtype: self.dtype }).collect()
-    }
-
-    fn described(&self) -> &dyn Described {
-        match &self.variant {
-            Variant::Matvec(it) => it,
-            Variant::Linear(it) => it,
-            Variant::AdaptedLinear(it) => it,
-            Variant::Attention(it) => it,
-            Variant::LayerNorm(it) => it,
-            Variant::Conv(it) => it,
-            Variant::RmsNorm(it) => it,
-            Variant::RotatePairs(it) => it,
-            Variant::Gate(it) => it,
-            Variant::SharedExpert(it) => it,
-            Variant::GatedDelta(it) => it,
-            Variant::CachedAttention(it) => it,
-            Variant::Experts(it) => it,
-        }
     }
 }

@@ -74,6 +74,8 @@ impl Picture {
             let mut file = Vec::new();
             let mut encoder = png::Encoder::new(&mut file, self.width, self.height);
             encoder.set_color(png::ColorType::Rgb);
+            // The default takes longer than decoding the picture, and saves little on a photograph.
+            encoder.set_compression(png::Compression::Fast);
             for (key, text) in notes.iter().cloned() {
                 // More programs read the older chunk, but it has no UTF-8.
                 match text.is_ascii() {

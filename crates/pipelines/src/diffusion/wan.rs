@@ -218,17 +218,26 @@ impl<B: Backend> Models<B> for Loaded<B> {
         let [_, channels, frames, rows, columns] = latents.dims(config.z_dim)?;
         let (total, mut done) = (config.frames_of(frames), 0);
         run.stage(VAE, |run| {
-            let mut history = History::default();
-            for frame in 0..frames {
+            let (mut history, mut pictures) = (History::default(), Vec::new());
+            for frame in 0..=frames {
                 run.watcher.cancel.check()?;
                 let planes = latents.values().chunks(rows * columns).skip(frame).step_by(frames);
-                let data =
-                    TensorData::new(planes.flatten().copied().collect(), [channels, rows, columns]);
-                for picture in decoder.forward(run.upload(data), &mut history) {
-                    on_picture(Picture::of(vec![picture])?)?;
+                let data = || {
+                    TensorData::new(planes.flatten().copied().collect(), [channels, rows, columns])
+                };
+                // The device works on these while the last ones are written.
+                let queued =
+                    (frame < frames).then(|| decoder.forward(run.upload(data()), &mut history));
+                for picture in pictures {
+                    on_picture(picture)?;
                     done += 1;
                     (run.watcher.on_event)(Event::Frame { done, total });
                 }
+                pictures = queued
+                    .into_iter()
+                    .flatten()
+                    .map(|it| Picture::of(vec![it]))
+                    .collect::<Result<_>>()?;
             }
             Ok(())
         })
