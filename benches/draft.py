@@ -52,6 +52,9 @@ def main() -> None:
     common = [args.program, "generate", "--json", "--model", args.model, "--budget", args.budget]
     common += ["--max-tokens", args.max_tokens, "--temperature", "0", *others]
     drafting = ["--draft", args.draft, *(["--draft-tokens", args.draft_tokens] if args.draft_tokens else [])]
+    # A GPU compiles kernels for each size of tree when it first meets it.
+    for guesses in [] if "cpu" in others else [1, 3, 7, 15, 63]:
+        run([*common, "--prompt", PROMPTS[0], "--draft", args.draft, "--draft-tokens", str(guesses)])
     pairs = []
     print("| Prompt | Tokens | Passes | With the draft | Without | The same |\n|---|---|---|---|---|---|")
     for prompt in PROMPTS[: args.prompts]:

@@ -2,7 +2,7 @@
 
 use burn::tensor::{DType, TensorData};
 use burn_offload::{Checkpoint, Error, ModelOptions};
-use burn_offload_support::testing::{File, index_of, values};
+use burn_offload_support::testing::{File, index_of, random_bytes, values};
 use burn_store::SafetensorsStore;
 use serde_json::{Value, json};
 
@@ -249,4 +249,26 @@ fn a_store_that_would_drop_the_scale_of_integers_is_refused() {
     };
     let error = offload(1 << 20).load(model, &mut SafetensorsStore::from_bytes(Some(file.bytes())));
     assert_names(&error.unwrap_err().to_string(), &["`zeta`", "allow_unused"]);
+}
+
+/// It is read in pieces that begin within a block.
+#[test]
+fn mxfp4_with_its_scales_apart_has_its_values() {
+    const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+    const BLOCKS: usize = 70_000;
+    let (codes, exponents) = (random_bytes(1, 16 * BLOCKS), random_bytes(2, BLOCKS));
+    let exponents = Vec::from_iter(exponents.iter().map(|it| 100 + it % 40));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    File::default()
+        .with_raw("w_blocks", "U8", &[7, BLOCKS / 7, 16], &codes)
+        .with_raw("w_scales", "U8", &[7, BLOCKS / 7], &exponents)
+        .write(&file);
+    let value = |at: usize| {
+        let code = usize::from(codes[at / 2] >> (4 * (at % 2)) & 15);
+        [1.0, -1.0][code / 8] * E2M1[code % 8] * 2f32.powi(i32::from(exponents[at / 32]) - 127)
+    };
+    let checkpoint = Checkpoint::open(&file).unwrap();
+    assert_eq!(Vec::from_iter(checkpoint.keys()), ["w_blocks"]);
+    assert_eq!(checkpoint.shape("w_blocks"), Some(&[7, 32 * BLOCKS / 7][..]));
+    assert!(checkpoint.values("w_blocks").unwrap().into_iter().eq((0..32 * BLOCKS).map(value)));
 }

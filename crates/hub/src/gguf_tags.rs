@@ -21,14 +21,15 @@ pub(crate) fn parts_of(file: &str) -> Vec<String> {
     (1..=count).map(|number| format!("{stem}-{number:05}-of-{count:05}.gguf")).collect()
 }
 
-/// Each model's first file. An `mmproj` is a vision encoder and an `imatrix` holds statistics.
+/// Each model's first file. An `mmproj` is a vision encoder, an `imatrix` holds statistics, and an
+/// `mtp` has only layers that guess at later tokens.
 pub(crate) fn models(files: &[String]) -> Vec<&str> {
     let is_first = |file: &str| {
         ENDING.captures(file).is_some_and(|it| it.get(1).is_none_or(|it| it.as_str() == "00001"))
     };
     let is_helper = |file: &str| {
         let name = file.rsplit('/').next().unwrap_or(file).to_lowercase();
-        name.contains("mmproj") || name.starts_with("imatrix")
+        name.contains("mmproj") || name.starts_with("imatrix") || name.starts_with("mtp-")
     };
     files.iter().map(String::as_str).filter(|it| is_first(it) && !is_helper(it)).collect()
 }
@@ -68,7 +69,7 @@ mod tests {
     #[test]
     fn a_tag_is_a_whole_word_in_any_case() {
         let files = "m-Q4_K_M.gguf m-UD-Q4_K_M.gguf m-UD-Q2_K_XL.gguf m.q2_k.gguf m-IQ4_XS.gguf \
-            m-BF16.gguf mmproj-F16.gguf Q8_0/m-Q8_0-00001-of-00002.gguf \
+            m-BF16.gguf mmproj-F16.gguf mtp-m-BF16.gguf Q8_0/m-Q8_0-00001-of-00002.gguf \
             Q8_0/m-Q8_0-00002-of-00002.gguf a-Q5_0.gguf b-Q5_0.gguf README.md";
         let files = Vec::from_iter(files.split_whitespace().map(str::to_owned));
         let pick = |tag| pick(&models(&files), tag).map_err(|it| it.to_string());

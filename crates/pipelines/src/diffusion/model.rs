@@ -79,8 +79,11 @@ pub struct DiffusionModel {
     configs: Configs,
     adapters: Adapters,
     /// The last prompts with their length and their tokens, so that a warning comes only once.
-    last_tokens: Option<((Vec<String>, usize), Vec<Vec<u32>>)>,
+    last_tokens: Option<(Prompts, Vec<Vec<u32>>)>,
 }
+
+/// The texts of a request, and how many tokens each may have.
+type Prompts = (Vec<String>, usize);
 
 impl DiffusionModel {
     /// `on_event` gets the progress of downloads, and later that of [`load`](Self::load).
@@ -149,7 +152,7 @@ impl DiffusionModel {
         let source = source.context("a prompt of text needs `DiffusionOptions::encoders`")?;
 
         let (is_guided, length) = (family.is_guided(&inputs.settings), inputs.settings.text_tokens);
-        let texts = vec![prompt.clone(), request.negative_prompt.clone()];
+        let texts = [prompt.clone(), request.negative_prompt.clone()];
         let key = (texts[..1 + usize::from(is_guided)].to_vec(), length);
         let tokens = match self.last_tokens.take().filter(|it| it.0 == key) {
             Some((_, tokens)) => tokens,

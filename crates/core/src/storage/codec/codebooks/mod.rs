@@ -77,6 +77,7 @@ impl Points {
     }
 
     /// Their values as signed bytes. Only IQ1 has any that are not above zero.
+    /// `write_points.py` writes the files.
     pub const fn bytes(self) -> &'static [u8] {
         match self {
             Self::Iq1 => include_bytes!("iq1_s.bin"),
