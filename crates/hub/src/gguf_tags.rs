@@ -77,7 +77,7 @@ mod tests {
         assert_eq!(pick("UD-Q4_K_M"), Ok("m-UD-Q4_K_M.gguf"));
         assert_eq!(pick("Q2_K_XL"), Ok("m-UD-Q2_K_XL.gguf"));
         assert_eq!(pick("Q2_K"), Ok("m.q2_k.gguf"));
-        assert_eq!(parts_of(pick("Q8_0").unwrap()), files[7..9]);
+        assert_eq!(parts_of(pick("Q8_0").unwrap()), files[8..10]);
         for absent in ["Q4_K", "Q4_XS", "F16"] {
             assert!(pick(absent).unwrap_err().contains("m-IQ4_XS.gguf"), "{absent}");
         }
