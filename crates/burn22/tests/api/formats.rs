@@ -57,7 +57,7 @@ fn the_device_expands_each_format_to_the_bits_of_the_host() {
 fn the_device_expands_ggufs_blocks_to_the_bits_of_the_gguf_package() {
     let file = Checkpoint::open(BLOCKS).unwrap();
     let kinds = Vec::from_iter(file.keys().filter_map(|key| key.strip_suffix(".expanded")));
-    assert_eq!(kinds.len(), 13);
+    assert_eq!(kinds.len(), 20);
     let bits = |values: TensorData| {
         Vec::from_iter(values.iter::<f32>().map(|it| (!it.is_nan()).then_some(it.to_bits())))
     };
