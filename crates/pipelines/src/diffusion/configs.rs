@@ -1,5 +1,7 @@
 //! Reads the components' configs, and reports the settings in them that nothing here knows.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use burn_offload::Checkpoint;
 use burn_offload_hub::{Files, read_json};
@@ -32,7 +34,7 @@ const IRRELEVANT: [&str; 5] = [
      sigma_max",
 ];
 
-type Check<T> = fn(&T) -> Result<(), &'static str>;
+pub(super) type Check<T> = fn(&T) -> Result<(), &'static str>;
 
 /// All that a family's configs may come from.
 pub(super) struct Reader<'a> {
@@ -71,26 +73,48 @@ impl Reader<'_> {
     }
 
     /// The config of the first or the second transformer, if there is a pipeline or a file. A single
-    /// file has none, so `infer` takes all that its shapes show from them. The pipeline's own
-    /// config is returned too.
-    pub fn transformer<T: DeserializeOwned + Default + Clone>(
-        &self,
-        index: usize,
-        check: Check<T>,
-        infer: fn(Shapes, T) -> Result<T>,
-    ) -> Result<[Option<T>; 2]> {
+    /// file has none, so its shapes tell all that they can.
+    pub fn transformer<T: TransformerConfig>(&self, index: usize) -> Result<Option<T>> {
         let (single, mut own) = (self.singles[index].as_ref(), None);
         if let Some((files, name)) = self.source.map(|it| it.transformer_config(index))
             && (single.is_none() || files.optional(&name)?.is_some())
         {
-            own = Some(read(files, &name, check)?);
+            own = Some(read(files, &name, T::CHECK)?);
         }
-        let Some(file) = single else { return Ok([own.clone(), own]) };
+        let Some(file) = single else { return Ok(own) };
         let option = TRANSFORMERS[index].option;
-        let config = infer(Shapes { file, option }, own.clone().unwrap_or_default())?;
-        check(&config).map_err(|cause| anyhow!("{option} cannot be run: {cause}"))?;
-        Ok([Some(config), own])
+        let config = own.clone().unwrap_or_default().fitted_to(Shapes { file, option })?;
+        T::CHECK(&config).map_err(|cause| anyhow!("{option} cannot be run: {cause}"))?;
+        let Some(own) = own else { return Ok(Some(config)) };
+        // A file that was cut down, or cut short, has other blocks than its pipeline.
+        let [found, usual] = [&config, &own].map(T::blocks);
+        if found != usual {
+            tracing::warn!(
+                "{option} has {found} blocks, where the config of `DiffusionOptions::model` has \
+                 {usual}. It runs with those that it has, which is right only if it was made so"
+            );
+        }
+        config.warn_of_other_settings(&own);
+        Ok(Some(config))
     }
+
+    /// The same for a family that only a pipeline or a file can have chosen.
+    pub fn required_transformer<T: TransformerConfig>(&self, index: usize) -> Result<T> {
+        self.transformer(index)?.context("name a pipeline with `DiffusionOptions::model`")
+    }
+}
+
+/// What [`Reader::transformer`] needs of a family's config.
+pub(super) trait TransformerConfig: DeserializeOwned + Default + Clone {
+    const CHECK: Check<Self>;
+
+    /// With the sizes that a single file shows.
+    fn fitted_to(self, file: Shapes) -> Result<Self>;
+
+    /// How many it has, in words.
+    fn blocks(&self) -> String;
+
+    fn warn_of_other_settings(&self, _of_pipeline: &Self) {}
 }
 
 /// The shapes in a single file.
@@ -117,15 +141,9 @@ impl Shapes<'_> {
     }
 }
 
-/// A file that was cut down, or cut short, has other blocks than its pipeline.
-pub(super) fn warn_of_other_blocks(index: usize, found: String, usual: Option<String>) {
-    if let Some(usual) = usual.filter(|it| *it != found) {
-        tracing::warn!(
-            "{} has {found} blocks, where the config of `DiffusionOptions::model` has {usual}. It runs \
-             with those that it has, which is right only if it was made so",
-            TRANSFORMERS[index].option
-        );
-    }
+/// A pipeline's text encoder, or its config, which it has only if it was opened with one.
+pub(super) fn encoder<T>(encoder: Option<T>) -> Result<T> {
+    encoder.context("a prompt of text needs `DiffusionOptions::encoders`")
 }
 
 pub(super) fn must_match(
@@ -145,8 +163,13 @@ pub(super) fn must_match(
 /// `check` says what about the config is not supported.
 pub(super) fn read<T: DeserializeOwned>(files: &Files, name: &str, check: Check<T>) -> Result<T> {
     let path = files.path(name)?;
+    parse(&path, read_json(&path)?, check)
+}
+
+/// The same for the contents of `path`.
+pub(super) fn parse<T: DeserializeOwned>(path: &Path, json: Value, check: Check<T>) -> Result<T> {
     let mut unknown = Vec::new();
-    let config = serde_ignored::deserialize(read_json::<Value>(&path)?, |key| {
+    let config = serde_ignored::deserialize(json, |key| {
         unknown.push(key.to_string());
     });
     let config = config.with_context(|| format!("could not read {}", path.display()))?;

@@ -12,7 +12,9 @@ use burn_offload_models::t5::{T5Config, T5Encoder};
 
 use super::autoencoder::{Autoencoder, AutoencoderConfig};
 use super::components::{Component, Components, renamed};
-use super::configs::{self, Reader, SCHEDULE, Shapes, must_match, warn_of_other_blocks};
+use super::configs::{
+    self, Check, Reader, SCHEDULE, Shapes, TransformerConfig, encoder, must_match,
+};
 use super::family::Family;
 use super::stages::{Models, OnPicture, Run};
 use super::tensors::Embedding;
@@ -34,18 +36,7 @@ pub(super) struct Configs {
 
 impl Configs {
     pub fn read(reader: &Reader) -> Result<Self> {
-        let [flux, own] = reader.transformer(0, FluxConfig::check, infer)?;
-        let flux = flux.unwrap_or_else(|| random(reader.is_gpu));
-        let blocks = |it: &FluxConfig| {
-            format!("{} double and {} single", it.num_layers, it.num_single_layers)
-        };
-        warn_of_other_blocks(0, blocks(&flux), own.as_ref().map(blocks));
-        if own.is_some_and(|own| own.guidance_embeds != flux.guidance_embeds) {
-            tracing::warn!(
-                "only one of `DiffusionOptions::transformer` and `DiffusionOptions::model` has guidance, as \
-                 FLUX.1-dev does and -schnell does not. The schedule is that of `DiffusionOptions::model`"
-            );
-        }
+        let flux = reader.transformer(0)?.unwrap_or_else(|| random(reader.is_gpu));
         // A model without guidance is FLUX.1-schnell, whose schedule has no shift.
         let usual = Schedule { use_dynamic_shifting: flux.guidance_embeds, ..Schedule::default() };
         let schedule = reader.optional(SCHEDULE, Schedule::check)?.unwrap_or(usual);
@@ -92,7 +83,7 @@ impl Family for Configs {
     }
 
     fn tokens(&self, files: &Files, prompts: &[&str], length: usize) -> Result<Vec<Vec<u32>>> {
-        let (clip, t5) = self.text.as_ref().expect("tokens are made only for encoders");
+        let (clip, t5) = encoder(self.text.as_ref())?;
         let for_clip = tokens::for_clip(files, prompts[0], clip.max_position_embeddings)?;
         let for_t5 = tokens::for_t5(files, prompts[0], length)?;
         tokens::check_known(CLIP, &for_clip, clip.vocab_size)?;
@@ -123,7 +114,7 @@ pub(super) struct Loaded<B: Backend> {
 
 impl<B: Backend> Models<B> for Loaded<B> {
     fn encode(&self, tokens: &[Vec<u32>], run: &mut Run<B>) -> Result<Vec<Tensor<B, 2>>> {
-        let (clip, t5) = self.text.as_ref().expect("tokens are made only for encoders");
+        let (clip, t5) = encoder(self.text.as_ref())?;
         let pooled = run.stage(CLIP, |_| Ok(clip.pooled(&tokens[1])))?;
         Ok(vec![run.stage(T5, |_| Ok(t5.forward(&tokens[0])))?, pooled])
     }
@@ -177,19 +168,36 @@ fn random(is_full_size: bool) -> FluxConfig {
     if is_full_size { FluxConfig::dev() } else { small }
 }
 
-fn infer(file: Shapes, rest: FluxConfig) -> Result<FluxConfig> {
-    let width = file.length("x_embedder", 0)?;
-    let head = file.length("transformer_blocks.0.attn.norm_q", 0)?;
-    Ok(FluxConfig {
-        in_channels: file.length("x_embedder", 1)?,
-        out_channels: Some(file.length("proj_out", 0)?),
-        num_layers: file.blocks("transformer_blocks", "attn.to_q"),
-        num_single_layers: file.blocks("single_transformer_blocks", "attn.to_q"),
-        attention_head_dim: head,
-        num_attention_heads: width / head,
-        joint_attention_dim: file.length("context_embedder", 1)?,
-        pooled_projection_dim: file.length("time_text_embed.text_embedder.linear_1", 1)?,
-        guidance_embeds: file.length("time_text_embed.guidance_embedder.linear_1", 0).is_ok(),
-        ..rest
-    })
+impl TransformerConfig for FluxConfig {
+    const CHECK: Check<Self> = Self::check;
+
+    fn fitted_to(self, file: Shapes) -> Result<Self> {
+        let width = file.length("x_embedder", 0)?;
+        let head = file.length("transformer_blocks.0.attn.norm_q", 0)?;
+        Ok(Self {
+            in_channels: file.length("x_embedder", 1)?,
+            out_channels: Some(file.length("proj_out", 0)?),
+            num_layers: file.blocks("transformer_blocks", "attn.to_q"),
+            num_single_layers: file.blocks("single_transformer_blocks", "attn.to_q"),
+            attention_head_dim: head,
+            num_attention_heads: width / head,
+            joint_attention_dim: file.length("context_embedder", 1)?,
+            pooled_projection_dim: file.length("time_text_embed.text_embedder.linear_1", 1)?,
+            guidance_embeds: file.length("time_text_embed.guidance_embedder.linear_1", 0).is_ok(),
+            ..self
+        })
+    }
+
+    fn blocks(&self) -> String {
+        format!("{} double and {} single", self.num_layers, self.num_single_layers)
+    }
+
+    fn warn_of_other_settings(&self, of_pipeline: &Self) {
+        if self.guidance_embeds != of_pipeline.guidance_embeds {
+            tracing::warn!(
+                "only one of `DiffusionOptions::transformer` and `DiffusionOptions::model` has guidance, as \
+                 FLUX.1-dev does and -schnell does not. The schedule is that of `DiffusionOptions::model`"
+            );
+        }
+    }
 }

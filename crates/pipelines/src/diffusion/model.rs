@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use burn::prelude::*;
 use burn_offload::{Checkpoint, Offload, OffloadBackend};
 use burn_offload_hub::{Fetch, Files, HubOptions, Location, Superseded, WeightsFile, consistently};
@@ -149,7 +149,7 @@ impl DiffusionModel {
         let mut inputs = Inputs::read(request, family)?;
         let DiffusionPrompt::Text(prompt) = &request.prompt else { return Ok(inputs) };
         let source = self.source.as_ref().filter(|_| self.options.encoders);
-        let source = source.context("a prompt of text needs `DiffusionOptions::encoders`")?;
+        let source = super::configs::encoder(source)?;
 
         let (is_guided, length) = (family.is_guided(&inputs.settings), inputs.settings.text_tokens);
         let texts = [prompt.clone(), request.negative_prompt.clone()];
@@ -262,7 +262,7 @@ fn configs(
     }
     let singles = &both(|it| singles[it].take().map(|it| Ok(it.with_mapping(&kind.mapping())?)))?;
     let configs =
-        Configs::read(kind, &Reader { options, source, singles, is_gpu: hardware.is_gpu })?;
+        Configs::read(kind, &Reader { options, source, singles, is_gpu: hardware.is_gpu() })?;
     let has_second = configs.family().components().iter().any(|it| it.slot() == Some(1));
     ensure!(
         has_second || (singles[1].is_none() && options.loras_2.is_empty()),

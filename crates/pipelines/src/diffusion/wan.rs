@@ -12,7 +12,9 @@ use burn_offload_models::wan_vae::{History, WanDecoder, WanVaeConfig};
 use serde_json::Value;
 
 use super::components::{Component, Components, VAE};
-use super::configs::{self, Reader, SCHEDULE, Shapes, must_match, warn_of_other_blocks};
+use super::configs::{
+    self, Check, Reader, SCHEDULE, Shapes, TransformerConfig, encoder, must_match,
+};
 use super::family::Family;
 use super::stages::{Models, OnPicture, Run};
 use super::tensors::{Embedding, check_finite};
@@ -46,14 +48,8 @@ pub(super) struct Configs {
 impl Configs {
     pub fn read(reader: &Reader) -> Result<Self> {
         let boundary = boundary(reader)?;
-        let read = |index| {
-            let [config, own] = reader.transformer(index, check, infer)?;
-            let config = config.expect("a pipeline or a file has told its family");
-            let blocks = |it: &WanConfig| it.num_layers.to_string();
-            warn_of_other_blocks(index, blocks(&config), own.as_ref().map(blocks));
-            Ok(config)
-        };
-        let transformers = (0..=boundary.iter().len()).map(read).collect::<Result<Vec<_>>>()?;
+        let transformers = (0..=boundary.iter().len()).map(|it| reader.required_transformer(it));
+        let transformers = transformers.collect::<Result<Vec<WanConfig>>>()?;
         let vae = reader.optional(configs::VAE, WanVaeConfig::check)?.unwrap_or_default();
         let umt5 = || configs::read(reader.files()?, "text_encoder/config.json", T5Config::check);
         let umt5 = reader.options.encoders.then(umt5).transpose()?;
@@ -131,7 +127,7 @@ impl Family for Configs {
     }
 
     fn tokens(&self, files: &Files, prompts: &[&str], length: usize) -> Result<Vec<Vec<u32>>> {
-        let umt5 = self.umt5.as_ref().expect("tokens are made only for an encoder");
+        let umt5 = encoder(self.umt5.as_ref())?;
         let tokens = tokens::for_umt5(files, prompts, length)?;
         tokens::check_known(UMT5, &tokens.concat(), umt5.vocab_size)?;
         Ok(tokens)
@@ -154,7 +150,7 @@ pub(super) struct Loaded<B: Backend> {
 
 impl<B: Backend> Models<B> for Loaded<B> {
     fn encode(&self, tokens: &[Vec<u32>], run: &mut Run<B>) -> Result<Vec<Tensor<B, 2>>> {
-        let umt5 = self.umt5.as_ref().expect("tokens are made only for an encoder");
+        let umt5 = encoder(self.umt5.as_ref())?;
         run.stage(UMT5, |_| Ok(tokens.iter().map(|it| umt5.forward(it)).collect()))
     }
 
@@ -183,26 +179,21 @@ impl<B: Backend> Models<B> for Loaded<B> {
 
         for (index, steps) in [early, late].into_iter().enumerate().filter(|it| !it.1.is_empty()) {
             let guidance = settings.guidance_2.filter(|_| index == 1).unwrap_or(settings.guidance);
+            // diffusers decides by the first guidance alone, and then applies the second, even one
+            // below 1. A guidance of exactly 1 cancels the negative prompt's pass.
             let is_guided = guidance > 1.0 || (guidance < 1.0 && settings.guidance > 1.0);
             let (model, texts) = (&self.transformers[index], &texts[..1 + usize::from(is_guided)]);
             let positions =
                 Positions::new(&self.configs.transformers[index], size, texts.len(), &run.device);
             latents = run.stage(TRANSFORMERS[index], |run| {
-                steps.iter().try_fold(latents, |latents, &(step, timestep)| {
+                for &(step, timestep) in steps {
                     let input = run.upload(TensorData::new(latents.clone(), shape));
-                    run.step(step, settings.steps, || {
-                        let passes = model.forward(input, timestep, texts, &positions).into_iter();
-                        let guide = |own: Tensor<B, 4>, other: Tensor<B, 4>| {
-                            (own - other.clone()) * guidance + other
-                        };
-                        let velocity = passes.map(|it| it.cast(DType::F32)).reduce(guide);
-                        let velocity =
-                            values_of(velocity.expect("there is a prompt").try_into_data()?);
-                        // A video takes too long to find this out only at its end.
-                        check_finite("latents have", &velocity)?;
-                        Ok(solver.step(latents, &velocity))
-                    })
-                })
+                    latents = run.step(step, settings.steps, || {
+                        let passes = model.forward(input, timestep, texts, &positions);
+                        Ok(solver.step(latents, &guided(passes, guidance)?))
+                    })?;
+                }
+                Ok(latents)
             })?;
         }
         let WanVaeConfig { latents_mean, latents_std, .. } = &self.configs.vae;
@@ -244,6 +235,16 @@ impl<B: Backend> Models<B> for Loaded<B> {
     }
 }
 
+/// The velocity from the prompt's pass, and from the negative prompt's if there is one.
+fn guided<B: Backend>(passes: Vec<Tensor<B, 4>>, guidance: f32) -> Result<Vec<f32>> {
+    let guide = |own: Tensor<B, 4>, other: Tensor<B, 4>| (own - other.clone()) * guidance + other;
+    let velocity = passes.into_iter().map(|it| it.cast(DType::F32)).reduce(guide);
+    let velocity = values_of(velocity.expect("there is a prompt").try_into_data()?);
+    // A video takes too long to find this out only at its end.
+    check_finite("latents have", &velocity)?;
+    Ok(velocity)
+}
+
 fn values_of(data: TensorData) -> Vec<f32> {
     data.into_vec().expect("it is in f32")
 }
@@ -272,27 +273,37 @@ fn scheduler(reader: &Reader) -> Result<Scheduler> {
         Ok(()) if it.use_dynamic_shifting => Err("`use_dynamic_shifting` must be false"),
         other => other,
     };
-    match read_json::<Value>(&files.path(SCHEDULE)?)?["_class_name"] == UniPcSchedule::CLASS_NAME {
-        true => configs::read(files, SCHEDULE, UniPcSchedule::check).map(Scheduler::UniPc),
-        false => configs::read(files, SCHEDULE, check).map(Scheduler::Euler),
+    let path = files.path(SCHEDULE)?;
+    let json: Value = read_json(&path)?;
+    match json["_class_name"] == UniPcSchedule::CLASS_NAME {
+        true => configs::parse(&path, json, UniPcSchedule::check).map(Scheduler::UniPc),
+        false => configs::parse(&path, json, check).map(Scheduler::Euler),
     }
 }
 
-fn infer(file: Shapes, rest: WanConfig) -> Result<WanConfig> {
-    let patch = |axis| file.length("patch_embedding", axis);
-    let patch_size = [patch(2)?, patch(3)?, patch(4)?];
-    Ok(WanConfig {
-        patch_size,
-        num_attention_heads: patch(0)? / rest.attention_head_dim,
-        in_channels: patch(1)?,
-        out_channels: Some(file.length("proj_out", 0)? / patch_size.iter().product::<usize>()),
-        text_dim: file.length("condition_embedder.text_embedder.linear_1", 1)?,
-        freq_dim: file.length("condition_embedder.time_embedder.linear_1", 1)?,
-        ffn_dim: file.length("blocks.0.ffn.net.2", 1)?,
-        num_layers: file.blocks("blocks", "attn1.to_q"),
-        cross_attn_norm: file.length("blocks.0.norm2", 0).is_ok(),
-        ..rest
-    })
+impl TransformerConfig for WanConfig {
+    const CHECK: Check<Self> = check;
+
+    fn fitted_to(self, file: Shapes) -> Result<Self> {
+        let patch = |axis| file.length("patch_embedding", axis);
+        let patch_size = [patch(2)?, patch(3)?, patch(4)?];
+        Ok(Self {
+            patch_size,
+            num_attention_heads: patch(0)? / self.attention_head_dim,
+            in_channels: patch(1)?,
+            out_channels: Some(file.length("proj_out", 0)? / patch_size.iter().product::<usize>()),
+            text_dim: file.length("condition_embedder.text_embedder.linear_1", 1)?,
+            freq_dim: file.length("condition_embedder.time_embedder.linear_1", 1)?,
+            ffn_dim: file.length("blocks.0.ffn.net.2", 1)?,
+            num_layers: file.blocks("blocks", "attn1.to_q"),
+            cross_attn_norm: file.length("blocks.0.norm2", 0).is_ok(),
+            ..self
+        })
+    }
+
+    fn blocks(&self) -> String {
+        self.num_layers.to_string()
+    }
 }
 
 /// A model that starts from an image takes its channels beside those of the noise.

@@ -11,7 +11,7 @@ use burn_offload_models::z_image::{ZImage, ZImageConfig};
 
 use super::autoencoder::{Autoencoder, AutoencoderConfig};
 use super::components::{Component, Components, renamed};
-use super::configs::{Reader, SCHEDULE, Shapes, must_match, warn_of_other_blocks};
+use super::configs::{Check, Reader, SCHEDULE, Shapes, TransformerConfig, encoder, must_match};
 use super::family::Family;
 use super::source::subfolder;
 use super::stages::{Models, OnPicture, Run};
@@ -35,10 +35,7 @@ pub(super) struct Configs {
 
 impl Configs {
     pub fn read(reader: &Reader) -> Result<Self> {
-        let [transformer, own] = reader.transformer(0, ZImageConfig::check, infer)?;
-        let transformer = transformer.expect("a pipeline or a file has told its family");
-        let blocks = |it: &ZImageConfig| it.n_layers.to_string();
-        warn_of_other_blocks(0, blocks(&transformer), own.as_ref().map(blocks));
+        let transformer: ZImageConfig = reader.required_transformer(0)?;
         let turbo =
             Schedule { use_dynamic_shifting: false, shift: TURBO_SHIFT, ..Schedule::default() };
         let schedule = reader.optional(SCHEDULE, Schedule::check)?.unwrap_or(turbo);
@@ -80,7 +77,7 @@ impl Family for Configs {
     }
 
     fn tokens(&self, files: &Files, prompts: &[&str], length: usize) -> Result<Vec<Vec<u32>>> {
-        let qwen = self.qwen.as_ref().expect("tokens are made only for an encoder");
+        let qwen = encoder(self.qwen.as_ref())?;
         let tokens = tokens::for_qwen(files, prompts, length)?;
         tokens::check_known(QWEN, &tokens.concat(), qwen.vocab_size)?;
         Ok(tokens)
@@ -111,7 +108,7 @@ pub(super) struct Loaded<B: Backend> {
 impl<B: Backend> Models<B> for Loaded<B> {
     fn encode(&self, tokens: &[Vec<u32>], run: &mut Run<B>) -> Result<Vec<Tensor<B, 2>>> {
         let both = self.qwen.as_ref().zip(self.configs.qwen.as_ref());
-        let (qwen, config) = both.expect("tokens are made only for an encoder");
+        let (qwen, config) = encoder(both)?;
         let encode = |tokens: &Vec<u32>| qwen.hidden_states(tokens, &mut KvCache::new(config));
         run.stage(QWEN, |_| Ok(tokens.iter().map(encode).collect()))
     }
@@ -155,15 +152,23 @@ fn text_encoder(files: &Files, transformer: &ZImageConfig) -> Result<Architectur
     Ok(Architecture { is_tied: true, ..whole })
 }
 
-fn infer(file: Shapes, rest: ZImageConfig) -> Result<ZImageConfig> {
-    let dim = file.length("x_embedder", 0)?;
-    Ok(ZImageConfig {
-        in_channels: file.length("x_embedder", 1)? / 4,
-        dim,
-        n_layers: file.blocks("layers", "attention.to_q"),
-        n_refiner_layers: file.blocks("noise_refiner", "attention.to_q"),
-        n_heads: dim / rest.axes_dims.iter().sum::<usize>(),
-        cap_feat_dim: file.length("cap_embedder.1", 1)?,
-        ..rest
-    })
+impl TransformerConfig for ZImageConfig {
+    const CHECK: Check<Self> = Self::check;
+
+    fn fitted_to(self, file: Shapes) -> Result<Self> {
+        let dim = file.length("x_embedder", 0)?;
+        Ok(Self {
+            in_channels: file.length("x_embedder", 1)? / 4,
+            dim,
+            n_layers: file.blocks("layers", "attention.to_q"),
+            n_refiner_layers: file.blocks("noise_refiner", "attention.to_q"),
+            n_heads: dim / self.axes_dims.iter().sum::<usize>(),
+            cap_feat_dim: file.length("cap_embedder.1", 1)?,
+            ..self
+        })
+    }
+
+    fn blocks(&self) -> String {
+        self.n_layers.to_string()
+    }
 }
