@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs a cargo command on burn-offload-22 with CUDA, where CubeCL cannot download LLVM. Kernels
-# are then compiled by NVRTC. For tests only: it is not the compiler that users get.
+# Runs a cargo command on burn-offload-22 with CUDA, where CubeCL cannot download LLVM. A stub
+# takes its place, which changes no kernel, as NVRTC compiles those either way.
 #
 #     scripts/cargo_without_llvm.sh test --features fusion -- --ignored
 set -euo pipefail
@@ -11,4 +11,4 @@ lock=$(mktemp)
 cp Cargo.lock "$lock"
 trap 'cp "$lock" Cargo.lock; rm "$lock"' EXIT
 cargo "$1" --config 'patch.crates-io.cubecl-llvm.path=".ci/llvm-stub"' \
-    -p burn-offload-22 --features cuda,cubecl/cuda-cpp "${@:2}"
+    -p burn-offload-22 --features cuda "${@:2}"

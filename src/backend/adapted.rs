@@ -2,10 +2,10 @@
 //! Only differences from a whole parameter, which are mostly for biases and norms, are added to it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use burn_backend::ops::FloatTensorOps;
 use burn_backend::{Backend, Slice, TensorMetadata};
+use burn_offload_core::model::Strength;
 
 use super::tiles::{self, Outputs};
 use super::{OffloadBackend, OffloadTensor, Repr, View, matmul, with_kernel};
@@ -34,20 +34,6 @@ pub(crate) enum Change<B: Backend> {
     Factors([OffloadTensor<B>; 2]),
     /// It has the base's shape.
     Difference(OffloadTensor<B>),
-}
-
-/// All the terms of one adapter share it.
-#[derive(Debug, Default)]
-pub(crate) struct Strength(AtomicU64);
-
-impl Strength {
-    pub fn get(&self) -> f64 {
-        f64::from_bits(self.0.load(Relaxed))
-    }
-
-    pub fn set(&self, strength: f64) {
-        self.0.store(strength.to_bits(), Relaxed);
-    }
 }
 
 impl<B: Backend> Adapted<B> {

@@ -112,7 +112,7 @@ impl<B: Backend> Bank<B> {
                 view.slice(0, 0..1, 1);
                 view.swap(1, 2);
             }
-            layouts.push(stored::matrix(part[0].weight.host().form(), &view)?);
+            layouts.push(WeightLayout::of(part[0].weight.host().form(), &view)?);
         }
         let registrations = handles.iter().map(|part| {
             Vec::from_iter(part.iter().filter_map(|handle| handle.weight.registration()))

@@ -32,7 +32,7 @@ use burn_backend::tensor::FloatTensor;
 use burn_backend::{Backend, BackendTypes, DType, DTypeUsageSet, ExecutionError, TensorData};
 use burn_offload_core::runtime::OpKind;
 
-pub(crate) use adapted::{Adapted, Change, Strength, Term};
+pub(crate) use adapted::{Adapted, Change, Term};
 pub(crate) use capture::{Capture, OnProgress, is_storable_quantization};
 pub(crate) use lazy::Lazy;
 pub use operands::Aliasing;
@@ -61,7 +61,7 @@ pub struct OffloadBackend<B> {
 
 impl<B: Backend> OffloadBackend<B> {
     /// Chooses whose kernels run on `device` from now on, for every thread, model and `Offload`.
-    /// It changes nothing on a backend other than CUDA or Flex.
+    /// It changes nothing on a backend other than CUDA, wgpu or Flex.
     pub fn set_kernels(device: &B::Device, kernels: Kernels) {
         kernels::set_choice::<B>(device, kernels);
     }
@@ -130,7 +130,7 @@ impl<B: Backend> Backend for OffloadBackend<B> {
         input: Input,
         func: Func,
     ) -> Output {
-        B::memory_persistent_allocations(device, input, func)
+        B::memory_persistent_allocations(health::watch::<B>(device), input, func)
     }
 
     fn memory_cleanup(device: &Self::Device) {
@@ -140,7 +140,7 @@ impl<B: Backend> Backend for OffloadBackend<B> {
     fn name(device: &Self::Device) -> String {
         // This is how the explicit ops, which are generic over their backend, find its kernels.
         burn_offload_ops::launcher::register::<Self>(explicit::OwnKernels);
-        format!("offload<{}>", B::name(device))
+        format!("offload<{}>", B::name(health::watch::<B>(device)))
     }
 
     fn seed(device: &Self::Device, seed: u64) {
@@ -155,15 +155,15 @@ impl<B: Backend> Backend for OffloadBackend<B> {
     where
         Iter: Iterator<Item = &'a mut TensorData>,
     {
-        B::staging(data, device);
+        B::staging(data, health::watch::<B>(device));
     }
 
     fn supports_dtype(device: &Self::Device, dtype: DType) -> bool {
-        B::supports_dtype(device, dtype)
+        B::supports_dtype(health::watch::<B>(device), dtype)
     }
 
     fn dtype_usage(device: &Self::Device, dtype: DType) -> DTypeUsageSet {
-        B::dtype_usage(device, dtype)
+        B::dtype_usage(health::watch::<B>(device), dtype)
     }
 
     fn device_count(type_id: u16) -> usize {

@@ -1,7 +1,7 @@
 //! Runs this crate's kernels on the decorator's tensors.
 
 use burn_backend::ops::FloatTensorOps;
-use burn_backend::tensor::BoolTensor;
+use burn_backend::tensor::{BoolTensor, FloatTensor};
 use burn_backend::{Backend, DType, TensorData, TensorMetadata, read_sync};
 use burn_offload_core::device::Stored;
 use burn_offload_kernels::{Kernel, Op, cpu};
@@ -16,6 +16,8 @@ use crate::runtime::Registration;
 pub(super) enum Product {
     Cuda(Box<Kernel>),
     Cpu,
+    #[cfg(feature = "wgpu")]
+    Wgpu,
 }
 
 impl Product {
@@ -28,6 +30,11 @@ impl Product {
         let op = || describe::linear([x, weight], bias);
         if stored::offloaded(weight).is_some() && kernels::serves_cpu::<B>(&device, is_rounded) {
             return matches!(op(), Op::Linear(op) if cpu::covers(&op)).then_some(Self::Cpu);
+        }
+        #[cfg(feature = "wgpu")]
+        if is_rounded && kernels::wgpu::is_served::<B>(&device) {
+            return matches!(op(), Op::Linear(op) if kernels::wgpu::covers(&op))
+                .then_some(Self::Wgpu);
         }
         kernels::instead_of_burn::<B>(&device, op, is_rounded).map(|it| Self::Cuda(it.into()))
     }
@@ -43,16 +50,26 @@ impl Product {
         weight: OffloadTensor<B>,
         bias: Option<OffloadTensor<B>>,
     ) -> OffloadTensor<B> {
-        match self {
-            Self::Cuda(kernel) => with_kernel(*kernel, [x, weight].into_iter().chain(bias), None),
-            Self::Cpu => {
-                let product = on_cpu(x, weight);
-                bias.into_iter().fold(product, |product, bias| {
-                    let row = [&vec![1; product.rank() - 1][..], &bias.shape()].concat();
-                    OffloadBackend::float_add(product, bias.view(View::Reshape(row.into())))
-                })
+        let multiply = match self {
+            Self::Cuda(kernel) => {
+                return with_kernel(*kernel, [x, weight].into_iter().chain(bias), None);
             }
-        }
+            Self::Cpu => on_cpu,
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu => on_wgpu,
+        };
+        let product = match stored::lease(weight, &x) {
+            Ok(stored) => multiply(x, stored),
+            Err(weight) => {
+                let shape = [&vec![1; x.rank() - weight.rank()][..], &weight.shape()].concat();
+                let operands = [x, weight.view(View::Reshape(shape.into()))];
+                with_floats(operands, Aliasing::Never, |[x, it]| B::float_matmul(x, it))
+            }
+        };
+        bias.into_iter().fold(OffloadTensor::from_inner(product), |product, bias| {
+            let row = [&vec![1; product.rank() - 1][..], &bias.shape()].concat();
+            OffloadBackend::float_add(product, bias.view(View::Reshape(row.into())))
+        })
     }
 }
 
@@ -83,7 +100,7 @@ pub(super) fn on_cuda<B: Backend>(
     let (mut operand, mut _lease) = (None, None);
     if kernel.reads_packed() && lies_in_a_block(&floats[1]) {
         match stored::lease(floats.remove(1), &floats[0]) {
-            Ok(StoredWeight { bytes, layout, lease }) => {
+            Ok(StoredWeight { bytes, layout, lease, .. }) => {
                 (operand, _lease) = (Some((bytes, Some(layout))), Some(lease));
             }
             Err(ordinary) => floats.insert(1, ordinary),
@@ -95,16 +112,14 @@ pub(super) fn on_cuda<B: Backend>(
     outputs.into_iter().map(OffloadTensor::from_value).collect()
 }
 
-fn on_cpu<B: Backend>(x: OffloadTensor<B>, weight: OffloadTensor<B>) -> OffloadTensor<B> {
-    let StoredWeight { bytes, layout, lease } = match stored::lease(weight, &x) {
-        Ok(stored) => stored,
-        Err(weight) => {
-            let shape = [&vec![1; x.rank() - weight.rank()][..], &weight.shape()].concat();
-            let operands = [x, weight.view(View::Reshape(shape.into()))];
-            let product = with_floats(operands, Aliasing::Never, |[x, it]| B::float_matmul(x, it));
-            return OffloadTensor::from_inner(product);
-        }
-    };
+#[cfg(feature = "wgpu")]
+fn on_wgpu<B: Backend>(x: OffloadTensor<B>, weight: StoredWeight<B>) -> FloatTensor<B> {
+    let StoredWeight { bytes, host, layout, lease: _lease } = weight;
+    with_floats([x], Aliasing::Never, |[x]| kernels::wgpu::matvec::<B>(x, host, bytes, layout))
+}
+
+fn on_cpu<B: Backend>(x: OffloadTensor<B>, weight: StoredWeight<B>) -> FloatTensor<B> {
+    let StoredWeight { bytes, layout, lease, .. } = weight;
     let Stored::Host(bytes) = bytes else { unreachable!("the device is the CPU") };
     let (device, dtype, mut shape) = (x.device(), x.dtype(), x.shape());
     shape[x.rank() - 1] = layout.shape[1];
@@ -115,5 +130,5 @@ fn on_cpu<B: Backend>(x: OffloadTensor<B>, weight: OffloadTensor<B>) -> OffloadT
     let output = if lease.is_isolated() { isolate(multiply) } else { multiply() };
     kernels::count::<B>(&device, cpu::MATVEC);
     let output = TensorData::new(output, shape).convert_dtype(dtype);
-    OffloadTensor::from_inner(B::float_from_data(output, &device))
+    B::float_from_data(output, &device)
 }

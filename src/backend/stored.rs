@@ -2,8 +2,7 @@
 
 use burn_backend::Backend;
 use burn_offload_core::device::Stored;
-use burn_offload_core::storage::Form;
-use burn_offload_core::tensor::{Layout, Padding, Strided};
+use burn_offload_core::tensor::Strided;
 use burn_offload_kernels::WeightLayout;
 
 use super::slices::{self, Narrowed};
@@ -12,6 +11,8 @@ use crate::runtime::Lease;
 
 pub(super) struct StoredWeight<B: Backend> {
     pub bytes: Stored,
+    #[cfg(feature = "wgpu")]
+    pub host: std::sync::Arc<burn_offload_core::storage::HostWeight>,
     pub layout: WeightLayout,
     /// It must outlive the call that queues the kernel.
     pub lease: Lease<B>,
@@ -34,13 +35,20 @@ pub(super) fn lease<B: Backend>(
         narrowed => narrowed.map(|it| it.handle),
     };
     let handle = narrowed.as_ref().unwrap_or(handle);
-    let Some(layout) = strided(handle).and_then(|it| matrix(handle.weight.host().form(), &it))
+    let Some(layout) =
+        strided(handle).and_then(|it| WeightLayout::of(handle.weight.host().form(), &it))
     else {
         return Err(weight);
     };
     let registration = handle.weight.registration().expect("it is offloaded");
     let lease = lease::take_stored::<B>(&handle.device, registration, input.bytes());
-    Ok(StoredWeight { bytes: lease.stored(registration), layout, lease })
+    Ok(StoredWeight {
+        bytes: lease.stored(registration),
+        #[cfg(feature = "wgpu")]
+        host: registration.host().clone(),
+        layout,
+        lease,
+    })
 }
 
 /// The handle, if the tensor is a weight that its runtime serves.
@@ -50,23 +58,6 @@ pub(super) fn offloaded<B: Backend>(tensor: &OffloadTensor<B>) -> Option<&Lazy<B
 
 /// Where the handle's elements lie among the stored ones. Returns `None` if a view would copy them.
 pub(super) fn strided<B: Backend>(handle: &Lazy<B>) -> Option<Strided> {
-    let form = handle.weight.host().form();
-    let stored = match form.codec() {
-        // Packed rows have no padding.
-        Some(_) => {
-            let Layout { shape, dtype, .. } = &form.layout;
-            Strided::new(&Layout::new(shape.clone(), *dtype, Padding::None), &handle.axes)
-        }
-        None => Strided::new(&form.layout, &handle.axes),
-    };
+    let stored = handle.weight.host().form().strided(&handle.axes);
     handle.views.iter().try_fold(stored, |strided, view| view.without_copying(strided))
-}
-
-/// The layout of a view that is one matrix of `form`, if kernels can read it.
-pub(super) fn matrix(form: &Form, view: &Strided) -> Option<WeightLayout> {
-    let shape = *view.shape().last_chunk()?;
-    let (first, strides) = view.reshaped(&shape)?.forwards()?;
-    let (dtype, codec) = (form.layout.dtype, form.codec());
-    let layout = WeightLayout { dtype, codec, shape, first, strides: strides.try_into().ok()? };
-    (view.shape().num_elements() == shape[0] * shape[1] && layout.is_readable()).then_some(layout)
 }

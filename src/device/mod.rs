@@ -27,10 +27,10 @@ pub(crate) fn open<B: Backend>(
         return Ok(Arc::new(cuda));
     }
     #[cfg(feature = "wgpu")]
-    let upload_packed = wgpu::uploader::<B>(device);
-    #[cfg(not(feature = "wgpu"))]
-    let upload_packed = None;
-    Ok(Arc::new(portable::Portable::<B>::new(device.clone(), upload_packed)))
+    if let Some(wgpu) = wgpu::Wgpu::open::<B>(device)? {
+        return Ok(Arc::new(wgpu));
+    }
+    Ok(Arc::new(portable::Portable::<B>::new(device.clone())))
 }
 
 /// An ordinary tensor, float or quantized.

@@ -17,21 +17,15 @@ use super::health::Health;
 use super::sharing::Sharing;
 use super::{arrange, free_pool, stream_id, upload};
 
-/// Makes a new expansion of a packed weight that is on the device.
-pub(super) type Expand<B> = Box<dyn Fn(&Axes, &Arc<str>) -> TensorPrimitive<B> + Send + Sync>;
-pub(super) type UploadPacked<B> = Arc<dyn Fn(&[u8], &Form) -> Expand<B> + Send + Sync>;
-
 #[derive(Clone)]
 pub(super) struct Portable<B: Backend> {
     device: B::Device,
-    /// Without it, packed weights are expanded on the host.
-    upload_packed: Option<UploadPacked<B>>,
     sharing: Arc<Sharing<B>>,
 }
 
 impl<B: Backend> Portable<B> {
-    pub fn new(device: B::Device, upload_packed: Option<UploadPacked<B>>) -> Self {
-        Self { sharing: Arc::new(Sharing::new(device.clone())), device, upload_packed }
+    pub fn new(device: B::Device) -> Self {
+        Self { sharing: Arc::new(Sharing::new(device.clone())), device }
     }
 }
 
@@ -67,11 +61,11 @@ impl<B: Backend> Device<TensorPrimitive<B>> for Portable<B> {
     }
 }
 
-enum Uploaded<B: Backend> {
-    /// Holding a reference also keeps ops from working in place. On Flex a plain tensor shares the
-    /// stored bytes, which are then kept too.
-    Tensor(TensorPrimitive<B>, Option<Bytes>),
-    Packed(Expand<B>),
+struct Uploaded<B: Backend> {
+    /// Holding a reference also keeps ops from working in place.
+    tensor: TensorPrimitive<B>,
+    /// The stored bytes, where the tensor shares them, as a plain one does on Flex.
+    shared: Option<Bytes>,
 }
 
 #[derive(new)]
@@ -94,35 +88,25 @@ impl<B: Backend> Block<TensorPrimitive<B>> for TensorTable<B> {
         Ok(self.table.write(chunk))
     }
 
-    fn tensor(&self, offset: u64, form: &Form, axes: &Axes, path: &Arc<str>) -> TensorPrimitive<B> {
-        let Portable { device, upload_packed, sharing } = &self.portable;
+    fn tensor(&self, offset: u64, form: &Form, axes: &Axes, _: &Arc<str>) -> TensorPrimitive<B> {
+        let Portable { device, sharing } = &self.portable;
         sharing.note_caller().unwrap_or_else(|fault| panic!("{fault}"));
         let (slot, tensor) =
             (self.table.slot(offset), |bytes| upload::<B>(form.to_data(bytes), device));
-        let uploaded = match (form.codec(), upload_packed) {
-            (Some(_), None) => return arrange(tensor(slot.bytes()), axes),
-            (Some(_), Some(upload)) => {
-                slot.uploaded(|bytes| Uploaded::Packed(upload(&bytes, form)))
-            }
-            (None, _) => slot.uploaded(|bytes| {
-                let is_shared = form.is_plain() && Health::of::<B>(device).is_flex();
-                Uploaded::Tensor(tensor(bytes.clone()), is_shared.then_some(bytes))
-            }),
-        };
-        match uploaded {
-            Uploaded::Tensor(tensor, _) => arrange(tensor.clone(), axes),
-            Uploaded::Packed(expand) => expand(axes, path),
+        if form.codec().is_some() {
+            return arrange(tensor(slot.bytes()), axes);
         }
+        let uploaded = slot.uploaded(|bytes| {
+            let is_shared = form.is_plain() && Health::of::<B>(device).is_flex();
+            Uploaded { tensor: tensor(bytes.clone()), shared: is_shared.then_some(bytes) }
+        });
+        arrange(uploaded.tensor.clone(), axes)
     }
 
     fn stored(&self, offset: u64, _: usize) -> Option<Stored> {
         let slot = self.table.slot(offset);
         // In this order, since another thread may upload the weight meanwhile.
         let (bytes, uploaded) = (slot.bytes(), slot.get());
-        match uploaded {
-            None => Some(Stored::Host(bytes)),
-            Some(Uploaded::Tensor(_, shared)) => shared.clone().map(Stored::Host),
-            Some(Uploaded::Packed(_)) => None,
-        }
+        uploaded.map_or(Some(bytes), |it| it.shared.clone()).map(Stored::Host)
     }
 }

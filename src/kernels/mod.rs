@@ -11,6 +11,8 @@ pub(crate) mod describe;
 pub(crate) mod expansion;
 mod state;
 mod value;
+#[cfg(feature = "wgpu")]
+pub(crate) mod wgpu;
 
 use burn_backend::Backend;
 use burn_offload_core::device::Stored;
@@ -29,7 +31,7 @@ use crate::device::health::Health;
 /// A weight as it is stored, or without a layout the memory of a bank.
 pub(crate) type StoredOperand = (Stored, Option<WeightLayout>);
 
-/// Whose kernels a CUDA device or the CPU runs. Pass it to
+/// Whose kernels a device runs. Pass it to
 /// [`OffloadBackend::set_kernels`](crate::OffloadBackend::set_kernels).
 ///
 /// Whatever this crate's kernels do not cover goes to Burn's.
@@ -37,8 +39,8 @@ pub(crate) type StoredOperand = (Stored, Option<WeightLayout>);
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Kernels {
-    /// On CUDA, this crate's under Fusion and Burn's without it. On the CPU, and for few rows in
-    /// f32, this crate's only where the weight is in a format that rounds.
+    /// On CUDA, this crate's under Fusion and Burn's without it. On the CPU, on wgpu, and for few
+    /// rows in f32, this crate's only where the weight is in a format that rounds.
     #[default]
     Auto,
     /// Burn's, for the numbers of the plain backend.
@@ -92,5 +94,9 @@ pub(crate) fn serves_cpu<B: Backend>(device: &B::Device, is_rounded: bool) -> bo
 
 /// Whether a product of few rows reads a weight in a format that rounds as it is stored.
 pub(crate) fn reads_rounded<B: Backend>(device: &B::Device) -> bool {
+    #[cfg(feature = "wgpu")]
+    if wgpu::is_served::<B>(device) {
+        return true;
+    }
     serves_cpu::<B>(device, true) || cuda::card::<B>(device).is_some()
 }

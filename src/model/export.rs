@@ -5,7 +5,6 @@ use std::path::Path;
 
 use burn::module::{Module, ModuleVisitor, Param};
 use burn_backend::{Backend, DType, TensorData};
-use burn_offload_core::error::NewError;
 use burn_offload_core::model::Position;
 use burn_offload_core::storage;
 use burn_offload_core::storage::{Element, Exported};
@@ -24,13 +23,10 @@ pub(crate) fn export<B: Backend>(
     let mut lister = Lister::default();
     // An export replaces a file and never writes into one, so no checkpoint is at risk.
     saving::unguarded(|| model.visit(&mut lister));
-    if let Some(weight) = lister.quantized {
-        let cause = format!(
-            "safetensors cannot hold `{weight}`, which Burn quantized; save the model with `BurnpackStore`"
-        );
-        return Err(Error::file(path, cause));
+    match lister.quantized {
+        Some(weight) => Err(storage::refuse_quantized(path, &weight)),
+        None => storage::export(path, lister.tensors),
     }
-    storage::export(path, lister.tensors)
 }
 
 #[derive(Default)]

@@ -135,7 +135,7 @@ impl<B: Backend> Visitor<B> {
             form,
             is_table: self.position.is_in("Struct:Embedding"),
             is_filter: self.position.last().is_some_and(|(_, holder)| holder.contains("Conv")),
-            is_divisible: true,
+            is_whole_by_default: false,
             has_outputs_last,
             module_types: self.position.types(),
             block: self.position.block(),

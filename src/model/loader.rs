@@ -14,7 +14,7 @@ use burn_offload_core::model::{
 use super::front_end::counter;
 use super::saving;
 use super::source::Sealed;
-use super::ties::Ties;
+use super::ties;
 use crate::backend::Capture;
 use crate::runtime::Runtime;
 use crate::{
@@ -117,10 +117,10 @@ impl<B: Backend> Loader<B> {
         load: impl FnOnce(M) -> Result<(M, Filled), Error>,
     ) -> impl FnOnce(M, Progress, &Patterns) -> Loaded<M, Progress> {
         |model, progress, allowed_missing| {
-            let (ties, store) =
-                (Ties::of(&model), self.runtime.core.weight_store(progress.total()));
+            let (transposed, store) =
+                (ties::transposed(&model), self.runtime.core.weight_store(progress.total()));
             let (model, filled) = Capture::run(store, counter(&progress), || load(model))??;
-            let (model, doubts) = ties.restore(model, allowed_missing)?;
+            let (model, doubts) = ties::restore(model, transposed, allowed_missing)?;
             Ok((Box::new(model), progress, Filled { doubts, ..filled }))
         }
     }

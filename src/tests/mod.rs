@@ -1,9 +1,11 @@
 //! Whole models on every transport, among them those that the public API cannot choose: the
-//! simulated device, and CUDA without its fence.
+//! simulated device, and a GPU without its fence.
 
 mod abuse;
 mod adapters;
 mod aliases;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod any_gpu;
 mod budgets;
 mod delta;
 pub(crate) mod explicit;
@@ -16,6 +18,8 @@ mod races;
 mod rig;
 mod simulated;
 mod soak;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod spy;
 #[cfg(all(feature = "cuda", target_os = "linux"))]
 mod stand_in;
 pub(crate) mod stored;
@@ -24,7 +28,7 @@ mod tiers;
 mod training;
 mod views;
 #[cfg(feature = "wgpu")]
-mod wgpu;
+pub(crate) mod wgpu;
 
 use std::sync::Arc;
 

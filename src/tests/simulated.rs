@@ -140,6 +140,7 @@ impl Device<TensorPrimitive<Flex>> for Simulated {
             transport: TransportKind::Cuda,
             padding: Padding::Pitched(64),
             copies_in_place: true,
+            overlaps_copies: true,
             tensors_outlive_leases: false,
             maps_host_memory: false,
             limits_pinning: self.behaviour.lock().pinnable_bytes.is_some(),

@@ -12,6 +12,8 @@ pub(crate) const FORMATS: usize = 12 + BLOCK_TYPES.len();
 
 pub(crate) struct StoredMatrix {
     pub bytes: Vec<u8>,
+    #[cfg(feature = "wgpu")]
+    pub form: Form,
     pub layout: WeightLayout,
     /// By input and then by output, as the core unpacks them in f32.
     pub values: Vec<f64>,
@@ -45,7 +47,13 @@ impl StoredMatrix {
             };
         let place =
             |it: usize| layout.first + it / shape[1] * strides[0] + it % shape[1] * strides[1];
-        Self { values: (0..shape[0] * shape[1]).map(place).map(value).collect(), bytes, layout }
+        Self {
+            values: (0..shape[0] * shape[1]).map(place).map(value).collect(),
+            bytes,
+            #[cfg(feature = "wgpu")]
+            form,
+            layout,
+        }
     }
 
     /// `row` times the matrix. Each value comes with a bound on the sum of its terms' sizes.
@@ -61,6 +69,21 @@ impl StoredMatrix {
             }
         }
         sums
+    }
+
+    /// Checks a product whose sums ran in f32.
+    #[track_caller]
+    pub fn assert_product(&self, input: &[f32], found: &[f32], seed: usize) {
+        let widened = |row: &[f32]| Vec::from_iter(row.iter().map(|&it| it.into()));
+        let rows = input.chunks(self.layout.shape[0]);
+        let expected = Vec::from_iter(rows.flat_map(|row| self.times(&widened(row))));
+        assert_eq!(found.len(), expected.len());
+        for (&found, (expected, size)) in found.iter().zip(expected) {
+            assert!(
+                (f64::from(found) - expected).abs() <= 1e-6 * size,
+                "seed {seed}: {found} {expected}"
+            );
+        }
     }
 }
 
@@ -144,15 +167,6 @@ fn the_cpus_kernel_is_right_in_every_format_and_direction() {
 
         let input = Vec::from_iter((0..rows * shape[0]).map(|it| (0.7 * (it + seed) as f32).sin()));
         let found = cpu::matvec(&input, &matrix.bytes, &matrix.layout);
-        let rows =
-            input.chunks(shape[0]).map(|row| Vec::from_iter(row.iter().map(|&it| it.into())));
-        let expected = Vec::from_iter(rows.flat_map(|row| matrix.times(&row)));
-        assert_eq!(found.len(), expected.len());
-        for (&found, (expected, size)) in found.iter().zip(expected) {
-            assert!(
-                (f64::from(found) - expected).abs() <= 1e-6 * size,
-                "seed {seed}: {found} {expected}"
-            );
-        }
+        matrix.assert_product(&input, &found, seed);
     }
 }

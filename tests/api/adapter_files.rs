@@ -8,7 +8,7 @@ use burn_offload::{Adapter, Error};
 use burn_offload_support::testing::{File, values};
 use serde_json::{Value, json};
 
-use crate::adapters::{assert_close, delta, with_layer};
+use crate::shared::adapters::{assert_close, delta, with_layer};
 use crate::{CPU, Offloaded, SMALL, offload};
 
 const SHAPE: [usize; 2] = [5, 6];

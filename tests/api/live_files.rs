@@ -12,7 +12,7 @@ use burn_offload::{Checkpoint, MemorySize, Offload, OffloadConfig};
 use burn_offload_support::testing::is_same;
 use burn_store::{BurnpackStore, ModuleSnapshot, SafetensorsStore};
 
-use crate::layer::assert_names;
+use crate::shared::layer::assert_names;
 use crate::{CPU, Offloaded};
 
 pub const MIB: u64 = 1 << 20;

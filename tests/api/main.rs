@@ -1,8 +1,7 @@
 //! The public API on the CPU. The topics share one binary, since each would compile Burn anew.
 
+mod adapted_views;
 mod adapter_files;
-mod adapters;
-mod cast_files;
 mod casting;
 mod checkpoints;
 mod config;
@@ -12,10 +11,10 @@ mod devices;
 mod embeddings;
 mod experts;
 mod flux;
+mod front;
 mod gguf;
 mod gguf_damaged;
 mod grouping;
-mod layer;
 mod live_files;
 mod loading;
 mod mappings;
@@ -27,13 +26,12 @@ mod quantized;
 mod released;
 mod saving;
 mod schemes;
-mod shards;
+#[path = "../shared/mod.rs"]
+mod shared;
 mod sizes;
 mod slices;
 mod spill;
-mod ties;
 mod tiles;
-mod unused;
 mod wan;
 mod work_stealing;
 

@@ -12,8 +12,8 @@ use burn_offload_support::testing::{Weights, is_same};
 use tempfile::TempDir;
 
 use crate::CPU;
-use crate::layer::assert_names;
 use crate::live_files::{MIB, forward, layers, open, save};
+use crate::shared::layer::assert_names;
 
 /// A model, and the file that it has been saved to. Only burnpack's writer truncates its file.
 fn saved() -> (Vec<Linear<Flex>>, TempDir, PathBuf) {

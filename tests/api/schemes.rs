@@ -6,8 +6,8 @@ use burn_offload_support::testing::{File, index_of, random_bytes, values};
 use burn_store::SafetensorsStore;
 use serde_json::{Value, json};
 
-use crate::layer::{Files, Layer, Loaded, SHAPE, assert_names, folder_of, load};
 use crate::offload;
+use crate::shared::layer::{Files, Layer, Loaded, SHAPE, assert_names, folder_of, load};
 
 const FILE: &str = "model.safetensors";
 const ELEMENTS: usize = SHAPE[0] * SHAPE[1];

@@ -15,8 +15,8 @@
 //! # Ok::<_, Error>(())
 //! ```
 //!
-//! Each `Param::val()` of an offloaded parameter brings its weight in. Any other way to its values
-//! ends in a panic.
+//! Each `Param::val()` of an offloaded parameter brings its weight in. The [`ops`] take the parameter
+//! itself, and move less. Any other way to its values ends in a panic.
 //!
 //! Flex needs no feature. Turn on `cuda` or `wgpu` for those devices, and `cube` for any other of
 //! CubeCL's.
@@ -33,16 +33,19 @@ mod format;
 mod hook;
 mod model;
 mod offload;
+pub mod ops;
 mod stub;
+mod term;
+mod weight;
 
 pub use burn_offload_core::device::TransportKind;
 pub use burn_offload_core::dry_run::{DryRun, ModuleSize, Placement, WeightPlan};
 pub use burn_offload_core::grouping::Grouping;
 pub use burn_offload_core::model::{LoadProgress, Refused};
-pub use burn_offload_core::storage::{Checkpoint, Mapping};
+pub use burn_offload_core::storage::{Adapter, Checkpoint, Mapping};
 pub use burn_offload_core::{Error, MemorySize, ModelReport, OffloadConfig, Report};
 pub use format::StorageFormat;
-pub use model::{Loader, WeightSource};
+pub use model::{AdapterHandle, Loader, WeightSource};
 pub use offload::Offload;
 
 /// How one model is offloaded. Pass them to [`Offload::with_options`].

@@ -13,7 +13,8 @@ use burn_offload_core::runtime::Runtime;
 use crate::device::{self, Onloaded, Transport};
 use crate::model::{self, Shortfalls};
 use crate::{
-    DryRun, Error, Loader, MemorySize, ModelOptions, OffloadConfig, Refused, Report, WeightSource,
+    Adapter, AdapterHandle, DryRun, Error, Loader, MemorySize, ModelOptions, OffloadConfig,
+    Refused, Report, WeightSource,
 };
 
 /// Owns one device's weight budget, and shares it among any number of models.
@@ -76,8 +77,29 @@ impl Offload {
         self.with_options(ModelOptions::new()).dry_run(model)
     }
 
+    /// Adds a LoRA to a loaded model, on top of any others. A `strength` of 1 is what it was
+    /// trained for. If any of its layers fits nothing, the model stays as it was.
+    ///
+    /// `val()` then gives each weight with the adapter merged in. The base is neither reloaded nor
+    /// changed, and is all that saving gives. The adapter counts towards the budget.
+    pub fn add_adapter<M: Module>(
+        &self,
+        model: &mut M,
+        adapter: &Adapter,
+        strength: f64,
+    ) -> Result<AdapterHandle, Error> {
+        model::add_adapter(self, model, adapter, strength)
+    }
+
+    /// Writes the model as one safetensors file, in which cast weights have their narrow type and
+    /// a `<name>_scale` beside them if they need one. [`Checkpoint::open`](crate::Checkpoint::open)
+    /// streams that file in place. A file at `path` is replaced only once the new one is whole.
+    pub fn export<M: Module>(&self, model: &M, path: impl AsRef<Path>) -> Result<(), Error> {
+        model::export(model, path.as_ref())
+    }
+
     /// Turns the model's weights back into ordinary tensors, outside the budget. Cast weights keep
-    /// their rounded values. Clones of the model stay offloaded.
+    /// their rounded values, and adapters stay attached. Clones of the model stay offloaded.
     pub fn restore<M: Module>(&self, model: M) -> Result<M, Refused<M>> {
         model::restore(model)
     }

@@ -17,7 +17,7 @@ pub struct ModelFlags {
     /// Where to compute
     #[arg(long, value_enum, default_value_t = Backend::Auto)]
     backend: Backend,
-    /// The type of weights and activations [default: bf16 on a GPU, f16 on an older one, f32 on the CPU]
+    /// The type of weights and activations [default: bf16 on CUDA, f16 on an older card, otherwise f32]
     #[arg(long, value_enum)]
     dtype: Option<Dtype>,
     /// Let the checkpoint's tensors that match go unused, such as a bias that the config leaves out
@@ -63,6 +63,7 @@ impl ModelFlags {
             Backend::Auto => Processor::Auto,
             Backend::Cpu => Processor::Cpu,
             Backend::Cuda => Processor::Cuda,
+            Backend::Wgpu => Processor::Wgpu,
         };
         options.precision = self.dtype.map(|dtype| match dtype {
             Dtype::F32 => Precision::F32,
@@ -90,6 +91,7 @@ enum Backend {
     Auto,
     Cpu,
     Cuda,
+    Wgpu,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -33,7 +33,8 @@ pub struct DryRun {
     pub budget_bytes: u64,
     /// The least budget that would be accepted, with the models that are loaded already.
     /// `Embedding` tables do not count, since a lookup needs only rows. A matrix counts as one
-    /// tile, and a stack of matrices as one slice.
+    /// tile, and a stack of matrices as one slice. On Burn 0.22 all count whole, as `val()` takes
+    /// them; a model that uses the explicit ops can have less.
     pub smallest_budget_bytes: u64,
     /// The device memory that streamed weights would take turns in.
     pub window_bytes: u64,

@@ -149,6 +149,8 @@ impl fmt::Display for TransportKind {
         f.pad(match self {
             Self::Cuda => "cuda",
             Self::Portable => "portable",
+            Self::Wgpu => "wgpu",
+            Self::WgpuWrites => "wgpu_writes",
         })
     }
 }

@@ -69,15 +69,7 @@ pub(super) fn expand<N: Size>(
     }
 
     let mut values = Array::<u32>::new(comptime!((vectors * lanes) as usize));
-    match comptime!(recipe.input) {
-        Input::Cast(code) => read_cast(stored, first, &mut values, code, recipe),
-        Input::Rotated(group) => read_rotated(stored_vectors, first, &mut values, group, lanes),
-        Input::Lossless => read_lossless(stored, first, sections, &mut values, recipe),
-        Input::Blocks(kind) => read_blocks(stored, points, first, &mut values, kind, lanes),
-    }
-    if comptime!(recipe.scales.is_some()) {
-        scale(stored, stored_vectors, first, geometry, sections, &mut values, recipe);
-    }
+    read_values(stored, stored_vectors, points, first, geometry, sections, &mut values, recipe);
     #[unroll]
     for turn in 0..vectors {
         let mut vector = Vector::<u32, N>::empty();
@@ -92,6 +84,31 @@ pub(super) fn expand<N: Size>(
             }
         }
         output[(position + 2 * turn) as usize] = vector;
+    }
+}
+
+/// Fills `values` with the bits of the floats that one unit takes, from the element `first` on.
+#[cube]
+#[allow(clippy::too_many_arguments)]
+pub(super) fn read_values<N: Size>(
+    stored: &Buffer<u32>,
+    stored_vectors: &Buffer<Vector<u32, N>>,
+    points: &Buffer<u32>,
+    first: u32,
+    geometry: &Geometry,
+    sections: &Sections,
+    values: &mut Array<u32>,
+    #[comptime] recipe: Recipe,
+) {
+    let lanes = comptime!(recipe.lanes());
+    match comptime!(recipe.input) {
+        Input::Cast(code) => read_cast(stored, first, values, code, recipe),
+        Input::Rotated(group) => read_rotated(stored_vectors, first, values, group, lanes),
+        Input::Lossless => read_lossless(stored, first, sections, values, recipe),
+        Input::Blocks(kind) => read_blocks(stored, points, first, values, kind, lanes),
+    }
+    if comptime!(recipe.scales.is_some()) {
+        scale(stored, stored_vectors, first, geometry, sections, values, recipe);
     }
 }
 
@@ -215,7 +232,7 @@ fn scale<N: Size>(
         for lane in 0..4u32 {
             let at = (4 * quad + lane) as usize;
             let product = f32::reinterpret(values[at])
-                * f32::reinterpret(lane_of(factors, comptime!(lane as usize)));
+                * f32::reinterpret(lane_of::<u32, N>(factors, comptime!(lane as usize)));
             values[at] = u32::reinterpret(product);
         }
     }

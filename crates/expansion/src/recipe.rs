@@ -3,7 +3,7 @@
 use burn_offload_core::storage::Form;
 use burn_offload_core::storage::codec::blocks::Codes;
 use burn_offload_core::storage::codec::{BlockType, Cast, Code, Codec, Grid, Minifloat};
-use burn_offload_core::tensor::{DType, Layout};
+use burn_offload_core::tensor::DType;
 
 pub(crate) const VECTOR_BYTES: usize = 16;
 pub(crate) const UNITS_IN_A_CUBE: u32 = 256;
@@ -26,10 +26,19 @@ pub(crate) struct Launch {
 impl Launch {
     /// Panics unless the weight is packed, and buffers of these sizes hold it and its expansion.
     pub fn of(form: &Form, stored_size: u64, output_size: u64) -> Self {
-        let (codec, layout) =
-            (form.codec().expect("only a packed weight is expanded"), &form.layout);
-        assert!(stored_size >= form.byte_len() as u64 && output_size >= output_bytes(form) as u64);
-        let (recipe, vectors) = (Recipe::of(codec, layout), output_bytes(form) / VECTOR_BYTES);
+        assert!(output_size >= output_bytes(form) as u64);
+        let layout = &form.layout;
+        let lanes = VECTOR_BYTES / layout.dtype.size();
+        let is_aligned = !layout.is_padded() || layout.width().is_multiple_of(lanes);
+        let recipe = Recipe::of(packed(form), layout.dtype, is_aligned);
+        Self::with(Recipe { is_padded: layout.is_padded(), ..recipe }, form, stored_size)
+    }
+
+    /// Panics unless a buffer of this size holds the weight.
+    pub fn with(recipe: Recipe, form: &Form, stored_size: u64) -> Self {
+        assert!(stored_size >= form.byte_len() as u64);
+        let (codec, layout) = (packed(form), &form.layout);
+        let vectors = output_bytes(form) / VECTOR_BYTES;
         let grid = grid_of(codec).unwrap_or_else(|| Grid::whole(&layout.shape));
         let geometry = [
             vectors,
@@ -62,6 +71,10 @@ impl Launch {
             sections,
         }
     }
+}
+
+pub(crate) fn packed(form: &Form) -> Codec {
+    form.codec().expect("these kernels read only packed weights")
 }
 
 fn grid_of(codec: Codec) -> Option<Grid> {
@@ -117,9 +130,9 @@ pub(crate) enum Cut {
 }
 
 impl Recipe {
-    fn of(codec: Codec, layout: &Layout) -> Self {
-        let lanes = VECTOR_BYTES / layout.dtype.size();
-        let is_aligned = !layout.is_padded() || layout.width().is_multiple_of(lanes);
+    /// For values of `dtype`, whose size sets how many a unit takes, in rows with no padding.
+    pub fn of(codec: Codec, dtype: DType, is_aligned: bool) -> Self {
+        let lanes = VECTOR_BYTES / dtype.size();
         let scales = grid_of(codec).map(|grid| {
             let is_in_one_row = is_aligned && grid.width.is_multiple_of(lanes);
             let lie = match grid.block_width {
@@ -147,12 +160,12 @@ impl Recipe {
                 Codec::Blocks(kind) => Input::Blocks(*kind),
             },
             scales,
-            output: match layout.dtype {
+            output: match dtype {
                 DType::BF16 => Some(Minifloat::BF16),
                 DType::F16 => Some(Minifloat::F16),
                 _ => None,
             },
-            is_padded: layout.is_padded(),
+            is_padded: false,
             is_aligned,
         }
     }

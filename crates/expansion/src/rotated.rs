@@ -33,7 +33,8 @@ pub(super) fn read_rotated<N: Size>(
         bias += 128 - is_negative;
         #[unroll]
         for word in 0..4usize {
-            let biased = lane_of(codes, word) ^ (0x8080_8080u32 - is_negative * 0x0101_0101);
+            let biased =
+                lane_of::<u32, N>(codes, word) ^ (0x8080_8080u32 - is_negative * 0x0101_0101);
             pairs[2 * word] += biased & 0x00ff_00ff;
             pairs[2 * word + 1] += (biased >> 8) & 0x00ff_00ff;
         }

@@ -15,7 +15,7 @@ use crate::{LinearOp, WeightLayout};
 /// The kernel's name in reports.
 pub const MATVEC: &str = "matvec";
 /// With more rows, it is faster to expand the weight and run a matmul.
-const MAX_ROWS: usize = 32;
+pub const MAX_ROWS: usize = 32;
 /// A task takes about this many weights, where each stored row belongs to one output.
 const TASK_WEIGHTS: usize = 1 << 17;
 /// Otherwise it takes this many outputs, which are whole blocks of any type.

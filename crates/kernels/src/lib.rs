@@ -7,6 +7,7 @@ mod choice;
 pub mod cpu;
 pub mod cuda;
 mod op;
+pub mod routing;
 #[cfg(test)]
 mod tests;
 mod weight;

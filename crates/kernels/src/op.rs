@@ -68,7 +68,7 @@ pub struct LinearOp {
 
 impl LinearOp {
     /// The output's shape, if this is at most `max_rows` rows times one matrix.
-    pub(crate) fn few_rows(&self, max_rows: usize) -> Option<Shape> {
+    pub fn few_rows(&self, max_rows: usize) -> Option<Shape> {
         let Self { input, weight, bias, .. } = self;
         let (batch, &[k, columns]) = weight.shape.split_last_chunk()?;
         let is_covered = are_floats([input, weight].into_iter().chain(bias))

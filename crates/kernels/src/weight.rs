@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use burn_offload_core::storage::Form;
 use burn_offload_core::storage::codec::{Cast, Codec};
-use burn_offload_core::tensor::DType;
+use burn_offload_core::tensor::{DType, Strided};
 
 /// A matrix of `[inputs, outputs]` among the elements of a stored weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +19,16 @@ pub struct WeightLayout {
 }
 
 impl WeightLayout {
+    /// That of a view which is one matrix of `form`, if kernels can read it.
+    pub fn of(form: &Form, view: &Strided) -> Option<Self> {
+        let shape = *view.shape().last_chunk()?;
+        let (first, strides) = view.reshaped(&shape)?.forwards()?;
+        let (dtype, codec) = (form.layout.dtype, form.codec());
+        let layout = Self { dtype, codec, shape, first, strides: strides.try_into().ok()? };
+        (view.shape().num_elements() == shape[0] * shape[1] && layout.is_readable())
+            .then_some(layout)
+    }
+
     /// Whether the kernels can read it where it lies: it has rows of adjacent values, which split no
     /// block and are not rotated.
     pub fn is_readable(&self) -> bool {
@@ -41,17 +52,17 @@ impl WeightLayout {
     }
 
     /// Whether a stored row has the weights of one output, as in PyTorch's files and in GGUF.
-    pub(crate) fn runs_along_inputs(&self) -> bool {
+    pub fn runs_along_inputs(&self) -> bool {
         self.strides[0] == 1
     }
 
     /// The values in a stored row.
-    pub(crate) fn width(&self) -> usize {
+    pub fn width(&self) -> usize {
         self.shape[usize::from(!self.runs_along_inputs())]
     }
 
     /// The elements from one stored row to the next.
-    pub(crate) fn pitch(&self) -> usize {
+    pub fn pitch(&self) -> usize {
         self.strides[usize::from(self.runs_along_inputs())]
     }
 }

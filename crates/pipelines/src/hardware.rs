@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use burn::prelude::Backend;
 use burn::tensor::{DType, IntDType, get_device_settings, set_default_dtypes};
 use burn_offload::{Loader, ModelOptions, Offload, OffloadBackend, OffloadConfig};
@@ -15,6 +15,13 @@ use crate::{Event, MemorySize, Precision, Processor, Report, RunOptions, Storage
 /// Enough host memory for the buffers that files are read through.
 const MIN_HOST_BUDGET: u64 = 64 << 20;
 
+/// The backends that `Processor::Auto` tries, in order.
+const GPUS: &[Processor] = match (cfg!(feature = "cuda"), cfg!(feature = "wgpu")) {
+    (true, true) => &[Processor::Cuda, Processor::Wgpu],
+    (false, true) => &[Processor::Wgpu],
+    (_, false) => &[Processor::Cuda],
+};
+
 /// Work that can run on any backend.
 pub(crate) trait Task {
     type Output;
@@ -24,25 +31,38 @@ pub(crate) trait Task {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Hardware {
-    pub is_gpu: bool,
+    /// Never `Auto`.
+    processor: Processor,
     pub precision: Precision,
 }
 
 impl Hardware {
     pub fn choose(options: &RunOptions) -> Result<Self> {
-        let on_gpu = match (options.processor != Processor::Cpu).then(open_gpu).transpose() {
-            Ok(opened) => opened,
-            Err(cause) => {
-                ensure!(
-                    options.processor == Processor::Auto,
-                    "no usable GPU: {cause}. Use `Processor::Cpu`"
-                );
-                tracing::info!("No usable GPU ({cause}), so this runs on the CPU.");
-                None
-            }
+        let open = |processor| -> Result<Self> {
+            let fastest = match processor {
+                Processor::Cuda => open_cuda()?,
+                Processor::Wgpu => open_wgpu(options.processor == Processor::Wgpu)?,
+                Processor::Auto | Processor::Cpu => Precision::F32,
+            };
+            Ok(Self { processor, precision: options.precision.unwrap_or(fastest) })
         };
-        let precision = options.precision.or(on_gpu).unwrap_or(Precision::F32);
-        Ok(Self { is_gpu: on_gpu.is_some(), precision })
+        if options.processor != Processor::Auto {
+            let refusal = |cause| anyhow!("no usable GPU: {cause}. Use `Processor::Cpu`");
+            return open(options.processor).map_err(refusal);
+        }
+        let mut causes = Vec::new();
+        for &processor in GPUS {
+            match open(processor) {
+                Ok(hardware) => return Ok(hardware),
+                Err(cause) => causes.push(cause.to_string()),
+            }
+        }
+        tracing::info!("No usable GPU ({}), so this runs on the CPU.", causes.join("; "));
+        open(Processor::Cpu)
+    }
+
+    pub fn is_gpu(self) -> bool {
+        self.processor != Processor::Cpu
     }
 
     pub fn dtype(self) -> DType {
@@ -54,11 +74,13 @@ impl Hardware {
     }
 
     pub fn run<T: Task>(self, options: &RunOptions, task: T) -> Result<T::Output> {
-        #[cfg(feature = "cuda")]
-        if self.is_gpu {
-            return self.run_on::<burn_cuda::Cuda, T>(options, task);
+        match self.processor {
+            #[cfg(feature = "cuda")]
+            Processor::Cuda => self.run_on::<burn_cuda::Cuda, T>(options, task),
+            #[cfg(feature = "wgpu")]
+            Processor::Wgpu => self.run_on::<burn_wgpu::Wgpu, T>(options, task),
+            _ => self.run_on::<burn_flex::Flex, T>(options, task),
         }
-        self.run_on::<burn_flex::Flex, T>(options, task)
     }
 
     pub fn offload<B: Backend>(
@@ -67,7 +89,7 @@ impl Hardware {
         device: &B::Device,
     ) -> Result<Offload<B>> {
         let (mut budget, mut host_budget) = (options.budget, options.host_budget);
-        if !self.is_gpu && budget.is_none() {
+        if !self.is_gpu() && budget.is_none() {
             // On the CPU both budgets come out of RAM. A weight that is read from its file needs no
             // second copy there, but one that is packed at load has no file to go back to.
             let share = available_memory() / 4 * 3;
@@ -104,7 +126,7 @@ impl Hardware {
 
 /// Returns the type that the card is fastest in.
 #[cfg(feature = "cuda")]
-fn open_gpu() -> Result<Precision> {
+fn open_cuda() -> Result<Precision> {
     use burn_offload_core::device::cuda::Version;
 
     /// Tensor cores have had bf16 since the RTX 30 and the A100.
@@ -115,8 +137,30 @@ fn open_gpu() -> Result<Precision> {
 }
 
 #[cfg(not(feature = "cuda"))]
-fn open_gpu() -> Result<Precision> {
+fn open_cuda() -> Result<Precision> {
     anyhow::bail!("built without the `cuda` feature")
+}
+
+/// WGSL has no bf16, and f16 overflows in some models, so the default type is f32.
+#[cfg(feature = "wgpu")]
+fn open_wgpu(accepts_software: bool) -> Result<Precision> {
+    use burn::tensor::backend::Device as _;
+    use burn_wgpu::graphics::{AutoGraphicsApi, GraphicsApi};
+    use burn_wgpu::{WgpuDevice, WgpuRuntime};
+    use cubecl::Runtime;
+
+    let adapters = WgpuRuntime::enumerate_all_devices(&AutoGraphicsApi::backend());
+    ensure!(!adapters.is_empty(), "wgpu finds no adapter, as when there is no Vulkan driver");
+    let has_gpu = adapters.iter().any(|&it| it != WgpuDevice::Cpu.to_id());
+    ensure!(has_gpu || accepts_software, "wgpu finds only a software adapter");
+    // The fast transport needs an `Offload` to be the first that uses the device.
+    Offload::<burn_wgpu::Wgpu>::new(&Default::default(), OffloadConfig::new())?;
+    Ok(Precision::F32)
+}
+
+#[cfg(not(feature = "wgpu"))]
+fn open_wgpu(_: bool) -> Result<Precision> {
+    anyhow::bail!("built without the `wgpu` feature")
 }
 
 /// A loader that names its model in the report and in the events of its progress.

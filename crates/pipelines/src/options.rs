@@ -14,8 +14,8 @@ use crate::{Cancel, Event, Kernels, MemorySize, StorageFormat};
 pub struct RunOptions {
     /// Where to compute.
     pub processor: Processor,
-    /// The type of weights and activations. The default is bf16 on a GPU, f16 on one that is older
-    /// than the RTX 30, and f32 on the CPU. Burn allows a process only one for each device.
+    /// The type of weights and activations. The default is bf16 on CUDA, f16 on a card that is older
+    /// than the RTX 30, and otherwise f32. Burn allows a process only one for each device.
     pub precision: Option<Precision>,
     /// Device memory for weights. By default a GPU gives them what activations leave, and the CPU
     /// three quarters of the available RAM.
@@ -24,7 +24,7 @@ pub struct RunOptions {
     pub host_budget: Option<MemorySize>,
     /// The format that the largest model's weights rest and travel in.
     pub storage: StorageFormat,
-    /// Whose CUDA kernels run.
+    /// Whose kernels run.
     pub kernels: Kernels,
     /// Adapters to add to the models.
     pub loras: Vec<Lora>,
@@ -42,13 +42,15 @@ pub struct RunOptions {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Processor {
-    /// A CUDA card if there is one that works, and otherwise the CPU.
+    /// A CUDA card if there is one that works, then a GPU that wgpu finds, and otherwise the CPU.
     #[default]
     Auto,
     /// The CPU, through Burn's Flex backend.
     Cpu,
     /// The first CUDA card.
     Cuda,
+    /// wgpu's default adapter, even a software one. It needs the `wgpu` feature.
+    Wgpu,
 }
 
 /// A float type to compute in.

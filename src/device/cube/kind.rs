@@ -48,7 +48,6 @@ impl<R: CubeRuntime> BackendKind<R> {
     }
 
     /// Turns a CubeCL tensor into `B`'s.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub fn wrap<B: Backend>(&self, tensor: CubeTensor<R>) -> TensorPrimitive<B> {
         let (shape, dtype) = (tensor.shape(), tensor.dtype);
         let Self::Fused(fusion) = self else { return primitive(tensor, dtype) };
@@ -74,7 +73,6 @@ impl<R: CubeRuntime> BackendKind<R> {
     }
 
     /// Queues an op that drops each tensor of Fusion's whose memory `is_lost`.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub fn forget_tensors(&self, is_lost: impl Fn(&Handle) -> bool + Send + Sync + 'static) {
         let Self::Fused(fusion) = self else { return };
         let custom = OperationIr::Custom(CustomOpIr::new("forget_tensors", &[], &[]));
@@ -83,7 +81,6 @@ impl<R: CubeRuntime> BackendKind<R> {
 
     /// Runs `then` once all of the stream's ops have reached CubeCL. Under Fusion it runs on the
     /// server's thread, so it must take no lock of ours.
-    #[cfg(feature = "cuda")]
     pub fn drained<T: Send + 'static>(
         &self,
         stream: burn_backend::StreamId,

@@ -15,8 +15,7 @@ use cubecl::cuda::{CudaDevice, CudaRuntime};
 use cubecl::server::{ComputeServer, ProfilingToken};
 use parking_lot::Mutex;
 
-use super::ALLOCATING_STREAM;
-use crate::device::cube::BackendKind;
+use crate::device::cube::{ALLOCATING_STREAM, BackendKind};
 use crate::device::health::is_out_of_memory;
 
 type Server = <CudaRuntime as Runtime>::Server;

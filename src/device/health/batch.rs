@@ -49,6 +49,8 @@ impl Batch {
             if last_stream.replace(stream) != Some(stream) {
                 #[cfg(feature = "cuda")]
                 crate::device::cuda::prepare::<B>(device, stream);
+                #[cfg(feature = "wgpu")]
+                crate::device::wgpu::prepare::<B>(device, stream);
             }
             batch.clone()
         });

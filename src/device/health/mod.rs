@@ -56,6 +56,8 @@ impl Health {
     fn find_or_add<B: Backend>(device: &B::Device) -> &'static Self {
         #[cfg(feature = "cuda")]
         super::cuda::keep_compiled_kernels::<B>(device);
+        #[cfg(feature = "wgpu")]
+        super::wgpu::start::<B>(device);
         // Asked before the lock is taken, as this may start CubeCL's thread and wait for it.
         let (key, name) = (key_of(device), B::name(device));
         let (is_cubecl, is_flex) = (name.contains("cubecl"), name == "flex");

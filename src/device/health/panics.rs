@@ -8,6 +8,8 @@ use std::sync::Once;
 use std::thread;
 
 use burn_backend::DeviceId;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+use burn_offload_core::device::Fault;
 
 use super::{DEVICES, is_out_of_memory};
 
@@ -17,7 +19,7 @@ thread_local! {
     static WAS_LAST_PENDING: Cell<bool> = const { Cell::new(false) };
 }
 
-pub(super) fn watch() {
+pub(crate) fn watch() {
     static INSTALLED: Once = Once::new();
     // Setting a hook is itself a panic on a thread that is panicking.
     if !thread::panicking() {
@@ -25,11 +27,11 @@ pub(super) fn watch() {
     }
 }
 
-/// Runs `work` on the device's thread, for a caller that deals with a panic in it.
-#[cfg(feature = "cuda")]
-pub(crate) fn expecting<T>(work: impl FnOnce() -> T) -> thread::Result<T> {
+/// Runs `work` for a caller that deals with a panic in it, which is neither printed nor recorded.
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub(crate) fn expecting<T>(work: impl FnOnce() -> T) -> Result<T, Fault> {
     IS_EXPECTED.set(true);
-    let outcome = panic::catch_unwind(panic::AssertUnwindSafe(work));
+    let outcome = Fault::catch(|| Ok(work()));
     IS_EXPECTED.set(false);
     outcome
 }
@@ -58,11 +60,11 @@ fn install() {
 /// Records a panic, and returns whether to print it. After one failure every op panics, and for a
 /// full device the next read's error says all that is useful.
 fn note(panic: &PanicHookInfo) -> bool {
-    let thread = thread::current();
-    let Some((is_cubecls, id)) = thread.name().and_then(device_of) else { return true };
     if IS_EXPECTED.get() {
         return false;
     }
+    let thread = thread::current();
+    let Some((is_cubecls, id)) = thread.name().and_then(device_of) else { return true };
     let message = panic.payload_as_str().unwrap_or("a panic without a message");
     // CubeCL panics like this when a call that it waited for has panicked. On its own thread the
     // caller is autotune, which goes on to the next kernel.

@@ -83,10 +83,14 @@ pub(crate) fn as_read_error(Fault(reason): Fault) -> ExecutionError {
     ExecutionError::WithContext { reason }
 }
 
-#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+#[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(unused_variables))]
 fn collect_errors<B: Backend>(device: &B::Device, health: &Health) {
     #[cfg(feature = "cuda")]
     for error in crate::device::cuda::launch_errors::collect::<B>(device) {
+        health.record(&error);
+    }
+    #[cfg(feature = "wgpu")]
+    for error in crate::device::wgpu::launch_errors::collect::<B>(device) {
         health.record(&error);
     }
     let pending = health.state.lock().pending_panic.take();

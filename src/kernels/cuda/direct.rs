@@ -11,8 +11,7 @@ use burn_backend::{Backend, DType, Shape, TensorMetadata};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::cuda::{CudaDevice, CudaRuntime};
 
-use crate::device::cube::{BackendKind, custom_op, same};
-use crate::device::cuda::FusionThread;
+use crate::device::cube::{BackendKind, FusionThread, custom_op, same};
 
 type Kind = BackendKind<CudaRuntime>;
 type Tensor = CubeTensor<CudaRuntime>;
@@ -96,6 +95,6 @@ impl TensorMetadata for Direct {
     }
 }
 
-fn fusion_thread<B: Backend>(device: &B::Device) -> FusionThread {
+fn fusion_thread<B: Backend>(device: &B::Device) -> FusionThread<CudaRuntime> {
     FusionThread::of::<B>(device).expect("only CUDA under Fusion has direct tensors")
 }

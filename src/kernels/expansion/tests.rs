@@ -28,6 +28,7 @@ fn the_gpu_expands_blocks_to_the_bits_of_the_host() {
 #[test]
 #[ignore = "needs a wgpu adapter"]
 fn wgpu_expands_to_the_bits_of_the_host() {
+    crate::tests::wgpu::start();
     check::<cubecl::wgpu::WgpuRuntime>();
 }
 
@@ -35,6 +36,7 @@ fn wgpu_expands_to_the_bits_of_the_host() {
 #[test]
 #[ignore = "needs a wgpu adapter"]
 fn wgpu_expands_blocks_to_the_bits_of_the_host() {
+    crate::tests::wgpu::start();
     check_blocks::<cubecl::wgpu::WgpuRuntime>();
 }
 

@@ -9,11 +9,11 @@ use std::sync::Arc;
 use burn::module::Module;
 use burn_backend::ops::FloatTensorOps;
 use burn_backend::{Backend, TensorPrimitive};
-use burn_offload_core::error::NewError;
-use burn_offload_core::storage::Layer;
+use burn_offload_core::model::Strength;
 
 use super::walk::map_adapted_weights;
-use crate::backend::{Adapted, Change, Strength, Term};
+use crate::backend::{Adapted, Change, Term};
+use crate::convert::ToBurn;
 use crate::runtime::Runtime;
 use crate::{Adapter, Error, OffloadBackend};
 
@@ -28,13 +28,13 @@ impl AdapterHandle {
     /// For every op from now on, in the model and its clones. At zero, the model gives the base's
     /// numbers bit for bit.
     pub fn set_strength(&self, strength: f64) -> Result<(), Error> {
-        strength.is_finite().then(|| self.strength.set(strength)).ok_or(Error::InvalidStrength)
+        self.strength.set(strength)
     }
 
     /// Takes the adapter off `model`. It ends in the model's clones too, and its memory is given
     /// back once those are gone.
     pub fn remove<B: Backend, M: Module<OffloadBackend<B>>>(self, model: &mut M) {
-        self.strength.set(0.0);
+        self.strength.clear();
         change_terms(model, |_, terms| {
             terms.retain(|it| !Arc::ptr_eq(&it.strength, &self.strength))
         });
@@ -49,10 +49,8 @@ pub(crate) fn add_adapter<B: Backend, M: Module<OffloadBackend<B>>>(
 ) -> Result<AdapterHandle, Error> {
     let handle = AdapterHandle { strength: Arc::default() };
     handle.set_strength(strength)?;
-    let (path, layers) = Layer::all_of(adapter);
-    let targets =
-        targets::find(model, layers).map_err(|problems| Error::adapter(path, problems))?;
-    let factors = factors::load(runtime, path, &targets)?;
+    let targets = targets::find(model, adapter)?;
+    let factors = factors::load(runtime, adapter, &targets)?;
 
     let mut terms = HashMap::<_, Vec<_>>::new();
     for (target, loaded) in targets.iter().zip(factors) {
@@ -62,7 +60,7 @@ pub(crate) fn add_adapter<B: Backend, M: Module<OffloadBackend<B>>>(
             ([down, up], false) => Change::Factors([up, down].map(Clone::clone)),
             (whole, true) => Change::Difference(transposed(whole[0].clone())),
             (whole, false) => {
-                let shape = target.shape.clone();
+                let shape = target.shape.to_burn();
                 Change::Difference(OffloadBackend::float_reshape(whole[0].clone(), shape))
             }
         };

@@ -10,9 +10,9 @@ use burn_offload_support::testing::alone::alone;
 use burn_offload_support::testing::{File, values};
 use cubecl::cuda::CudaDevice;
 
-use super::spy::{self, Fences};
 use super::{DEVICE, MIB};
 use crate::tests::explicit::*;
+use crate::tests::spy::{self, Fences};
 use crate::tests::{budget, delta};
 use crate::{
     Adapter, Kernels, MemorySize, ModelOptions, Offload, OffloadBackend, StorageFormat, ops,

@@ -11,11 +11,11 @@ use burn_offload_models::{Stack, StackConfig};
 use burn_offload_support::resident_memory;
 use cubecl::cuda::CudaDevice;
 
-use super::spy::{self, Fences};
 use super::{DEVICE, MIB, rig};
 use crate::tests::abuse::stumble;
 use crate::tests::rig::Rig;
 use crate::tests::soak::soak;
+use crate::tests::spy::{self, Fences};
 use crate::tests::{budget, wave};
 use crate::{MemorySize, ModelOptions, Offload, OffloadBackend, StorageFormat};
 

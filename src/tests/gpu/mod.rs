@@ -41,7 +41,6 @@ mod memory;
 mod numbers;
 mod races;
 mod slices;
-mod spy;
 mod transport;
 
 fn resident_outputs<B: Backend<Device = CudaDevice>>() -> (Vec<TensorData>, Weights) {

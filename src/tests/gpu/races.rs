@@ -1,19 +1,17 @@
 //! Memory that is reused under kernels, aliases and other threads.
 
-use std::thread;
-
 use burn::module::Param;
 use burn::prelude::*;
 use burn::tensor::module::linear;
 use burn::tensor::{DType, Distribution};
-use burn_offload_models::{StackConfig, Zoo};
+use burn_offload_models::StackConfig;
 use burn_offload_support::testing::{Weights, round_to_bf16};
 use cubecl::cuda::CudaDevice;
 
-use super::spy::{self, Fences};
-use super::{DEVICE, MIB, assert_agrees, is_fused, resident_outputs, rig};
+use super::{DEVICE, MIB, rig};
 use crate::tests::aliases::check_kept_results;
-use crate::tests::{abuse, budget};
+use crate::tests::spy::{self, Fences};
+use crate::tests::{abuse, any_gpu, budget};
 use crate::{Kernels, ModelOptions, Offload, OffloadBackend, StorageFormat};
 
 fused_and_unfused!(
@@ -54,9 +52,9 @@ fn the_release_fence_is_what_keeps_numbers_right<B: Backend<Device = CudaDevice>
     for (format, kernels, bytes) in cases {
         OffloadBackend::<B>::set_kernels(&DEVICE, kernels);
         let fenced = wrong_steps(Offload::new(&DEVICE, budget(bytes)).unwrap(), format);
-        assert_eq!(fenced, 0, "{format:?} with {kernels:?}");
+        assert_eq!(fenced, 0, "wrong numbers with the fence, in {format:?} with {kernels:?}");
         let unfenced = wrong_steps(spy::offload(Fences::Ignored, &budget(bytes)), format);
-        assert!(unfenced > 0, "{format:?} with {kernels:?}");
+        assert!(unfenced > 0, "no race showed without the fence, in {format:?} with {kernels:?}");
     }
 }
 
@@ -96,16 +94,8 @@ fn kept_results_do_not_change<B: Backend<Device = CudaDevice>>() {
     check_kept_results(&Offload::<B>::new(&DEVICE, budget(MIB).with_prefetch(false)).unwrap());
 }
 
-fn threads_share_a_tight_budget<B: Backend<Device = CudaDevice>>() {
-    let (expected, weights) = resident_outputs::<B>();
-    let offload = Offload::<B>::new(&DEVICE, budget(48_000)).unwrap();
-    let model = offload.load(Zoo::new(&DEVICE), &mut weights.store()).unwrap();
-    thread::scope(|scope| {
-        for (model, expected) in (0..4).map(|_| (model.clone(), &expected)) {
-            scope.spawn(move || assert_agrees(&model, expected, is_fused::<B>()));
-        }
-    });
-    assert!(offload.report().peak_weight_bytes <= 48_000);
+fn threads_share_a_tight_budget<B: Backend>() {
+    any_gpu::check_threads_in_a_tight_budget(&rig::<B>());
 }
 
 fn abuse_changes_no_number<B: Backend>() {

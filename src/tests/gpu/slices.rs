@@ -5,36 +5,17 @@ use burn::prelude::*;
 use burn::tensor::module::linear;
 use burn::tensor::{DType, Distribution};
 use burn_offload_support::routing::skewed;
-use burn_offload_support::testing::{Weights, formats};
 use cubecl::cuda::CudaDevice;
 
-use super::spy::{self, Fences};
-use super::{DEVICE, MIB};
-use crate::tests::budget;
-use crate::tests::rig::Tolerance;
-use crate::tests::subjects::{Divided, PICKS, Subject};
-use crate::{Kernels, ModelOptions, Offload, OffloadBackend, StorageFormat};
+use super::{DEVICE, MIB, rig};
+use crate::tests::spy::{self, Fences};
+use crate::tests::{any_gpu, budget};
+use crate::{Kernels, Offload, OffloadBackend};
 
 fused_and_unfused!(they_give_the_resident_numbers_in_every_format, they_need_the_release_fence);
 
-fn they_give_the_resident_numbers_in_every_format<B: Backend<Device = CudaDevice>>() {
-    const BUDGET: u64 = 36_000;
-    let (weights, folder) = (Divided::weights::<B>(), tempfile::tempdir().unwrap());
-    let checkpoint = weights.checkpoint_in(folder.path());
-    for format in [StorageFormat::Native].into_iter().chain(formats()) {
-        let offload = Offload::<B>::new(&DEVICE, budget(BUDGET)).unwrap();
-        let loader = offload.with_options(ModelOptions::new().with_storage(format));
-        let model = loader.load(Divided::init(), &checkpoint).unwrap();
-        let reference = Weights::of(&model).fill(Divided::init::<B>());
-        for (step, routing) in skewed([1, PICKS, 2], 1.0, 0).take(24).enumerate() {
-            let found = Divided::run(&model, step, &routing[0]).into_data();
-            let expected = Divided::run(&reference, step, &routing[0]).into_data();
-            // A tile can get another kernel than its whole matrix.
-            Tolerance::FUSED.check(&[found], &[expected], &format!("{format:?}, step {step}"));
-        }
-        let report = offload.report();
-        assert!(report.peak_weight_bytes <= BUDGET && report.cache_hit_rate.is_some(), "{report}");
-    }
+fn they_give_the_resident_numbers_in_every_format<B: Backend>() {
+    any_gpu::check_slices(&rig::<B>());
 }
 
 /// This crate's kernel sums in the same order for any width, so its tiles change no bit.

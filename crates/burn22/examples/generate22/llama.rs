@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use burn::nn::{
     Embedding, EmbeddingConfig, Linear, LinearConfig, LinearLayout, RmsNorm, RmsNormConfig,
 };
@@ -10,7 +10,11 @@ use burn::prelude::*;
 use burn::tensor::activation::silu;
 use burn::tensor::module::attention;
 use burn::tensor::ops::AttentionModuleOptions;
-use burn_offload_text::config::{DecoderConfig, Rotary};
+use burn_offload_22::ops::{self, Matrix};
+use burn_offload_text::architecture::{
+    self as parts, Activation, Architecture, FeedForward, Keys, Mixer,
+};
+use burn_offload_text::config::Rotary;
 use burn_offload_text::decoding::{LanguageModel, Node};
 
 const CHUNK_TOKENS: usize = 1024;
@@ -47,71 +51,83 @@ struct Mlp {
     down_proj: Linear,
 }
 
-/// Refuses what other families add to the architecture.
-pub fn check(config: &DecoderConfig) -> Result<()> {
-    let additions = [
-        ("experts", config.has_experts()),
-        ("normed queries and keys", config.qk_norm),
-        (
-            "a sliding window",
-            (0..config.num_hidden_layers).any(|it| config.window_of(it).is_some()),
-        ),
-        ("Granite's multipliers", config.attention_multiplier.is_some()),
-    ];
-    for (name, is_there) in additions {
-        ensure!(!is_there, "the model has {name}, which only the `generate` example runs");
-    }
-    Ok(())
+/// Returns the sizes of a layer, and refuses what other families add to it.
+fn plain(layer: &parts::Layer) -> Result<(parts::Attention, parts::Mlp)> {
+    let addition = match (layer.mixer, layer.feed_forward) {
+        (Mixer::Delta(_), _) => "recurrent layers",
+        (Mixer::Attention(it), FeedForward::Dense(mlp)) => match () {
+            () if it.window.is_some() => "a sliding window",
+            () if it.has_norms || it.has_value_norm || layer.has_output_norms => "more norms",
+            () if it.scale.is_some() || layer.has_scalar => "multipliers",
+            () if it.has_gate || it.has_sinks || it.keys != Keys::Own => "another attention",
+            () if !matches!(mlp.activation, Activation::Silu) => "another activation",
+            () => return Ok((it, mlp)),
+        },
+        _ => "experts",
+    };
+    bail!("the model has {addition}, which only `burn-offload generate` runs")
+}
+
+fn project(linear: &Linear, x: Tensor<2>) -> Tensor<2> {
+    ops::linear(x, &linear.weight, linear.bias.as_ref())
 }
 
 impl Llama {
-    pub fn new(config: &DecoderConfig, device: &Device) -> Self {
-        let (width, hidden) = (config.hidden_size, config.intermediate_size);
-        let [queries, keys] =
-            [config.num_attention_heads, config.kv_heads()].map(|it| it * config.head_size());
-        let norm = || RmsNormConfig::new(width).with_epsilon(config.rms_norm_eps).init(device);
+    pub fn new(config: &Architecture, device: &Device) -> Result<Self> {
+        let factors = [config.embedding_factor, config.residual_factor, config.logits_factor];
+        if factors != [1.0; 3] || config.logits_cap.is_some() || config.norms.adds_one {
+            bail!("the model has multipliers, which only `burn-offload generate` runs");
+        }
+        let width = config.width;
+        let norm = || RmsNormConfig::new(width).with_epsilon(config.norms.epsilon).init(device);
         // PyTorch stores `[out, in]`, so with this layout nothing is transposed at load.
         let linear = |from, to, bias| {
             LinearConfig::new(from, to).with_bias(bias).with_layout(LinearLayout::Col).init(device)
         };
-        let [q_proj, k_proj] = [queries, keys]
-            .map(|to| move || linear(width, to, config.attention_bias || config.qkv_bias));
-        let layer = |_| Layer {
-            input_layernorm: norm(),
-            self_attn: Attention {
-                q_proj: q_proj(),
-                k_proj: k_proj(),
-                v_proj: k_proj(),
-                o_proj: linear(queries, width, config.attention_bias),
-            },
-            post_attention_layernorm: norm(),
-            mlp: Mlp {
-                gate_proj: linear(width, hidden, config.mlp_bias),
-                up_proj: linear(width, hidden, config.mlp_bias),
-                down_proj: linear(hidden, width, config.mlp_bias),
-            },
+        let layer = |layer| {
+            let (attention, parts::Mlp { hidden, has_biases, .. }) = plain(layer)?;
+            let [queries, keys] =
+                [attention.heads, attention.kv_heads].map(|it| it * attention.head_size);
+            let [on_inputs, on_output] = attention.has_biases;
+            Ok(Layer {
+                input_layernorm: norm(),
+                self_attn: Attention {
+                    q_proj: linear(width, queries, on_inputs),
+                    k_proj: linear(width, keys, on_inputs),
+                    v_proj: linear(width, keys, on_inputs),
+                    o_proj: linear(queries, width, on_output),
+                },
+                post_attention_layernorm: norm(),
+                mlp: Mlp {
+                    gate_proj: linear(width, hidden, has_biases),
+                    up_proj: linear(width, hidden, has_biases),
+                    down_proj: linear(hidden, width, has_biases),
+                },
+            })
         };
-        Self {
+        Ok(Self {
             embed_tokens: EmbeddingConfig::new(config.vocab_size, width).init(device),
-            layers: (0..config.num_hidden_layers).map(layer).collect(),
+            layers: config.layers.iter().map(layer).collect::<Result<_>>()?,
             norm: norm(),
-            lm_head: (!config.tie_word_embeddings).then(|| linear(width, config.vocab_size, false)),
-        }
+            lm_head: (!config.is_tied).then(|| linear(width, config.vocab_size, false)),
+        })
     }
 
     fn logits(&self, x: Tensor<2>) -> Tensor<2> {
-        let x = self.norm.forward(x);
-        match &self.lm_head {
-            Some(head) => head.forward(x),
-            None => x.matmul(self.embed_tokens.weight.val().transpose()),
-        }
+        let head = match &self.lm_head {
+            Some(head) => Matrix::from(&head.weight),
+            None => Matrix::from(&self.embed_tokens.weight).transpose(),
+        };
+        ops::linear(self.norm.forward(x), head, None)
     }
 }
 
 /// A model with the cache of one text, which cannot branch.
 pub struct Sequence<'a> {
     model: &'a Llama,
-    config: &'a DecoderConfig,
+    vocab_size: usize,
+    /// Every layer has these sizes.
+    attention: parts::Attention,
     device: &'a Device,
     rotary: Rotary,
     length: usize,
@@ -121,14 +137,11 @@ pub struct Sequence<'a> {
 }
 
 impl<'a> Sequence<'a> {
-    pub fn new(model: &'a Llama, config: &'a DecoderConfig, device: &'a Device) -> Result<Self> {
-        let (rotary, cache) = (
-            config
-                .rotary(&config.rope_parameters, config.head_size())
-                .map_err(anyhow::Error::msg)?,
-            vec![None; model.layers.len()],
-        );
-        Ok(Self { model, config, device, rotary, length: 0, cache, logits: None })
+    pub fn new(model: &'a Llama, config: &Architecture, device: &'a Device) -> Result<Self> {
+        let (attention, _) = plain(&config.layers[0])?;
+        let (rotary, vocab_size) = (config.rotaries[attention.rotary].clone(), config.vocab_size);
+        let cache = vec![None; model.layers.len()];
+        Ok(Self { model, vocab_size, attention, device, rotary, length: 0, cache, logits: None })
     }
 
     /// Takes and gives `[tokens, width]`. `waves` are the rotary cosines and sines.
@@ -139,9 +152,9 @@ impl<'a> Sequence<'a> {
         [cosines, sines]: &[Tensor<4>; 2],
     ) -> Tensor<2> {
         let Attention { q_proj, k_proj, v_proj, o_proj } = &self.model.layers[layer].self_attn;
-        let (tokens, size) = (x.dims()[0], self.config.head_size());
+        let (tokens, size) = (x.dims()[0], self.attention.head_size);
         let heads = |linear: &Linear| {
-            linear.forward(x.clone()).reshape([1, tokens as i32, -1, size as i32]).swap_dims(1, 2)
+            project(linear, x.clone()).reshape([1, tokens as i32, -1, size as i32]).swap_dims(1, 2)
         };
         let rotate = |x: Tensor<4>| {
             let [first, second] = [0, size / 2].map(|start| x.clone().narrow(3, start, size / 2));
@@ -159,7 +172,7 @@ impl<'a> Sequence<'a> {
         let [keys, values] = self.cache[layer].insert(stored).clone();
 
         // The query heads that share a key head count as one with more queries.
-        let (all, shared) = (self.config.num_attention_heads, self.config.kv_heads());
+        let (all, shared) = (self.attention.heads, self.attention.kv_heads);
         let shape = [tokens, self.length + tokens];
         let is_future = Tensor::<2, Bool>::tril_mask(shape, self.length as i64, self.device);
         let is_future =
@@ -173,7 +186,8 @@ impl<'a> Sequence<'a> {
             None,
             AttentionModuleOptions::default(),
         );
-        o_proj.forward(
+        project(
+            o_proj,
             mixed.reshape([all, tokens, size]).swap_dims(0, 1).reshape([tokens, all * size]),
         )
     }
@@ -181,7 +195,7 @@ impl<'a> Sequence<'a> {
 
 impl LanguageModel for Sequence<'_> {
     fn vocab_size(&self) -> usize {
-        self.config.vocab_size
+        self.vocab_size
     }
 
     fn chunk_tokens(&self, _: usize) -> usize {
@@ -197,17 +211,18 @@ impl LanguageModel for Sequence<'_> {
         });
         let waves = [f32::cos, f32::sin].map(|wave| {
             let values = angles.clone().map(|angle| amplitude * wave(angle)).collect();
-            let shape = [1, 1, count, self.config.head_size()];
+            let shape = [1, 1, count, self.attention.head_size];
             Tensor::from_data(TensorData::new::<f32, _>(values, shape), self.device)
         });
         let mut x =
-            model.embed_tokens.forward(Tensor::from_data(tokens, self.device)).squeeze_dim::<2>(0);
+            ops::embedding(&model.embed_tokens.weight, Tensor::from_data(tokens, self.device))
+                .squeeze_dim::<2>(0);
         for (index, layer) in model.layers.iter().enumerate() {
             x = x.clone() + self.attend(index, layer.input_layernorm.forward(x), &waves);
             let (normed, Mlp { gate_proj, up_proj, down_proj }) =
                 (layer.post_attention_layernorm.forward(x.clone()), &layer.mlp);
-            x = x + down_proj
-                .forward(silu(gate_proj.forward(normed.clone())) * up_proj.forward(normed));
+            let hidden = silu(project(gate_proj, normed.clone())) * project(up_proj, normed);
+            x = x + project(down_proj, hidden);
         }
         self.length += count;
         self.logits = (scored > 0).then(|| model.logits(x.narrow(0, count - scored, scored)));

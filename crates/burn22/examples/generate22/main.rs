@@ -4,24 +4,28 @@ mod llama;
 
 use std::io::{self, Write};
 use std::ops::ControlFlow;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use burn::tensor::{Device, FloatDType};
 use burn_offload_22::{
     Checkpoint, DryRun, Mapping, MemorySize, ModelOptions, Offload, OffloadConfig,
 };
-use burn_offload_hub::{Fetch, Files, consistently};
-use burn_offload_text::config::DecoderConfig;
+use burn_offload_hub::{Fetch, Location, consistently};
+use burn_offload_text::architecture::Architecture;
 use burn_offload_text::decoding::{Generator, Sampling};
-use burn_offload_text::{Message, Progress, ReplySettings, Vocabulary, chat, check_prompt, reply};
+use burn_offload_text::{
+    Message, Progress, ReplySettings, Vocabulary, chat, check_prompt, gguf, reply,
+};
 use clap::{Parser, ValueEnum};
+use regex::Regex;
 
 use llama::{Llama, Sequence};
 
 /// Generates text, greedily, with a model whose weights stream through a small memory budget.
 #[derive(Parser)]
 struct Args {
-    /// A model of Llama's architecture: its id on the Hugging Face hub, or a folder
+    /// A model of Llama's architecture: its id on the Hugging Face hub, a folder, or a GGUF file
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
     /// What to ask
@@ -71,8 +75,7 @@ fn main() -> Result<()> {
         Precision::Bf16 => FloatDType::BF16,
         Precision::F16 => FloatDType::F16,
     })?;
-    let files = Files::open(&args.model, &Default::default())?;
-    consistently(|| run(&args, &files, &device))
+    consistently(|| run(&args, &device))
 }
 
 fn choose_device(processor: Processor) -> Result<Device> {
@@ -98,33 +101,75 @@ fn open_gpu() -> Result<Device> {
     anyhow::bail!("built without the `cuda` feature")
 }
 
-fn run(args: &Args, files: &Files, device: &Device) -> Result<()> {
-    let (mut config, vocabulary) = (DecoderConfig::read(files)?, Vocabulary::open(files)?);
-    let architecture = config.architecture().map_err(anyhow::Error::msg)?;
-    llama::check(&config)?;
+/// A model's parts, wherever they come from.
+struct Source {
+    config: Architecture,
+    vocabulary: Vocabulary,
+    template: Option<String>,
+    /// Under the model's names.
+    checkpoint: Checkpoint,
+}
+
+impl Source {
+    fn open(model: &str, device: &Device) -> Result<Self> {
+        Ok(match Location::of(Path::new(model), &Default::default())?.or_default_gguf()? {
+            Location::Folder(files) => {
+                let (config, vocabulary) = (Architecture::read(&files)?, Vocabulary::open(&files)?);
+                // Another family is refused before its weights are fetched.
+                Llama::new(&config, device)?;
+                let checkpoint = Checkpoint::open(files.checkpoint("model", Fetch::Whole)?)?;
+                Self {
+                    template: chat::template(&files, &vocabulary.settings)?,
+                    checkpoint: checkpoint.with_mapping(&Mapping::new().rename("model", ""))?,
+                    config,
+                    vocabulary,
+                }
+            }
+            Location::File(file) => {
+                let file = Checkpoint::open(file.fetch(Fetch::Whole)?)?;
+                let (config, vocabulary) =
+                    (Architecture::of_gguf(&file, true)?, gguf::vocabulary(&file)?);
+                let mapping = gguf::mapping(&config, gguf::has_interleaved_heads(&file));
+                Self {
+                    template: vocabulary.settings["chat_template"].as_str().map(str::to_owned),
+                    checkpoint: file.with_mapping(&mapping)?,
+                    config,
+                    vocabulary,
+                }
+            }
+        })
+    }
+}
+
+fn run(args: &Args, device: &Device) -> Result<()> {
+    let Source { mut config, vocabulary, template, checkpoint } =
+        Source::open(&args.model, device)?;
     let prompt = match args.raw {
         true => vocabulary.encode_raw(&args.prompt)?,
         false => {
-            let template = chat::template(files, &vocabulary.settings)?;
             vocabulary.encode_messages(template.as_deref(), &[Message::user(&args.prompt)], None)?
         }
     };
-    check_prompt(&prompt.tokens, &architecture)?;
+    check_prompt(&prompt.tokens, &config)?;
 
-    let checkpoint = Checkpoint::open(files.checkpoint("model", Fetch::Whole)?)?;
-    let checkpoint =
-        checkpoint.with_mapping(&Mapping::new().rename("model", ""))?.with_pytorch_layout();
     // As in transformers, a head that the checkpoint holds is used even if the config ties it.
-    config.tie_word_embeddings &= checkpoint.shape("lm_head.weight").is_none();
+    config.is_tied &= checkpoint.shape("lm_head.weight").is_none();
     let (offload, model) =
-        (Offload::new(device, OffloadConfig::new())?, Llama::new(&config, device));
-    offload.set_weight_budget(args.budget.unwrap_or(default_budget(&offload.dry_run(&model)?)))?;
-    let options = ModelOptions::new().with_name(&args.model);
-    let model = offload.with_options(options).load(model, checkpoint)?;
+        (Offload::new(device, OffloadConfig::new())?, Llama::new(&config, device)?);
+    let is_there = |pattern: &&String| {
+        Regex::new(pattern).is_ok_and(|it| checkpoint.keys().any(|key| it.is_match(key)))
+    };
+    let spares = config.spare_tensors.iter().filter(is_there);
+    let options =
+        spares.fold(ModelOptions::new().with_name(&args.model), ModelOptions::allow_unused);
+    let (loader, checkpoint) = (offload.with_options(options), checkpoint.with_pytorch_layout());
+    let sizes = loader.dry_run_from(Llama::new(&config, device)?, &checkpoint)?;
+    offload.set_weight_budget(args.budget.unwrap_or(default_budget(&sizes)))?;
+    let model = loader.load(model, checkpoint)?;
 
     let (sampling, rules) = (Sampling::default(), vocabulary.generation.rules.clone());
     let mut generator = Generator::new(Sequence::new(&model, &config, device)?, sampling);
-    let (max_tokens, context_length) = (args.max_tokens, architecture.context_length);
+    let (max_tokens, context_length) = (args.max_tokens, config.context_length);
     let settings = ReplySettings { max_tokens, context_length, sampling, rules, stop: &[] };
     let reply = reply(&mut generator, &vocabulary, &prompt, settings, |progress| {
         if let (Progress::Reasoning(text) | Progress::Text(text), false) = (progress, args.json) {
@@ -140,9 +185,7 @@ fn run(args: &Args, files: &Files, device: &Device) -> Result<()> {
     Ok(writeln!(io::stdout(), "{result}")?)
 }
 
-/// A third of the model in whole MiB, unless its largest weight needs more.
+/// A third of the model as it is stored, in whole MiB.
 fn default_budget(sizes: &DryRun) -> MemorySize {
-    let largest = sizes.weights.iter().map(|it| it.bytes + it.bytes / 4).max().unwrap_or(0);
-    let bytes = (sizes.model_bytes / 3).max(largest).max(sizes.smallest_budget_bytes);
-    MemorySize::bytes(bytes.next_multiple_of(1 << 20))
+    MemorySize::bytes((sizes.stored_bytes / 3).next_multiple_of(1 << 20))
 }

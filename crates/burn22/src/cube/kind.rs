@@ -32,6 +32,13 @@ pub(crate) trait Kind: Backend {
     /// Runs it after the calling thread's earlier ops, which have let go of their weights by then.
     fn queue(launch: impl Launch) -> FloatTensor<Self>;
 
+    /// Runs `launch` as an op on `input`. It must give a tensor of this shape and the input's type.
+    fn map(
+        input: FloatTensor<Self>,
+        shape: Shape,
+        launch: impl Fn(CubeTensor) -> CubeTensor + Send + Sync + 'static,
+    ) -> FloatTensor<Self>;
+
     /// Reading it or any result of it fails, under Fusion with this message.
     fn unreadable(
         device: &CubeDevice,
@@ -63,6 +70,10 @@ impl Kind for CubeBackend {
 
     fn queue(launch: impl Launch) -> CubeTensor {
         launch.launch()
+    }
+
+    fn map(input: CubeTensor, _: Shape, launch: impl Fn(CubeTensor) -> CubeTensor) -> CubeTensor {
+        launch(input)
     }
 
     fn unreadable(device: &CubeDevice, shape: Shape, dtype: DType, _: String) -> CubeTensor {
@@ -97,7 +108,17 @@ where
 
     fn queue(launch: impl Launch) -> FloatTensor<Self> {
         let (device, shape, dtype) = launch.output();
-        register::<B>(&device, shape, dtype, Box::new(move || Ok(launch.launch())))
+        register::<B>(&device, None, shape, dtype, Box::new(move |_| Ok(launch.launch())))
+    }
+
+    fn map(
+        input: FloatTensor<Self>,
+        shape: Shape,
+        launch: impl Fn(CubeTensor) -> CubeTensor + Send + Sync + 'static,
+    ) -> FloatTensor<Self> {
+        let (device, dtype) = (input.client.device().clone(), input.dtype);
+        let make = move |input: Option<_>| Ok(launch(input.expect("it was registered with one")));
+        register::<B>(&device, Some(input.into_ir()), shape, dtype, Box::new(make))
     }
 
     fn unreadable(
@@ -106,8 +127,8 @@ where
         dtype: DType,
         message: String,
     ) -> FloatTensor<Self> {
-        let fail = move || Err(ExecutionError::WithContext { reason: message.clone() });
-        register::<B>(device, shape, dtype, Box::new(fail))
+        let fail = move |_| Err(ExecutionError::WithContext { reason: message.clone() });
+        register::<B>(device, None, shape, dtype, Box::new(fail))
     }
 
     fn drained<T: Send + 'static>(
@@ -119,10 +140,11 @@ where
     }
 }
 
-type Make = Box<dyn Fn() -> Result<CubeTensor, ExecutionError> + Send + Sync>;
+type Make = Box<dyn Fn(Option<CubeTensor>) -> Result<CubeTensor, ExecutionError> + Send + Sync>;
 
 fn register<B>(
     device: &CubeDevice,
+    input: Option<TensorIr>,
     shape: Shape,
     dtype: DType,
     make: Make,
@@ -133,13 +155,16 @@ where
 {
     let fusion = get_client::<B>(device);
     let output = TensorIr::uninit(fusion.create_empty_handle(), shape, dtype);
-    let queued = Queued::<B> { make, output: output.id, backend: PhantomData };
-    let custom = OperationIr::Custom(CustomOpIr::new("offloaded_weight", &[], &[output]));
+    let queued =
+        Queued::<B> { make, input: input.clone(), output: output.id, backend: PhantomData };
+    let custom =
+        OperationIr::Custom(CustomOpIr::new("offloaded_weight", input.as_slice(), &[output]));
     fusion.register(StreamId::current(), custom, queued).output()
 }
 
 struct Queued<B> {
     make: Make,
+    input: Option<TensorIr>,
     output: TensorId,
     backend: PhantomData<B>,
 }
@@ -154,7 +179,8 @@ impl<B: FusionBackend<FloatTensorPrimitive = CubeTensor>> Operation<B::FusionRun
     for Queued<B>
 {
     fn execute(&self, handles: &mut HandleContainer<B::Handle>) -> Result<(), ExecutionError> {
-        handles.register_float_tensor::<B>(&self.output, (self.make)()?);
+        let input = self.input.as_ref().map(|it| handles.get_float_tensor::<B>(it));
+        handles.register_float_tensor::<B>(&self.output, (self.make)(input)?);
         Ok(())
     }
 }

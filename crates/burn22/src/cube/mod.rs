@@ -3,15 +3,19 @@
 mod held;
 mod kind;
 mod readout;
+mod stored;
 mod stub;
 
-use burn::backend::{BackendTensor, DispatchDevice, DispatchTensor, DispatchTensorKind};
-use burn::tensor::{Device, Tensor};
+use burn::backend::{
+    BackendTensor, DispatchDevice, DispatchTensor, DispatchTensorKind, TensorMetadata,
+};
+use burn::tensor::{DType, Device, Tensor};
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{Cube, CubeDevice};
 
 pub(crate) use kind::{Kind, Launch};
 pub(crate) use readout::Reader;
+pub(crate) use stored::{StoredWeight, matvec};
 pub(crate) use stub::Unreadable;
 
 type Primitive = burn::backend::tensor::FloatTensor<Cube>;
@@ -37,7 +41,10 @@ pub(crate) fn queue(launch: impl Launch) -> DispatchTensor {
 }
 
 fn dispatched(tensor: Primitive) -> DispatchTensor {
-    let kind = DispatchTensorKind::Cube(BackendTensor::Float(tensor));
+    let kind = DispatchTensorKind::Cube(match tensor.dtype() {
+        DType::QFloat(_) => BackendTensor::Quantized(tensor),
+        _ => BackendTensor::Float(tensor),
+    });
     DispatchTensor { kind, autodiff: Default::default() }
 }
 

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+use burn::backend::quantization::QParamTensor;
 use burn::tensor::{DType, Shape};
 use burn_cubecl::CubeDevice;
-use burn_cubecl::tensor::CubeTensor;
-use burn_offload_core::storage::Form;
+use burn_cubecl::tensor::{CubeTensor, QParams};
+use burn_offload_core::storage::{Form, Part};
 use burn_offload_core::tensor::Axes;
 use burn_offload_expansion::{output_bytes, v11::expand};
 use burn_std::Metadata;
@@ -53,10 +54,29 @@ impl Reader {
     }
 
     /// With the permutation in the strides, as a resident weight has it.
-    fn tensor_over(&self, handle: Handle, form: &Form, axes: &Axes) -> CubeTensor {
+    pub(super) fn tensor_over(&self, handle: Handle, form: &Form, axes: &Axes) -> CubeTensor {
         let (layout, Self { client, device, .. }) = (&form.layout, self.clone());
-        let metadata = Metadata::new(axes.arrange(&layout.shape), axes.arrange(&layout.strides()));
-        CubeTensor::new(client, handle, metadata, device, to_burn(layout.dtype))
+        let view = |part: &Part| {
+            let after = handle.size_in_used() - part.end() as u64;
+            handle.clone().offset_start(part.start as u64).offset_end(after)
+        };
+        let (values, scales) = (&form.parts[0], form.parts.get(1).filter(|_| form.is_quantized()));
+        let Some(scales) = scales else {
+            let metadata =
+                Metadata::new(axes.arrange(&layout.shape), axes.arrange(&layout.strides()));
+            return CubeTensor::new(client, handle, metadata, device, to_burn(layout.dtype));
+        };
+        // Burn puts these offsets in the place of the handle's own.
+        let Handle { offset_start, offset_end, .. } = view(scales);
+        let scales = QParamTensor {
+            offset_start: offset_start.unwrap_or(0) as usize,
+            offset_end: offset_end.unwrap_or(0) as usize,
+            metadata: Metadata::new(scales.layout.shape.to_vec(), scales.layout.strides()),
+            dtype: to_burn(scales.layout.dtype),
+        };
+        let metadata = Metadata::new(layout.shape.to_vec(), values.layout.strides());
+        let tensor = CubeTensor::new(client, view(values), metadata, device, to_burn(layout.dtype));
+        CubeTensor { qparams: Some(QParams { scales, global: None }), ..tensor }
     }
 }
 
@@ -79,10 +99,14 @@ impl Launch for Readout {
         if is_matrix {
             reader.held.sweep();
         }
-        let output = client.empty(output_bytes(form));
+        let bytes = match form.codec() {
+            Some(_) => output_bytes(form),
+            None => form.byte_len().next_multiple_of(4 * WORDS_IN_A_VECTOR),
+        };
+        let output = client.empty(bytes);
         match form.codec() {
             Some(_) => expand(client, form, stored.clone(), output.clone()),
-            None => launch_copy(client, [stored.clone(), output.clone()], output_bytes(form)),
+            None => launch_copy(client, [stored.clone(), output.clone()], bytes),
         }
         if is_matrix {
             reader.held.watch(output.clone());

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use burn::backend::ops::FloatTensorOps;
+use burn::backend::ops::{FloatTensorOps, QTensorOps};
 use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
 use burn::tensor::Device;
+use burn_offload_core::device::Stored;
 use burn_offload_core::device::table::Slot;
 use burn_offload_core::storage::Form;
-use burn_offload_core::tensor::Axes;
+use burn_offload_core::tensor::{Axes, Padding};
 
 use super::Onloaded;
 use super::portable::Uploader;
@@ -39,11 +40,19 @@ impl Drop for Uploaded {
 
 impl Uploader for FromData {
     type Uploaded = Uploaded;
+    const PADDING: Padding = Padding::None;
+
+    fn stored(&self, slot: &Slot<Uploaded>) -> Stored {
+        Stored::Host(slot.bytes())
+    }
 
     fn tensor(&self, slot: &Slot<Uploaded>, form: &Form, axes: &Axes) -> Onloaded {
         let Self { device, outlived } = self;
-        let upload =
-            |bytes| Dispatch::float_from_data(into_data(form.to_data(bytes)), device.as_dispatch());
+        let from_data = match form.is_quantized() {
+            true => Dispatch::q_from_data,
+            false => Dispatch::float_from_data,
+        };
+        let upload = |bytes| from_data(into_data(form.to_data(bytes)), device.as_dispatch());
         let keep = |bytes| {
             let tensor = upload(bytes);
             Uploaded { outlived: tensor.can_mut().then(|| outlived.clone()), tensor }

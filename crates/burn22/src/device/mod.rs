@@ -1,11 +1,17 @@
 //! The core's `Device` for each of Burn's.
 
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod block;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod from_data;
 mod portable;
+#[cfg(all(test, any(feature = "cuda", feature = "wgpu")))]
+mod tests;
 #[cfg(feature = "cube")]
 mod uploads;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -53,6 +59,10 @@ pub(crate) fn open(
             return Ok(Arc::new(cuda::Cuda::open(card.index, reader)?));
             #[cfg(not(feature = "cuda"))]
             return Err(Fault(format!("{card:?} needs the feature `cuda` of burn-offload-22")));
+        }
+        #[cfg(feature = "wgpu")]
+        if let burn_cubecl::CubeDevice::Wgpu(adapter) = cube {
+            return Ok(Arc::new(wgpu::Wgpu::open(adapter, reader)?));
         }
         return Ok(Arc::new(Portable::new(device, uploads::Uploads::new(reader()))));
     }

@@ -6,22 +6,26 @@ use std::time::Instant;
 
 use burn_offload_core::device::table::{Slot, Table};
 use burn_offload_core::device::{
-    Block, Capabilities, Chunk, Device, DeviceMemory, Fault, Signal, Stream, signalled,
+    Block, Capabilities, Chunk, Device, DeviceMemory, Fault, Signal, Stored, Stream, signalled,
 };
 use burn_offload_core::storage::{Form, Pages, Pinning};
-use burn_offload_core::tensor::Axes;
+use burn_offload_core::tensor::{Axes, Padding};
 
 use super::Onloaded;
 
 /// Makes a backend's tensors from the bytes in a table.
 pub(super) trait Uploader: Clone + Send + Sync + 'static {
     type Uploaded: Send + Sync;
+    const PADDING: Padding;
 
     fn tensor(&self, slot: &Slot<Self::Uploaded>, form: &Form, axes: &Axes) -> Onloaded;
 
     fn streamed_tensor(&self, slot: &Slot<Self::Uploaded>, form: &Form, axes: &Axes) -> Onloaded {
         self.tensor(slot, form, axes)
     }
+
+    /// The bytes of a packed weight.
+    fn stored(&self, slot: &Slot<Self::Uploaded>) -> Stored;
 
     /// Drops whatever it still has of evicted weights.
     fn reclaim(&self) {}
@@ -40,7 +44,7 @@ impl<U> Portable<U> {
 
 impl<U: Uploader> Device<Onloaded> for Portable<U> {
     fn capabilities(&self) -> Capabilities {
-        Capabilities::PORTABLE
+        Capabilities { padding: U::PADDING, ..Capabilities::PORTABLE }
     }
 
     fn memory(&self) -> Option<DeviceMemory> {
@@ -86,5 +90,9 @@ impl<U: Uploader> Block<Onloaded> for Tensors<U> {
 
     fn streamed_tensor(&self, offset: u64, form: &Form, axes: &Axes, _: &Arc<str>) -> Onloaded {
         self.uploader.streamed_tensor(&self.table.slot(offset), form, axes)
+    }
+
+    fn stored(&self, offset: u64, _: usize) -> Option<Stored> {
+        Some(self.uploader.stored(&self.table.slot(offset)))
     }
 }

@@ -1,4 +1,4 @@
-//! Weights on any of CubeCL's runtimes but CUDA. Packed ones stay packed on the device.
+//! Weights on any of CubeCL's runtimes but CUDA and wgpu. Packed ones stay packed on the device.
 
 use std::sync::Arc;
 
@@ -6,15 +6,16 @@ use burn::backend::TensorMetadata;
 use burn::tensor::{DType, Shape, StreamId};
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{Cube, CubeDevice};
+use burn_offload_core::device::Stored;
 use burn_offload_core::device::table::Slot;
 use burn_offload_core::storage::Form;
-use burn_offload_core::tensor::Axes;
+use burn_offload_core::tensor::{Axes, Padding};
 use cubecl::server::Handle;
 use parking_lot::Mutex;
 
 use super::Onloaded;
 use super::portable::Uploader;
-use crate::cube::{self, Kind, Launch, Reader};
+use crate::cube::{self, Kind, Launch, Reader, StoredWeight};
 
 #[derive(Clone)]
 pub(super) struct Uploads {
@@ -45,6 +46,15 @@ impl Uploads {
 
 impl Uploader for Uploads {
     type Uploaded = Uploaded;
+    /// The scales of a quantized weight are bound at an offset.
+    const PADDING: Padding = Padding::Aligned(256);
+
+    fn stored(&self, slot: &Slot<Uploaded>) -> Stored {
+        let client = &self.reader.client;
+        let Uploaded { handle, .. } = slot
+            .uploaded(|bytes| Uploaded { handle: client.create_from_slice(&bytes), evicted: None });
+        StoredWeight { reader: self.reader.clone(), handle: handle.clone() }.into_stored()
+    }
 
     fn tensor(&self, slot: &Slot<Uploaded>, form: &Form, axes: &Axes) -> Onloaded {
         let Uploaded { handle, .. } = slot.uploaded(|bytes| Uploaded {

@@ -16,6 +16,7 @@ use super::inventory::{Entry, Inventory};
 use super::values::Values;
 use crate::convert::to_core;
 use crate::device::Onloaded;
+use crate::weight::Weight;
 use crate::{Error, Offload};
 
 /// Keeps these steps out of the public API of `Offload`.
@@ -91,17 +92,18 @@ impl<M: Module> FrontEnd<M> for Walker {
         let hosts = weights.iter().filter_map(|&(index, _)| values.get(&infos[index].path));
         let hosts = Vec::from_iter(hosts.map(|value| value.host.clone()));
         let by_index: HashMap<_, _> =
-            weights.into_iter().map(|(index, it)| (index, Arc::new(it))).collect();
-        let mut registrations = HashMap::new();
+            weights.into_iter().map(|(index, it)| (index, Arc::new(Weight::new(it)))).collect();
+        let mut weights = HashMap::new();
+        self.0.shortfalls.forget_dropped();
         for info in infos {
-            if let Some(registration) = by_index.get(&info.original) {
-                self.0.shortfalls.note(info, registration);
-                registrations.insert(&*info.path, registration.clone());
+            if let Some(weight) = by_index.get(&info.original) {
+                self.0.shortfalls.note(info, weight);
+                weights.insert(&*info.path, weight.clone());
             }
         }
         let guard = SaveGuard::of(&hosts, self.0.runtime.host()).map(Arc::new);
         let device = self.0.device.clone();
-        Installer { device, values, registrations, model_handle: handle, guard, failure: None }
+        Installer { device, values, weights, model_handle: handle, guard, failure: None }
             .install(*model)
             .map(Box::new)
     }

@@ -3,25 +3,26 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use burn::module::{Module, Param, Reparameterization};
+use burn::module::{Module, Param};
 use burn::tensor::Device;
 use burn_offload_core::error::NewError;
 use burn_offload_core::model::{Position, refused};
-use burn_offload_core::runtime::{ModelHandle, Registration};
+use burn_offload_core::runtime::ModelHandle;
 use burn_offload_core::storage::SaveGuard;
 
-use super::inventory::hooks_of;
+use super::hooks::{Hooks, change_terms};
 use super::values::Values;
 use super::walk::{Change, Float, identity, walk};
 use crate::device::Onloaded;
 use crate::hook::Hook;
+use crate::weight::Weight;
 use crate::{Error, Refused};
 
 pub(super) struct Installer<'a> {
     pub device: Device,
     pub values: &'a Values,
     /// By path. A weight without one is kept on the device.
-    pub registrations: HashMap<&'a str, Arc<Registration<Onloaded>>>,
+    pub weights: HashMap<&'a str, Arc<Weight>>,
     pub model_handle: Arc<ModelHandle<Onloaded>>,
     pub guard: Option<Arc<SaveGuard>>,
     pub failure: Option<Error>,
@@ -41,12 +42,12 @@ impl Change for Installer<'_> {
     fn float<const D: usize>(&mut self, at: &Position, param: Float<D>) -> Float<D> {
         let path = at.path();
         let Some(value) = self.values.get(&path) else { return param };
-        if let Some(registration) = self.registrations.get(&*path).cloned() {
+        if let Some(weight) = self.weights.get(&*path).cloned() {
             return Hook::param(
                 identity(param),
                 path,
                 value.clone(),
-                registration,
+                weight,
                 self.guard.clone(),
                 &self.device,
             );
@@ -55,7 +56,7 @@ impl Change for Installer<'_> {
             Ok(tensor) => {
                 let (id, mapper) = identity(param);
                 let kept = Param::from_mapped_value(id, tensor, mapper.clone());
-                if !self.registrations.is_empty() {
+                if !self.weights.is_empty() {
                     return kept;
                 }
                 // With no hook, only this keeps the model in the budget and in reports.
@@ -74,15 +75,19 @@ impl Change for Installer<'_> {
 }
 
 pub(crate) fn restore<M: Module>(model: M) -> Result<M, Refused<M>> {
-    let mut hooks = hooks_of(&model).into_iter();
-    match hooks.find(|(_, name)| name != Hook::<1>::NAME) {
-        None => Ok(model.materialize()),
-        Some((path, name)) => {
-            let cause = format!(
-                "restoring would also merge the reparameterization `{name}` of `{path}`. If that is \
-                 meant, call `Module::materialize`"
-            );
-            Err(refused(Error::load(cause), model))
-        }
+    if let Some((path, name)) = Hooks::of(&model).foreign.first() {
+        let cause = format!(
+            "restoring would also merge the reparameterization `{name}` of `{path}`. If that is \
+             meant, call `Module::materialize`"
+        );
+        return Err(refused(Error::load(cause), model));
     }
+    // Adapters are taken off meanwhile, or they would be merged into the base.
+    let mut adapters = HashMap::new();
+    let bare = change_terms(model, |path, terms| {
+        adapters.insert(path.to_owned(), std::mem::take(terms));
+    });
+    Ok(change_terms(bare.materialize(), |path, terms| {
+        *terms = adapters.remove(path).unwrap_or_default()
+    }))
 }

@@ -3,9 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use burn::module::{
-    Module, ModuleVisitor, Param, ParamId, Parameter, Reparameterization, Reparameterizer,
-};
+use burn::module::{Module, Param, ParamId, Parameter, Reparameterization, Reparameterizer};
 use burn::tensor::{Bool, DType, Device, Int, Tensor};
 use burn_offload_core::error::NewError;
 use burn_offload_core::grouping::WeightInfo;
@@ -13,9 +11,10 @@ use burn_offload_core::model::Position;
 use burn_offload_core::storage::Form;
 use burn_offload_core::tensor::{Padding, Shape};
 
+use super::hooks::Hooks;
 use super::values::{Value, Values};
+use super::walk::{Look, look};
 use crate::convert::to_core;
-use crate::hook::{CONTAINER, Hook};
 use crate::{Error, Offload};
 
 pub(super) struct Entry {
@@ -36,21 +35,23 @@ impl Inventory {
         values: Option<&Values>,
     ) -> Result<Self, Error> {
         let (device, padding) = (&offload.device, offload.runtime.capabilities().padding);
-        if let Some((path, name)) = hooks_of(model).into_iter().next() {
-            return Err(match name == Hook::<1>::NAME {
-                true => Error::already_offloaded(path),
-                false => Error::load(format_args!(
-                    "`{path}` has the reparameterization `{name}`, which offloading would replace. \
-                     Merge it first, with `Module::materialize`"
-                )),
-            });
+        let Hooks { foreign, first_own, .. } = Hooks::of(model);
+        if let Some(path) = first_own {
+            return Err(Error::already_offloaded(path));
+        }
+        if let Some((path, name)) = foreign.first() {
+            return Err(Error::load(format_args!(
+                "`{path}` has the reparameterization `{name}`, which offloading would replace. \
+                 Merge it first, with `Module::materialize`"
+            )));
         }
         // A `RunningState` would drop a hook and keep the stub. Attaching a harmless hook first
         // shows which parameters are such states.
-        let mut lister = Lister::new(values, padding);
-        model.clone().apply_reparameterization(Probe).visit(&mut lister);
-        let Lister { mut entries, hooks, .. } = lister;
-        let hooked: HashSet<_> = hooks.into_iter().map(|(path, _)| path).collect();
+        let probed = model.clone().apply_reparameterization(Probe);
+        let hooked: HashSet<_> = Hooks::of(&probed).foreign.into_iter().map(|it| it.0).collect();
+        let mut lister = Lister { padding, values, entries: Vec::new(), originals: HashMap::new() };
+        look(&probed, &mut lister);
+        let mut entries = lister.entries;
         for Entry { info, device: found, .. } in &mut entries {
             info.form.take_if(|_| !hooked.contains(&info.path));
             // In a load, Flex tensors stand for the weights that have gone to the host.
@@ -98,30 +99,16 @@ enum Identity {
     Declared(ParamId, u64),
 }
 
-/// The path of each parameter that has a reparameterization, with the name of that.
-pub(super) fn hooks_of(model: &impl Module) -> Vec<(String, String)> {
-    let mut lister = Lister::new(None, Padding::None);
-    model.visit(&mut lister);
-    lister.hooks
-}
-
 struct Lister<'a> {
     padding: Padding,
     values: Option<&'a Values>,
-    position: Position,
     entries: Vec<Entry>,
     originals: HashMap<Identity, usize>,
-    hooks: Vec<(String, String)>,
 }
 
-impl<'a> Lister<'a> {
-    fn new(values: Option<&'a Values>, padding: Padding) -> Self {
-        let (position, entries, originals, hooks) = Default::default();
-        Self { padding, values, position, entries, originals, hooks }
-    }
-
-    fn add<T: Parameter>(&mut self, param: &Param<T>, dtype: DType) {
-        let (at, path) = (&self.position, self.position.path());
+impl Lister<'_> {
+    fn add<T: Parameter>(&mut self, at: &Position, param: &Param<T>, dtype: DType) {
+        let path = at.path();
         let value = self.values.and_then(|values| values.get(&path));
         let shape = Shape::from(param.lazy_shape().to_vec());
         let form = match value {
@@ -144,10 +131,11 @@ impl<'a> Lister<'a> {
             shape: form.as_ref().map_or(shape, |form| form.layout.shape.clone()),
             data_bytes,
             device_bytes,
-            form: form.filter(|form| form.layout.dtype.is_float() && data_bytes > 0),
+            form: form
+                .filter(|it| (it.layout.dtype.is_float() || it.is_quantized()) && data_bytes > 0),
             is_table: at.is_in("Struct:Embedding"),
             is_filter: at.last().is_some_and(|(_, holder)| holder.contains("Conv")),
-            is_divisible: false,
+            is_whole_by_default: true,
             has_outputs_last: at.is_in("Struct:Linear") && is_in_order,
             module_types: at.types(),
             block: at.block(),
@@ -158,30 +146,19 @@ impl<'a> Lister<'a> {
     }
 }
 
-impl ModuleVisitor for Lister<'_> {
-    fn enter_module(&mut self, name: &str, container: &str) {
-        if container == CONTAINER {
-            self.hooks.push((self.position.path(), name.to_owned()));
-        }
-        self.position.enter(name, container);
-    }
-
-    fn exit_module(&mut self, _: &str, _: &str) {
-        self.position.exit();
-    }
-
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+impl Look for Lister<'_> {
+    fn float<const D: usize>(&mut self, at: &Position, param: &Param<Tensor<D>>) {
         let default = || param.lazy_device().settings().float_dtype.into();
-        self.add(param, if param.is_initialized() { param.dtype() } else { default() });
+        self.add(at, param, if param.is_initialized() { param.dtype() } else { default() });
     }
 
-    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
+    fn int<const D: usize>(&mut self, at: &Position, param: &Param<Tensor<D, Int>>) {
         let default = || param.lazy_device().settings().int_dtype.into();
-        self.add(param, if param.is_initialized() { param.dtype() } else { default() });
+        self.add(at, param, if param.is_initialized() { param.dtype() } else { default() });
     }
 
-    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
+    fn bool<const D: usize>(&mut self, at: &Position, param: &Param<Tensor<D, Bool>>) {
         let default = || param.lazy_device().settings().bool_dtype.into();
-        self.add(param, if param.is_initialized() { param.dtype() } else { default() });
+        self.add(at, param, if param.is_initialized() { param.dtype() } else { default() });
     }
 }

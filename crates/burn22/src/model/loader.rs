@@ -8,9 +8,11 @@ use burn_offload_core::error::NewError;
 use burn_offload_core::model::{Filled, Load, ProgressCallback, Settings, refused};
 
 use super::front_end::Walker;
-use super::source::capture;
+use super::source::{Sealed, capture};
+use super::ties::with_ties;
 use crate::{
-    DryRun, Error, LoadProgress, ModelOptions, Offload, Refused, StorageFormat, WeightSource,
+    Checkpoint, DryRun, Error, LoadProgress, ModelOptions, Offload, Refused, StorageFormat,
+    WeightSource,
 };
 
 /// An [`Offload`] together with the options for a model.
@@ -33,10 +35,12 @@ impl Loader {
     }
 
     /// Fills a freshly initialised model from a checkpoint or a store, without the device ever
-    /// holding it. A missing weight is an error, and so is an unused tensor inside one of its
-    /// modules.
+    /// holding it. Of tied weights the source need have only one. Any other missing weight is an
+    /// error, and so is an unused tensor inside one of the model's modules.
     pub fn load<M: Module>(&self, model: M, source: impl WeightSource) -> Result<M, Error> {
-        self.steps()?.load(model, |model, values, _| source.fill(self, model, values))
+        self.steps()?.load(model, |model, values, allowed_missing| {
+            with_ties(model, allowed_missing, |model| source.fill(self, model, values))
+        })
     }
 
     /// Like [`load`](Self::load), for a record or any other code that loads with
@@ -47,7 +51,9 @@ impl Loader {
         load: impl FnOnce(M) -> Result<M, E>,
     ) -> Result<M, Error> {
         let load = |model| Ok((load(model).map_err(Error::load)?, Filled::default()));
-        self.steps()?.load(model, |model, values, _| capture(model, values, load))
+        self.steps()?.load(model, |model, values, allowed_missing| {
+            with_ties(model, allowed_missing, |model| capture(model, values, load))
+        })
     }
 
     /// Offloads a model that has its weights already. Parameters that are not yet initialised are
@@ -62,6 +68,18 @@ impl Loader {
     /// Tells the model's sizes and where its weights would go, without loading or initialising any.
     pub fn dry_run<M: Module>(&self, model: &M) -> Result<DryRun, Error> {
         self.steps()?.dry_run(model)
+    }
+
+    /// Like [`dry_run`](Self::dry_run), with each weight in the form that `checkpoint` has it in,
+    /// such as GGUF's blocks or fp8. It refuses a checkpoint that does not fit the model.
+    pub fn dry_run_from<M: Module>(
+        &self,
+        model: M,
+        checkpoint: &Checkpoint,
+    ) -> Result<DryRun, Error> {
+        self.steps()?.dry_run_filled(model, |model, values, allowed_missing| {
+            with_ties(model, allowed_missing, |model| checkpoint.fill(self, model, values))
+        })
     }
 
     pub(super) fn settings(&self) -> Result<Settings<'_>, Error> {

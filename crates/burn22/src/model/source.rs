@@ -5,9 +5,8 @@ use std::sync::Arc;
 use burn::module::Module;
 use burn::tensor::Tensor;
 use burn_offload_core::error::NewError;
-use burn_offload_core::grouping::Patterns;
-use burn_offload_core::model::{Filled, Position, prefix};
-use burn_store::ModuleStore;
+use burn_offload_core::model::{Filled, Position, StoreEntry, StoreResult, store_refusal};
+use burn_store::{ApplyResult, ModuleStore};
 use parking_lot::Mutex;
 
 use super::in_place;
@@ -46,23 +45,37 @@ impl<S: ModuleStore> WeightSource for &mut S {}
 
 impl<S: ModuleStore> Sealed for &mut S {
     fn fill<M: Module>(self, loader: &Loader, model: M, values: Values) -> Loaded<M> {
-        capture(model, values, |mut model| {
-            let result = self.apply_to(&mut model).map_err(Error::load)?;
-            if !result.errors.is_empty() {
-                let errors = Vec::from_iter(result.errors.iter().map(ToString::to_string));
-                return Err(Error::load(errors.join("; ")));
-            }
-            let names = [&result.applied, &result.skipped, &result.unused].into_iter().flatten();
-            let allowed =
-                Patterns::new(loader.settings()?.allow_unused, names.map(String::as_str))?;
-            let unused = Vec::from_iter(result.unused.into_iter().filter(|it| !allowed.cover(it)));
-            let wanted = result.missing.iter().map(|(path, _)| &**path);
-            let remedy = prefix::remedy(wanted, unused.iter().map(String::as_str));
-            let missing = result.missing.into_iter().map(|(path, _)| path).collect();
-            let matched = result.applied.iter().chain(&result.skipped);
-            Ok((model, Filled::of_paths(matched, missing, unused, remedy)))
-        })
+        let allow_unused = loader.settings()?.allow_unused;
+        let paths = values.movable_paths();
+        capture(model, values, |model| fill_from(self, model, &paths, allow_unused))
     }
+}
+
+fn fill_from<M: Module>(
+    store: &mut impl ModuleStore,
+    mut model: M,
+    paths: &[String],
+    allow_unused: &[String],
+) -> Result<(M, Filled), Error> {
+    let result = match store.apply_to(&mut model) {
+        Ok(result) => result,
+        Err(cause) => {
+            let paths = Vec::from_iter(paths.iter().map(String::as_str));
+            return Err(store_refusal(cause, &store.keys().unwrap_or_default(), &paths));
+        }
+    };
+    let ApplyResult { applied, skipped, missing, unused, errors } = result;
+    let missing = missing.into_iter().map(|(path, _)| path).collect();
+    let errors = errors.iter().map(ToString::to_string).collect();
+    let entries = || {
+        let entries = store.get_all_tensors().map_err(Error::load)?.iter().map(|(name, it)| {
+            let is_integer = it.dtype.is_int() || it.dtype.is_uint();
+            (name.clone(), StoreEntry { shape: it.shape.to_vec(), is_integer })
+        });
+        Ok(entries.collect())
+    };
+    let result = StoreResult { applied, skipped, missing, unused, errors };
+    Ok((model, result.into_filled(allow_unused, entries)?))
 }
 
 /// Runs any loading code. Each weight goes to the host as soon as it reaches its parameter.

@@ -4,11 +4,11 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use burn::module::{Module, Param, ParamId, ParamMapper};
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_offload_core::error::NewError;
 use burn_offload_core::model::{Parameter, Position, Progress, Targets, refused};
 use burn_offload_core::storage::{HostWeight, WeightStore};
-use burn_offload_core::tensor::Axes;
+use burn_offload_core::tensor::{Axes, Shape};
 
 use super::inventory::Inventory;
 use super::walk::{Change, Float, identity, walk};
@@ -33,14 +33,50 @@ impl Value {
         Ok(arrange(upload(data, device), &self.axes))
     }
 
-    /// A Flex tensor that reads the weight only if something reads it.
+    /// A Flex tensor that reads the weight only if something reads it. It has floats even if Burn has
+    /// quantized the weight.
     pub fn deferred<const D: usize>(&self, path: &str) -> Tensor<D> {
         let (host, path, layout) = (self.host.clone(), path.to_owned(), self.host.layout());
-        let read = move || match host.to_data() {
-            Ok(tensor) => into_data(tensor).into_bytes(),
+        let is_quantized = host.form().is_quantized();
+        let read = move || match host.to_data().map(into_data) {
+            Ok(data) if is_quantized => {
+                let floats = upload::<D>(data, &Device::flex()).dequantize().into_data();
+                floats.convert_dtype(DType::F32).into_bytes()
+            }
+            Ok(data) => data.into_bytes(),
             Err(error) => panic!("could not read `{path}`: {error}"),
         };
-        arrange(deferred(&layout.shape, to_burn(layout.dtype), read), &self.axes)
+        let dtype = if is_quantized { DType::F32 } else { to_burn(layout.dtype) };
+        arrange(deferred(&layout.shape, dtype, read), &self.axes)
+    }
+
+    /// What `mapper` saves of it, and the same as a value if that only permutes it.
+    pub(super) fn as_saved<const D: usize>(
+        &self,
+        mapper: &ParamMapper<Tensor<D>>,
+        path: &str,
+    ) -> (Tensor<D>, Option<Self>) {
+        self.through(path, |tensor| mapper.on_save(tensor))
+    }
+
+    /// What `mapper` makes of it at load, if that only permutes it.
+    pub(super) fn as_loaded<const D: usize>(
+        &self,
+        mapper: &ParamMapper<Tensor<D>>,
+        path: &str,
+    ) -> Option<Self> {
+        self.through(path, |tensor| mapper.on_load(tensor)).1
+    }
+
+    fn through<const D: usize>(
+        &self,
+        path: &str,
+        change: impl FnOnce(Tensor<D>) -> Tensor<D>,
+    ) -> (Tensor<D>, Option<Self>) {
+        let stored = Self { host: self.host.clone(), axes: Axes::default() }.deferred(path);
+        let changed = change(arrange(stored.clone(), &self.axes));
+        let axes = View::between(&stored, &changed).filter(|_| !self.host.form().is_quantized());
+        (changed, axes.map(|axes| Self { host: self.host.clone(), axes }))
     }
 
     /// A parameter that holds no device memory until it is used.
@@ -80,6 +116,10 @@ impl Values {
         self.by_path.get(path)
     }
 
+    pub(super) fn movable_paths(&self) -> Vec<String> {
+        self.movable.iter().cloned().collect()
+    }
+
     pub(super) fn is_movable(&self, path: &str) -> bool {
         self.movable.contains(path)
     }
@@ -90,26 +130,24 @@ impl Values {
         value
     }
 
-    /// Copies a tensor to the host. Returns `None` if Burn has quantized it, as it must then stay.
+    /// Copies a tensor to the host. Returns `None` if it must stay, as Burn has quantized it in a way
+    /// that the core cannot describe.
     pub(super) fn store<const D: usize>(
         &mut self,
         path: &str,
         tensor: Tensor<D>,
     ) -> Result<Option<Value>, Error> {
-        let Some(dtype) = to_core(tensor.dtype()) else {
-            self.by_path.remove(path);
-            return Ok(None);
-        };
         let axes = axes_of(&tensor).unwrap_or_default();
         let inverse = axes.inverse().map(|order| Axes::default().then(&order));
         let data: TensorData =
             arrange(tensor, &inverse.unwrap_or_default()).try_into_data().map_err(Error::device)?;
-        let host = self.store.store(
-            &format!("`{path}`"),
-            data.shape().to_vec().into(),
-            dtype,
-            data.bytes(),
-        )?;
+        let (shape, bytes) = (Shape::from(data.shape().to_vec()), data.bytes());
+        let is_understood = |&dtype: &_| self.store.understands(shape.clone(), dtype, bytes.len());
+        let Some(dtype) = to_core(data.dtype()).filter(is_understood) else {
+            self.by_path.remove(path);
+            return Ok(None);
+        };
+        let host = self.store.store(&format!("`{path}`"), shape, dtype, bytes)?;
         Ok(Some(self.insert(path, Value { host: Arc::new(host), axes })))
     }
 
@@ -156,7 +194,7 @@ impl Values {
 }
 
 /// Returns `None` unless the tensor is a permutation of one that lies in order.
-fn axes_of<const D: usize>(tensor: &Tensor<D>) -> Option<Axes> {
+pub(super) fn axes_of<const D: usize>(tensor: &Tensor<D>) -> Option<Axes> {
     #[cfg(feature = "cube")]
     if let Some(strides) = crate::cube::strides_of(tensor) {
         let mut stored = Vec::from_iter(0..D);

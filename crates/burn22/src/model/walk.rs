@@ -1,6 +1,6 @@
-//! Maps a model's parameters, each with its position.
+//! Maps and visits a model's parameters, each with its position.
 
-use burn::module::{Module, ModuleMapper, Param, ParamId, ParamMapper};
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId, ParamMapper};
 use burn::tensor::{Bool, Int, Tensor};
 use burn_offload_core::model::Position;
 
@@ -27,7 +27,7 @@ pub(super) trait Change {
 }
 
 pub(super) fn walk<M: Module>(model: M, change: &mut impl Change) -> M {
-    model.map(&mut Walk { position: Position::default(), change })
+    model.map(&mut Walk { position: Position::default(), worker: change })
 }
 
 /// A parameter's id, and what it does to a tensor at load and at save. No initialiser runs.
@@ -44,7 +44,7 @@ pub(super) fn identity<const D: usize>(mut param: Float<D>) -> (ParamId, ParamMa
 
 struct Walk<'a, C> {
     position: Position,
-    change: &'a mut C,
+    worker: &'a mut C,
 }
 
 impl<C: Change> ModuleMapper for Walk<'_, C> {
@@ -57,17 +57,52 @@ impl<C: Change> ModuleMapper for Walk<'_, C> {
     }
 
     fn map_float<const D: usize>(&mut self, param: Float<D>) -> Float<D> {
-        self.change.float(&self.position, param)
+        self.worker.float(&self.position, param)
     }
 
     fn map_int<const D: usize>(&mut self, param: Param<Tensor<D, Int>>) -> Param<Tensor<D, Int>> {
-        self.change.int(&self.position, param)
+        self.worker.int(&self.position, param)
     }
 
     fn map_bool<const D: usize>(
         &mut self,
         param: Param<Tensor<D, Bool>>,
     ) -> Param<Tensor<D, Bool>> {
-        self.change.bool(&self.position, param)
+        self.worker.bool(&self.position, param)
+    }
+}
+
+/// Looks at parameters, each without its hook.
+pub(super) trait Look {
+    fn float<const D: usize>(&mut self, at: &Position, param: &Float<D>);
+
+    fn int<const D: usize>(&mut self, _: &Position, _: &Param<Tensor<D, Int>>) {}
+
+    fn bool<const D: usize>(&mut self, _: &Position, _: &Param<Tensor<D, Bool>>) {}
+}
+
+pub(super) fn look(model: &impl Module, look: &mut impl Look) {
+    model.visit(&mut Walk { position: Position::default(), worker: look });
+}
+
+impl<L: Look> ModuleVisitor for Walk<'_, L> {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        self.position.enter(name, container);
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.position.exit();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Float<D>) {
+        self.worker.float(&self.position, param);
+    }
+
+    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
+        self.worker.int(&self.position, param);
+    }
+
+    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
+        self.worker.bool(&self.position, param);
     }
 }

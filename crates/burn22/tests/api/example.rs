@@ -12,6 +12,11 @@ fn expected() -> Value {
     read_json(&Path::new(FIXTURES).join("expected.json")).unwrap()
 }
 
+fn example() -> Command {
+    let example = format!("../examples/generate22{}", std::env::consts::EXE_SUFFIX);
+    Command::new(std::env::current_exe().unwrap().with_file_name(example))
+}
+
 /// Each token's word is its number.
 fn generate(case: &str, flags: &[&str]) -> Output {
     let folder = tempfile::tempdir().unwrap();
@@ -27,8 +32,7 @@ fn generate(case: &str, flags: &[&str]) -> Output {
     let prompt =
         Vec::from_iter(expected()["prompt"].as_array().unwrap().iter().map(Value::to_string));
 
-    let example = format!("../examples/generate22{}", std::env::consts::EXE_SUFFIX);
-    let mut command = Command::new(std::env::current_exe().unwrap().with_file_name(example));
+    let mut command = example();
     command.args([
         "--json",
         "--raw",
@@ -66,4 +70,28 @@ fn what_it_cannot_run_is_refused_by_name() {
         let errors = String::from_utf8(output.stderr).unwrap();
         assert!(!output.status.success() && errors.contains(cause), "{errors}");
     }
+}
+
+#[test]
+fn it_gives_those_tokens_from_a_split_gguf_file() {
+    let folder = Path::new(FIXTURES).join("../gguf");
+    let expected: Value = read_json(&folder.join("expected.json")).unwrap();
+    let count = expected["tokens"].as_array().unwrap().len().to_string();
+    let mut command = example();
+    command.args([
+        "--json",
+        "--raw",
+        "--backend",
+        "cpu",
+        "--budget",
+        "24KiB",
+        "--max-tokens",
+        &count,
+    ]);
+    command.args(["--prompt", expected["prompt"].as_str().unwrap(), "--model"]);
+    let output = command.arg(folder.join("llama-00001-of-00002.gguf")).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let result: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(result["tokens"], expected["tokens"]);
+    assert!(result["report"]["peak_weight_bytes"].as_u64() <= Some(24 << 10));
 }

@@ -1,13 +1,14 @@
 //! Packed weights. `val()` expands them on the device, and saving does on the host.
 
-use burn::module::{Module, Param};
-use burn::tensor::quantization::{QuantScheme, QuantValue, ScaleDtype};
+use burn::module::{Module, Param, Quantizer};
+use burn::tensor::quantization::{Calibration, QuantScheme, QuantValue, ScaleDtype};
 use burn::tensor::{DType, Device, Tensor, TensorData, Tolerance};
 use burn_offload_22::{Checkpoint, ModelOptions, StorageFormat};
 
 use crate::{BUDGET, MATRIX_BYTES, Stack, offload, wave};
 
-const BLOCKS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/gguf/blocks.gguf");
+pub const BLOCKS: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/gguf/blocks.gguf");
 
 fn integers(value: QuantValue) -> StorageFormat {
     let scheme = QuantScheme::default().with_value(value);
@@ -68,5 +69,41 @@ fn the_device_expands_ggufs_blocks_to_the_bits_of_the_gguf_package() {
         let model = loader.load(blank([6, 256]), renamed.unwrap()).unwrap();
         let expected = TensorData::new(file.values(&format!("{kind}.expanded")).unwrap(), [6, 256]);
         assert!(bits(model[0].val().into_data()) == bits(expected), "{kind}");
+    }
+}
+
+#[test]
+fn weights_that_burn_has_quantized_stream_save_and_load() {
+    const TIGHT: u64 = 3 * MATRIX_BYTES;
+    let scheme = QuantScheme::default();
+    for scheme in [scheme, scheme.with_value(QuantValue::Q4S).per_block([16], ScaleDtype::F32)] {
+        let mut quantizer = Quantizer::new(Calibration::MinMax, scheme);
+        let blank = || Stack { layers: [(); 24].map(|()| Stack::blank().layers.remove(0)).into() };
+        let mut resident = blank();
+        for layer in &mut resident.layers {
+            layer.weight = layer.weight.clone().quantize_weights(&mut quantizer);
+            layer.bias = None;
+        }
+        let without_biases = || Stack {
+            layers: blank()
+                .layers
+                .into_iter()
+                .map(|it| burn::nn::Linear { bias: None, ..it })
+                .collect(),
+        };
+        let (first, second) = (offload(TIGHT), offload(TIGHT));
+        let applied = first.apply(resident.clone()).unwrap();
+        let record = applied.clone().into_record();
+        let loaded = second.load_with(without_biases(), |it| it.try_load_record(record)).unwrap();
+        for (model, offload) in [(applied, first), (loaded, second)] {
+            assert!(model.outputs() == resident.outputs(), "{scheme:?}");
+            assert!(matches!(model.layers[0].weight.val().dtype(), DType::QFloat(_)));
+            let report = offload.report();
+            assert!(report.kept_bytes == 0 && report.peak_weight_bytes <= TIGHT, "{report}");
+            assert!(report.streamed_bytes > report.stored_bytes, "{report}");
+            let error = offload.export(&model, "never written").unwrap_err().to_string();
+            assert!(error.contains("`layers.") && error.contains("BurnpackStore"), "{error}");
+            assert!(offload.restore(model).unwrap().outputs() == resident.outputs());
+        }
     }
 }

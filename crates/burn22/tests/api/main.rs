@@ -1,13 +1,21 @@
 //! The public API, on Burn's default device: Flex, unless a feature or `BURN_DEVICE` names another.
 
+// The shared tests know the library by this name.
+extern crate burn_offload_22 as burn_offload;
+
 mod example;
 mod formats;
+mod front;
 mod lifetimes;
 mod loading;
 mod numbers;
+mod ops;
+#[path = "../../../../tests/shared/mod.rs"]
+mod shared;
 mod traps;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Once;
 
 use burn::module::Module;
 use burn::nn::{Linear, LinearConfig, LinearLayout};
@@ -20,14 +28,22 @@ const MATRIX_BYTES: u64 = (4 * WIDTH * WIDTH) as u64;
 /// It holds the biases and two of the six matrices.
 const BUDGET: u64 = 3 * MATRIX_BYTES - 1;
 
+/// Tests share the device, and on wgpu the fast transport needs an `Offload` to be its first user.
+fn device() -> Device {
+    static STARTED: Once = Once::new();
+    STARTED.call_once(|| drop(Offload::new(&Device::default(), OffloadConfig::new()).unwrap()));
+    Device::default()
+}
+
+/// The host budget is named, as a software GPU would have none by default.
 fn offload(bytes: u64) -> Offload {
     let config = OffloadConfig::new().with_weight_budget(MemorySize::bytes(bytes));
-    Offload::new(&Device::default(), config).unwrap()
+    Offload::new(&device(), config.with_host_budget(MemorySize::bytes(1 << 30))).unwrap()
 }
 
 /// Square layers, of which every other has the column layout.
 #[derive(Module, Debug)]
-struct Stack {
+pub struct Stack {
     layers: Vec<Linear>,
 }
 
@@ -35,8 +51,7 @@ impl Stack {
     /// No initialiser has run.
     fn blank() -> Self {
         let layout = [LinearLayout::Row, LinearLayout::Col].into_iter().cycle().take(6);
-        let layer =
-            |layout| LinearConfig::new(WIDTH, WIDTH).with_layout(layout).init(&Device::default());
+        let layer = |layout| LinearConfig::new(WIDTH, WIDTH).with_layout(layout).init(&device());
         Self { layers: layout.map(layer).collect() }
     }
 

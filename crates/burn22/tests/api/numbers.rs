@@ -25,7 +25,8 @@ fn assert_identical<M: Module>(resident: M, run: impl Fn(&M) -> TensorData) {
         (0..4).for_each(|_| assert!(run(&model) == expected));
         let Report { peak_weight_bytes, budget_bytes, streamed_bytes, model_bytes, .. } =
             offload.report();
-        assert!(peak_weight_bytes <= budget_bytes && streamed_bytes > 2 * model_bytes);
+        let fits = peak_weight_bytes <= budget_bytes;
+        assert!(fits && streamed_bytes > 2 * model_bytes, "{}", offload.report());
     }
 }
 

@@ -95,9 +95,13 @@ fn running_statistics_stay_on_the_device_in_every_clone() {
     // So tight that vectors stream.
     let offload = offload(offload(BUDGET).dry_run(&resident).unwrap().smallest_budget_bytes);
     let model = offload.apply(resident.clone()).unwrap();
-    // CUDA pads each vector to the size of the matrix, so there all four are kept.
-    let is_padded = offload.report().transport == TransportKind::Cuda;
-    assert_eq!(offload.report().kept_bytes, if is_padded { 4 * 512 } else { 4 * 16 });
+    // A GPU pads each vector to the size of the matrix, so there all four are kept.
+    let kept = match offload.report().transport {
+        TransportKind::Portable => 4 * 16,
+        TransportKind::Cuda => 4 * 512,
+        _ => 4 * 256,
+    };
+    assert_eq!(offload.report().kept_bytes, kept);
     let [first, second] = [model, resident].map(|(_, norm)| {
         assert!(norm.running_mean.value().into_data() == wave([8]));
         norm.forward(Tensor::<3>::from_data(wave([2, 8, 3]), &device)).into_data()
@@ -214,6 +218,7 @@ fn the_report_says_what_moves_needlessly() {
     }
     assert!(offload.report().limit.contains("each `val()`"), "{}", offload.report());
 
-    let _table = offload.apply(EmbeddingConfig::new(40, 8).init(&Device::default())).unwrap();
+    let table = offload.apply(EmbeddingConfig::new(40, 8).init(&Device::default())).unwrap();
+    table.forward(Tensor::from_data([[3]], &Device::default()));
     assert!(offload.report().limit.contains("`weight` moves whole"), "{}", offload.report());
 }

@@ -11,7 +11,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 pub use crate::engine::Stream;
-use crate::storage::{Form, Pages};
+use crate::storage::{Form, HostAccess, Pages};
 use crate::tensor::{Axes, Padding};
 
 /// The way in which weights reach the device.
@@ -23,6 +23,11 @@ pub enum TransportKind {
     Cuda,
     /// The backend's own `from_data`, called when an op needs the weight.
     Portable,
+    /// Copies from wgpu's buffers in host memory, on the queue that computes.
+    Wgpu,
+    /// wgpu's `write_buffer`, which is several times slower. It serves a device on which buffers
+    /// in host memory cannot be made.
+    WgpuWrites,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -30,8 +35,10 @@ pub struct Capabilities {
     pub transport: TransportKind,
     pub padding: Padding,
     /// Whether blocks are real memory that copies overwrite. If so, a result that aliases a
-    /// weight is in danger, and the time that a copy takes tells the link's speed.
+    /// weight is in danger.
     pub copies_in_place: bool,
+    /// Whether copies run beside compute. Only then does a copy's time tell the link's speed.
+    pub overlaps_copies: bool,
     /// Whether the program may go on using a weight's tensor after its lease has ended. If so, only
     /// a resident weight is used where it lies, and its block is never refilled. A streamed weight
     /// is copied out of its block.
@@ -53,6 +60,7 @@ impl Capabilities {
         transport: TransportKind::Portable,
         padding: Padding::None,
         copies_in_place: false,
+        overlaps_copies: false,
         tensors_outlive_leases: false,
         maps_host_memory: false,
         limits_pinning: false,
@@ -60,6 +68,20 @@ impl Capabilities {
         lookup_latency_bytes: 0,
         lookup_slowdown: 1,
     };
+
+    /// For a GPU whose blocks are real memory.
+    pub const fn in_place(transport: TransportKind, padding: Padding) -> Self {
+        Self {
+            transport,
+            padding,
+            copies_in_place: true,
+            may_compute_on_host: false,
+            // A lookup on the host waits for the indices, and then uploads through `from_data`.
+            lookup_latency_bytes: 4 << 20,
+            lookup_slowdown: 64,
+            ..Self::PORTABLE
+        }
+    }
 }
 
 /// A backend's tensor, which the core only holds and hands on.
@@ -73,6 +95,10 @@ pub trait Device<T>: Send + Sync {
 
     /// Returns `None` if the device does not tell, or has failed.
     fn memory(&self) -> Option<DeviceMemory>;
+
+    fn host_access(&self) -> HostAccess {
+        HostAccess::default()
+    }
 
     /// Pins the pages, unless that has been tried before. `Pages` records whether it worked.
     fn pin(&self, pages: &Pages);
@@ -98,14 +124,15 @@ pub trait Device<T>: Send + Sync {
     /// without waiting for that.
     fn flush(&self) {}
 
-    /// Sends off the stream's queued ops, and signals when they have run. The signal gives the
-    /// moment at which the last of them was handed to the device.
+    /// Sends off the stream's queued ops, and signals when no later copy can overtake them. The
+    /// signal gives the moment at which the last of them was handed to the device.
     fn fence(&self, stream: Stream) -> Result<Signal<Instant>, Fault>;
 }
 
 /// One device allocation.
 pub trait Block<T>: Send + Sync {
-    /// Starts copying, after all earlier copies. The signal keeps both ends alive until then.
+    /// Starts copying, after all earlier copies, and signals when no later op can overtake the copy.
+    /// Both ends are kept alive until it has finished.
     /// Only a device that copies in place is given less than a whole weight.
     fn write(self: Arc<Self>, chunk: Chunk) -> Result<Signal, Fault>;
 

@@ -44,6 +44,7 @@ impl Arrangement {
 pub struct Choices {
     keeping: Arrangement,
     streaming: Arrangement,
+    are_whole_by_default: bool,
 }
 
 impl Choices {
@@ -69,11 +70,16 @@ impl Choices {
         }
         let blocks = blocks(entries, grouping)?;
         let sorter = Sorter { entries, grouping, float, is_copied_out, roles, blocks };
-        Ok(Self { keeping: sorter.sort(true), streaming: sorter.sort(false) })
+        let are_whole_by_default = entries.iter().any(|it| it.is_whole_by_default);
+        Ok(Self { keeping: sorter.sort(true), streaming: sorter.sort(false), are_whole_by_default })
     }
 
+    /// The least that an unchanged model stays within.
     pub fn smallest_budget(&self, others: &Requirements) -> u64 {
-        let needs = |arrangement: &Arrangement| arrangement.joining(others).smallest_budget();
+        let needs = |arrangement: &Arrangement| match arrangement.joining(others) {
+            joined if self.are_whole_by_default => joined.kept_bytes + joined.untiled.total(),
+            joined => joined.smallest_budget(),
+        };
         needs(&self.keeping).min(needs(&self.streaming))
     }
 
@@ -116,7 +122,7 @@ impl Role {
         if entry.is_small() {
             Self::Small
         // Burn dequantizes all of a tensor for a lookup or a slice.
-        } else if form.is_quantized() || !entry.is_divisible {
+        } else if form.is_quantized() {
             Self::Large
         } else if entry.is_table {
             Self::Table
@@ -204,10 +210,10 @@ impl Sorter<'_> {
         }
         // An op takes one matrix, and perhaps vectors with it.
         demand.whole.scratch += vector_scratch;
+        demand.is_whole_by_default = self.entries[members[0]].is_whole_by_default;
 
         let [(place, role, form)] = large[..] else { return };
         demand.unit = match role {
-            _ if !self.entries[members[place]].is_divisible => Unit::Whole,
             Role::Table => Unit::Rows,
             Role::Stack => Unit::slice_of(form, self.float),
             _ if form.layout.shape.len() == 2 && !form.is_quantized() => {
@@ -275,7 +281,7 @@ mod tests {
                 form: Some(form),
                 is_table: false,
                 is_filter: false,
-                is_divisible: true,
+                is_whole_by_default: false,
                 has_outputs_last: false,
                 module_types: Vec::new(),
                 block: None,

@@ -79,12 +79,14 @@ impl Unit {
 pub struct Demand {
     pub whole: Footprint,
     pub unit: Unit,
+    /// Whether an unchanged model takes it whole, as only explicit ops can ask for less.
+    pub is_whole_by_default: bool,
 }
 
 impl Demand {
     #[cfg(test)]
     pub fn whole(bytes: u64) -> Self {
-        Self { whole: Footprint { bytes, scratch: 0 }, unit: Unit::Whole }
+        Self { whole: Footprint { bytes, scratch: 0 }, ..Self::default() }
     }
 
     /// What the smallest budget must hold.
@@ -96,9 +98,13 @@ impl Demand {
         }
     }
 
-    /// What the budget must hold if no matrix is to run in tiles.
+    /// What the budget must hold if no matrix is to run in tiles, and no explicit op is used.
     pub fn untiled(self) -> Footprint {
-        if matches!(self.unit, Unit::Tile(_)) { self.whole } else { self.minimum() }
+        if self.is_whole_by_default || matches!(self.unit, Unit::Tile(_)) {
+            self.whole
+        } else {
+            self.minimum()
+        }
     }
 }
 
@@ -179,7 +185,11 @@ mod tests {
     #[test]
     fn a_matrix_that_fits_alone_is_tiled_if_anothers_scratch_leaves_it_no_room() {
         let unit = Unit::Tile(Footprint { bytes: 1, scratch: 2 });
-        let matrix = |bytes, scratch| Demand { whole: Footprint { bytes, scratch }, unit };
+        let matrix = |bytes, scratch| Demand {
+            whole: Footprint { bytes, scratch },
+            unit,
+            ..Demand::default()
+        };
         let demands = [matrix(30, 60), matrix(100, 0)];
         let tiled = |room| {
             let fit = Fit::of(Some(room), demands.into_iter());

@@ -56,8 +56,8 @@ pub struct WeightInfo {
     pub is_table: bool,
     /// Whether it belongs to a convolution, which always needs all of it.
     pub is_filter: bool,
-    /// Whether the front end can move it in slices or tiles.
-    pub is_divisible: bool,
+    /// Whether an unchanged model takes it whole, as only explicit ops can ask for a part.
+    pub is_whole_by_default: bool,
     /// Whether its output channels lie along the last stored axis, and not the first.
     pub has_outputs_last: bool,
     /// The type of each module on its path, outermost first. Lists and tuples have none.

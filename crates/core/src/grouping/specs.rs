@@ -8,7 +8,7 @@ use crate::engine::{Family, GroupSpec, Kind};
 /// Takes each group's demand and name.
 pub(crate) fn specs<'a>(groups: impl Iterator<Item = (Demand, &'a str)> + Clone) -> Vec<GroupSpec> {
     let families = families(groups.clone().map(|(_, name)| name));
-    let spec = |((Demand { whole, unit }, _), family)| GroupSpec {
+    let spec = |((Demand { whole, unit, .. }, _), family)| GroupSpec {
         bytes: whole.bytes,
         kind: match unit {
             Unit::Whole | Unit::Tile(_) => Kind::Ordinary,

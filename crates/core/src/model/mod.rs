@@ -1,6 +1,7 @@
 //! The steps of loading a model that are the same in each version of Burn. A front end walks its
 //! `Module`, and hands each parameter's path, shape and bytes to these.
 
+mod adapting;
 mod filled;
 mod joining;
 mod load;
@@ -8,11 +9,14 @@ mod matching;
 mod options;
 mod packing;
 mod position;
-pub mod prefix;
+mod prefix;
 mod progress;
 #[deny(missing_docs)]
 mod refused;
+mod store;
+mod ties;
 
+pub use adapting::{Adaptable, AdaptedWeight, Candidates, Strength, factor_options, read_factors};
 pub use filled::Filled;
 pub use joining::Registered;
 pub use load::{FrontEnd, Load, Loaded, Parameter, Place, Step};
@@ -22,3 +26,5 @@ pub use packing::{Packing, Targets};
 pub use position::Position;
 pub use progress::{LoadProgress, Progress, ProgressCallback};
 pub use refused::{Refused, refused};
+pub use store::{StoreEntry, StoreResult, store_refusal};
+pub use ties::{TieSource, Tied, Ties};

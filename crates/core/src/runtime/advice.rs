@@ -2,6 +2,7 @@
 
 use super::banks::BankTotals;
 use super::registry::Tiers;
+use crate::device::TransportKind;
 use crate::engine::{CacheSummary, Prediction, Streaming};
 use crate::storage::Host;
 use crate::{MemorySize, Report};
@@ -104,4 +105,16 @@ pub(super) fn describe_cache(
         "{device} A host budget of {} would keep misses off the disk.",
         MemorySize::at_least(enough)
     )
+}
+
+/// A sentence to append if weights stream by a slower way than the device has.
+pub(super) fn describe_transport(report: &Report) -> &'static str {
+    let streams = report.models.iter().any(|model| model.offloaded_bytes > 0);
+    match report.transport == TransportKind::WgpuWrites && streams {
+        true => {
+            " Weights go through wgpu's `write_buffer`, which is several times slower than the link. \
+             On Vulkan and Metal, make the `Offload` before anything else uses the device."
+        }
+        false => "",
+    }
 }

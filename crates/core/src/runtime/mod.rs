@@ -73,7 +73,8 @@ pub(crate) struct Preview {
 
 impl<T: Tensor> Runtime<T> {
     pub fn new(device: Arc<dyn Device<T>>, config: &OffloadConfig) -> Result<Self, Error> {
-        let (capabilities, host) = (device.capabilities(), Host::new(config)?);
+        let (capabilities, host) =
+            (device.capabilities(), Host::new(config, device.host_access())?);
         let workers = Arc::new(Workers::start().map_err(Error::device)?);
         let executor = Executor::start(device.clone(), workers.clone(), host.clone())
             .map_err(Error::device)?;

@@ -115,6 +115,7 @@ impl Snapshot {
                 advice::describe_limit(&report, prediction.as_ref(), streaming, &tiers, group_bytes)
             }
         };
+        report.limit += advice::describe_transport(&report);
         report
     }
 }

@@ -82,6 +82,13 @@ fn scales(weight: &HostWeight, cast: Cast) -> io::Result<Vec<u8>> {
     Ok(weight.fetch(cast.scales_at()..cast.scales_at() + len)?.into_owned())
 }
 
+pub fn refuse_quantized(path: &Path, weight: &str) -> Error {
+    let cause = format!(
+        "safetensors cannot hold `{weight}`, which Burn quantized; save the model with `BurnpackStore`"
+    );
+    Error::file(path, cause)
+}
+
 /// The file appears whole or not at all.
 pub fn export(path: &Path, mut tensors: Vec<Exported>) -> Result<(), Error> {
     let mut names = HashSet::new();

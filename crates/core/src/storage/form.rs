@@ -7,7 +7,8 @@ use bytes::Bytes;
 use super::Pages;
 use super::codec::{Cast, Codec, Grid, Lossless};
 use crate::tensor::{
-    Buffer, DType, HostTensor, Layout, Padding, QuantScheme, QuantStore, QuantValue, Shape,
+    Axes, Buffer, DType, HostTensor, Layout, Padding, QuantScheme, QuantStore, QuantValue, Shape,
+    Strided,
 };
 
 /// A range of a weight's bytes that is a tensor of its own.
@@ -134,6 +135,15 @@ impl Form {
         if blocks > 1 { len } else { 1 }
     }
 
+    /// Where its elements lie among the stored ones. Packed rows have no padding.
+    pub fn strided(&self, axes: &Axes) -> Strided {
+        let Layout { shape, dtype, .. } = &self.layout;
+        match self.codec {
+            Some(_) => Strided::new(&Layout::new(shape.clone(), *dtype, Padding::None), axes),
+            None => Strided::new(&self.layout, axes),
+        }
+    }
+
     pub fn codec(&self) -> Option<Codec> {
         self.codec
     }
@@ -179,10 +189,11 @@ impl Form {
         }
     }
 
-    /// The device memory that an op needs beside the stored bytes. With `is_copied_out`, even a
-    /// plain weight needs room for a copy.
+    /// The device memory that an op needs beside the stored bytes. With `is_copied_out`, a weight
+    /// that is not packed needs room for a copy.
     pub fn op_bytes(&self, float: DType, is_copied_out: bool) -> u64 {
-        if is_copied_out { self.layout.device_bytes() } else { self.scratch_bytes(float) }
+        let is_copied = is_copied_out && self.codec.is_none();
+        self.scratch_bytes(float) + if is_copied { self.device_bytes() } else { 0 }
     }
 
     /// The tensor that `stored` stands for.

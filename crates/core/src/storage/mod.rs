@@ -30,14 +30,14 @@ pub use checkpoint::{
     Audit, Catalog, Checkpoint, DECLARATION, Element, Keyed, Scales, StoredTensor, Taken, names,
     refusal,
 };
-pub use export::{Exported, export};
+pub use export::{Exported, export, refuse_quantized};
 pub use form::{Form, Part};
-pub use host::Host;
+pub use host::{Host, HostAccess, HostAllocator};
 pub use mapping::Mapping;
-pub use pages::{Pages, Pinning};
+pub use pages::{HostBuffer, Pages, Pinning};
 pub use quota::{Quota, Reservation};
 pub use replace::replace_file;
 pub use save_guard::SaveGuard;
 pub use store::WeightStore;
-pub use system::{available_memory, pinnable_memory};
+pub use system::{HostMemory, available_memory, pinnable_memory};
 pub use weight::{HostWeight, InMemory};

@@ -1,4 +1,4 @@
-//! Host memory that can be pinned where it lies, and goes back to the system when dropped.
+//! Host memory that a device can copy from, and that goes back to its owner when dropped.
 
 use std::io;
 use std::ops::{Deref, DerefMut};
@@ -19,10 +19,13 @@ pub enum Pinning {
     Refused,
 }
 
+/// Zeroed bytes that stay at one address.
+pub type HostBuffer = Box<dyn DerefMut<Target = [u8]> + Send + Sync>;
+
 pub struct Pages {
-    /// Declared first, so that it is undone while the mapping still exists.
+    /// Declared first, so that it is undone while the memory still exists.
     pinning: OnceLock<Pinning>,
-    map: MmapMut,
+    buffer: HostBuffer,
     _reservation: Option<Reservation>,
 }
 
@@ -32,17 +35,23 @@ impl Pages {
         // Huge pages fill and pin several times faster. Without them all still works.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
-        Ok(Self { pinning: OnceLock::new(), map, _reservation: reservation })
+        Ok(Self { pinning: OnceLock::new(), buffer: Box::new(map), _reservation: reservation })
     }
 
-    pub fn under(self, reservation: Reservation) -> Self {
+    /// Swaps the memory for a buffer that a device's driver has allocated, and so has pinned.
+    pub(super) fn replaced_by(self, buffer: HostBuffer) -> Self {
+        let pinning = Pinning::Pinned { _guard: Box::new(()) }.into();
+        Self { pinning, buffer, ..self }
+    }
+
+    pub(super) fn under(self, reservation: Reservation) -> Self {
         Self { _reservation: Some(reservation), ..self }
     }
 
     /// Calls `pin` unless that has been done. The bytes stay where they are for as long as its
     /// result lives.
     pub fn pin_with(&self, pin: impl FnOnce(&[u8]) -> Pinning) {
-        self.pinning.get_or_init(|| pin(&self.map));
+        self.pinning.get_or_init(|| pin(&self.buffer));
     }
 
     pub fn pinning(&self) -> Option<&Pinning> {
@@ -58,13 +67,13 @@ impl Deref for Pages {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.map
+        &self.buffer
     }
 }
 
 impl DerefMut for Pages {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.map
+        &mut self.buffer
     }
 }
 

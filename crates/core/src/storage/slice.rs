@@ -199,7 +199,7 @@ mod tests {
         ) {
             let (folder, shape) = (tempfile::tempdir().unwrap(), Shape::from(shape));
             let config = OffloadConfig::new().with_host_budget(MemorySize::bytes(host_budget));
-            let host = Host::new(&config.with_spill_folder(folder.path())).unwrap();
+            let host = Host::new(&config.with_spill_folder(folder.path()), Default::default()).unwrap();
             let mut store = WeightStore::new(host, padding, 0);
             let bytes = bytes_of(&Vec::from_iter((0..shape.num_elements()).map(value)), DType::BF16);
             let plain = store.store("w", shape.clone(), DType::BF16, &bytes).unwrap();

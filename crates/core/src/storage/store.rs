@@ -63,7 +63,9 @@ impl WeightStore {
         let parts: Vec<_> = form.parts.iter().map(split).collect();
         let Some(reservation) = self.reserve(&form) else { return self.spill(name, form, &parts) };
 
-        let mut pages = Pages::new(form.byte_len(), Some(reservation))
+        let mut pages = self
+            .host
+            .pages(form.byte_len(), Some(reservation))
             .map_err(|source| Error::HostMemory { weight: name.to_owned(), source })?;
         for (Part { start, layout }, bytes) in form.parts.iter().zip(parts) {
             let rows = bytes.chunks_exact(layout.row_bytes());
@@ -94,7 +96,9 @@ impl WeightStore {
         let Some(Packed { form, pages, saturated }) = packed else { return Ok(None) };
 
         let kept = match self.reserve(&form) {
-            Some(room) => HostWeight::new(form, Backing::Memory(Arc::new(pages.under(room)))),
+            Some(room) => {
+                HostWeight::new(form, Backing::Memory(Arc::new(self.host.adopt(pages.under(room)))))
+            }
             None => {
                 let parts: Vec<_> =
                     form.parts.iter().map(|it| &pages[it.start..it.end()]).collect();

@@ -8,7 +8,7 @@ use sysinfo::{MemoryRefreshKind, System};
 const ASSUMED_TOTAL: u64 = 4 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct HostMemory {
+pub struct HostMemory {
     /// Beyond this the process is killed.
     pub limit: u64,
     /// Beyond this it is killed or throttled.

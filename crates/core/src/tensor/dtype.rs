@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::QuantScheme;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 pub enum DType {
     F64,
     F32,
@@ -24,7 +24,7 @@ pub enum DType {
     QFloat(QuantScheme),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 pub enum BoolStore {
     Native,
     U8,

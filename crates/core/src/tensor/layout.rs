@@ -8,6 +8,8 @@ use super::{Buffer, DType, HostTensor, Shape};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Padding {
     None,
+    /// Rows are not padded, and tensors start at multiples of this many bytes.
+    Aligned(usize),
     /// Rows are padded to a power of two up to this many bytes, and to multiples of it beyond.
     /// Tensors start at multiples of it. This is what CubeCL does, and a weight with other
     /// strides could be given another kernel, and so other rounding.
@@ -97,7 +99,9 @@ impl Layout {
     pub fn aligned(&self, bytes: usize) -> u64 {
         match self.padding {
             Padding::None => bytes as u64,
-            Padding::Pitched(alignment) => bytes.next_multiple_of(alignment) as u64,
+            Padding::Aligned(alignment) | Padding::Pitched(alignment) => {
+                bytes.next_multiple_of(alignment) as u64
+            }
         }
     }
 

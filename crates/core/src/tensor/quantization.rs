@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::{DType, Shape};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 pub struct QuantScheme {
     pub value: QuantValue,
     pub param: QuantParam,
@@ -14,7 +14,7 @@ pub struct QuantScheme {
     pub mode: QuantMode,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 pub enum QuantValue {
     Q8F,
     Q8S,
@@ -28,7 +28,7 @@ pub enum QuantValue {
 }
 
 /// The type of the scales.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 pub enum QuantParam {
     F32,
     F16,
@@ -38,7 +38,7 @@ pub enum QuantParam {
 }
 
 /// The number is the axis that values are packed along, counted from the last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 pub enum QuantStore {
     Native,
     PackedNative(usize),
@@ -46,19 +46,19 @@ pub enum QuantStore {
 }
 
 /// What shares one scale.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 pub enum QuantLevel {
     Tensor,
     Block(BlockSize),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 pub enum QuantMode {
     Symmetric,
 }
 
 /// A block's lengths along a tensor's last axes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 pub struct BlockSize {
     storage: [u8; 5],
     len: u8,

@@ -1,12 +1,12 @@
 //! A mixture of gated feed-forward layers.
 
-mod routing;
 mod weights;
 
 use burn::prelude::*;
 use burn::tensor::IndexingUpdateOp;
 use burn::tensor::activation::sigmoid;
 use burn::tensor::ops::FloatTensor;
+use burn_offload_kernels::routing::{self, Assignment};
 use burn_offload_kernels::{ExpertsOp, ExpertsStep, Op, Projection};
 
 pub use routing::Routing;
@@ -14,7 +14,6 @@ pub use weights::{ExpertLayer, Experts};
 
 use crate::launcher::{self, Call, float_type, spec, unwrap, wrap};
 use crate::linear;
-use routing::{Assignment, assign};
 
 /// Sends each row of `x`, `[tokens, width]`, through the experts that its row of `scores` chooses,
 /// and adds up their results by their shares.
@@ -29,13 +28,12 @@ pub fn routed_experts<B: Backend>(
     routing: Routing,
 ) -> Tensor<B, 2> {
     let ([tokens, width], count, layer) = (x.dims(), scores.dims()[1], experts.into());
-    let Routing { per_token, is_normalized } = routing;
     let hidden = layer.hidden_size(count, width).filter(|_| scores.dims()[0] == tokens);
     let hidden = hidden.unwrap_or_else(|| {
         let (x, scores) = (x.dims(), scores.dims());
         panic!("the experts' shapes do not fit an input of {x:?} and scores of {scores:?}")
     });
-    assert!((1..=count).contains(&per_token), "a token cannot take {per_token} of {count} experts");
+    let (per_token, is_normalized) = routing::settings(routing, count);
 
     let op = float_type(x.dtype()).filter(|_| scores.dtype() == x.dtype()).map(|dtype| ExpertsOp {
         dtype,
@@ -109,7 +107,9 @@ fn portable<B: Backend>(
     routing: Routing,
 ) -> Tensor<B, 2> {
     let (mut mixed, device) = (x.zeros_like(), x.device());
-    for (expert, Assignment { tokens, shares }) in assign(scores, routing).into_iter().enumerate() {
+    let (count, scores) = (scores.dims()[1], Vec::from_iter(scores.into_data().iter::<f32>()));
+    let assignments = routing::assign(&scores, count, routing);
+    for (expert, Assignment { tokens, shares }) in assignments.into_iter().enumerate() {
         mixed = match shares[..] {
             [] => continue,
             [share] if x.dims()[0] == 1 => mixed + experts.run(expert, x.clone()) * share,

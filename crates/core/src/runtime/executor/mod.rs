@@ -141,8 +141,8 @@ impl<T: Tensor> Executor<T> {
                     let (on_host, streams) =
                         (registry.host_group(group), !engine.groups()[group].is_resident());
                     let chunks = self.readers.request(on_host, streams);
-                    let is_in_place = self.capabilities.copies_in_place;
-                    if chunks.is_first && is_in_place {
+                    let overlaps = self.capabilities.overlaps_copies;
+                    if chunks.is_first && overlaps {
                         engine.expect_pinning(copy);
                     }
                     // A cached group can take over another's block.
@@ -155,7 +155,7 @@ impl<T: Tensor> Executor<T> {
                         after,
                         name: on_host.name().clone(),
                         times_the_link: streams
-                            && (is_in_place || chunks.is_from_file)
+                            && (overlaps || chunks.is_from_file)
                             && !chunks.is_first,
                         chunks,
                         block,

@@ -80,12 +80,11 @@ impl Readers {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         for _ in 0..(cores * 3 / 4).clamp(MIN_READERS, Host::MAX_READERS) {
             let (device, queue, staging) = (device.clone(), queue.clone(), staging.clone());
-            let slot_bytes = host.reads.piece_bytes();
-            readers
-                .spawn("offload-reader", move || serve(&*device, &queue, &staging, slot_bytes))?;
+            let host = host.clone();
+            readers.spawn("offload-reader", move || serve(&*device, &queue, &staging, &host))?;
         }
         if device.capabilities().limits_pinning {
-            let take = |_| staging.take(host.reads.piece_bytes(), |pages| device.pin(pages));
+            let take = |_| staging.take(host, |pages| device.pin(pages));
             (0..Host::STAGING_SLOTS).map(take).collect::<io::Result<Vec<_>>>()?;
         }
         let stages = device.capabilities().copies_in_place;
@@ -155,7 +154,7 @@ fn serve<T: Tensor>(
     device: &dyn Device<T>,
     queue: &Mutex<Receiver<Task>>,
     staging: &Arc<Staging>,
-    slot_bytes: usize,
+    host: &Host,
 ) {
     loop {
         // Slots go out in the order of the tasks. Otherwise later pieces could hold them all while
@@ -164,9 +163,9 @@ fn serve<T: Tensor>(
         let Ok(Task { member, work, reply }) = queue.recv() else { return };
         let outcome = Fault::catch(|| {
             let slot = matches!(work, Work::Piece(_))
-                .then(|| staging.take(slot_bytes, |pages| device.pin(pages)));
+                .then(|| staging.take(host, |pages| device.pin(pages)));
             drop(queue);
-            Ok(perform(device, &member, work, slot)?)
+            Ok(perform(device, host, &member, work, slot)?)
         });
         // The weight may be freed as soon as the copy has ended.
         drop(member);
@@ -176,6 +175,7 @@ fn serve<T: Tensor>(
 
 fn perform<T: Tensor>(
     device: &dyn Device<T>,
+    host: &Host,
     member: &Member,
     work: Work,
     slot: Option<io::Result<Slot>>,
@@ -185,7 +185,8 @@ fn perform<T: Tensor>(
             device.pin(&pages);
             Ok(bytes)
         }
-        Work::Cache(mut pages) => {
+        Work::Cache(pages) => {
+            let mut pages = host.exchange(pages);
             member.weight().read_all_into(&mut pages)?;
             device.pin(&pages);
             let pages = Arc::new(pages);

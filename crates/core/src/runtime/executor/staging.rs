@@ -33,17 +33,18 @@ impl Staging {
         self.refused_bytes.load(Relaxed)
     }
 
-    /// Waits for a slot, and makes one of `slot_bytes` while there are too few.
+    /// Waits for a slot, and makes one while there are too few.
     pub(super) fn take(
         self: &Arc<Self>,
-        slot_bytes: usize,
+        host: &Host,
         pin: impl FnOnce(&Pages),
     ) -> io::Result<Slot> {
         let mut slots = self.slots.lock();
         self.returned
             .wait_while(&mut slots, |it| it.free.is_empty() && it.made == Host::STAGING_SLOTS);
         if slots.free.is_empty() {
-            let pages = Pages::new(slot_bytes, None)?;
+            let slot_bytes = host.reads.piece_bytes();
+            let pages = host.pages(slot_bytes, None)?;
             pin(&pages);
             if matches!(pages.pinning(), Some(Pinning::Refused)) {
                 self.refused_bytes.fetch_add(slot_bytes as u64, Relaxed);

@@ -28,6 +28,7 @@ impl Device<()> for Logging {
             transport: TransportKind::Cuda,
             padding: Padding::None,
             copies_in_place: true,
+            overlaps_copies: true,
             tensors_outlive_leases: self.tensors_outlive_leases,
             maps_host_memory: false,
             limits_pinning: false,
@@ -81,7 +82,7 @@ struct Setting {
 
 impl Setting {
     fn on(device: &Logging) -> Self {
-        let host = Host::new(&OffloadConfig::new()).unwrap();
+        let host = Host::new(&OffloadConfig::new(), Default::default()).unwrap();
         let mut store = WeightStore::new(host.clone(), Padding::None, 0);
         let weight = store.store("w", [WEIGHT_BYTES].into(), DType::U8, &[1; WEIGHT_BYTES]);
         let weights = vec![("w".to_owned(), Arc::new(weight.unwrap()))];

@@ -252,8 +252,11 @@ mod tests {
 
     /// With one group of `bytes`, beside ten that are kept.
     fn model(bytes: usize) -> ModelContents {
-        let mut store =
-            WeightStore::new(Host::new(&OffloadConfig::new()).unwrap(), Padding::None, 0);
+        let mut store = WeightStore::new(
+            Host::new(&OffloadConfig::new(), Default::default()).unwrap(),
+            Padding::None,
+            0,
+        );
         let weight = store.store("weight", [bytes].into(), DType::U8, &vec![0; bytes]).unwrap();
         let weights = vec![("weight".to_owned(), Arc::new(weight))];
         ModelContents {

@@ -33,6 +33,8 @@ pub(super) struct State<T: Tensor> {
     /// The engine's count of plans when the banks last got their share.
     plans_at_division: u64,
     budget: Budget,
+    /// Whether the driver told the device's memory at the start.
+    tells_memory: bool,
     fit: Fit,
     registry: Registry,
     scratch: Scratch,
@@ -44,16 +46,18 @@ pub(super) struct State<T: Tensor> {
 
 impl<T: Tensor> State<T> {
     pub fn new(executor: Executor<T>, config: &OffloadConfig) -> Result<Self, Error> {
-        let streaming = match (config.prefetch, executor.capabilities().copies_in_place) {
+        let streaming = match (config.prefetch, executor.capabilities().overlaps_copies) {
             (true, true) => Streaming::Overlapped,
             (true, false) => Streaming::Serial,
             (false, _) => Streaming::OnDemand,
         };
+        let memory = executor.device().memory();
         Ok(Self {
             engine: Engine::new(0, streaming),
             banks: Banks::default(),
             plans_at_division: 0,
-            budget: Budget::new(config, executor.device().memory())?,
+            budget: Budget::new(config, memory)?,
+            tells_memory: memory.is_some(),
             fit: Fit::default(),
             registry: Registry::default(),
             scratch: Scratch::default(),
@@ -274,13 +278,13 @@ impl<T: Tensor> State<T> {
         self.evict_all();
         self.execute_or_defer();
         let memory = self.executor.device().memory();
-        // A driver that cannot even tell its memory has failed for good.
-        let is_dead = self.executor.capabilities().copies_in_place && memory.is_none();
+        // A driver that can no longer tell its memory has failed for good.
+        let is_dead = self.tells_memory && memory.is_none();
         if is_dead || attempts == ALLOCATION_ATTEMPTS {
             return Err(fault);
         }
-        let attainable = memory.map_or(0, |it| it.free) + self.block_bytes();
         let present = self.engine.memory().budget() + self.banks.share();
+        let attainable = memory.map_or(present / 2, |it| it.free + self.block_bytes());
         let bytes = self.budget.lower_below(present.min(attainable));
         tracing::warn!(%fault, bytes, "the device is full: lowering the budget");
         self.apply_budget();

@@ -5,6 +5,7 @@
 //! the stage `Upstream`, and all such services of a device share one thread and one queue. So a
 //! service of ours, with no state, can put a task on that thread behind the ops queued so far.
 
+use std::any::{Any, TypeId};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -12,36 +13,37 @@ use burn_backend::{
     Backend, Device as _, DeviceHandle, DeviceId, DeviceService, DeviceServiceStage,
     ServerUtilitiesHandle, StreamId,
 };
-use cubecl::cuda::CudaRuntime;
+use burn_cubecl::CubeRuntime;
 use parking_lot::Mutex;
 
-use crate::device::cube::BackendKind;
+use super::BackendKind;
 
-type Kind = BackendKind<CudaRuntime>;
-
-/// By the device's index.
-static THREADS: Mutex<BTreeMap<usize, FusionThread>> = Mutex::new(BTreeMap::new());
+/// By the runtime and the device.
+static THREADS: Mutex<BTreeMap<(TypeId, DeviceId), Box<dyn Any + Send>>> =
+    Mutex::new(BTreeMap::new());
 
 #[derive(Clone)]
-pub(crate) struct FusionThread {
+pub(crate) struct FusionThread<R: CubeRuntime> {
     queue: DeviceHandle<Empty>,
-    fusion: Kind,
+    fusion: BackendKind<R>,
 }
 
-impl FusionThread {
-    /// Returns `None` unless `B` is CUDA under Fusion.
+impl<R: CubeRuntime> FusionThread<R> {
+    /// Returns `None` unless `B` is `R` under Fusion.
     ///
     /// CubeCL starts a service on that thread while it holds a lock which ops there take too. So
     /// the first call must find the thread idle: make it before a thread's first op.
     pub fn of<B: Backend>(device: &B::Device) -> Option<Self> {
-        let device = Kind::device_of::<B>(device).filter(|_| Kind::is_fused::<B>())?;
-        let start = || {
-            let fusion = Kind::of::<B>(device);
+        BackendKind::<R>::is_fused::<B>().then_some(())?;
+        let device = BackendKind::<R>::device_of::<B>(device)?;
+        let start = || -> Box<dyn Any + Send> {
+            let fusion = BackendKind::<R>::of::<B>(device);
             // The plain backend may have queued ops.
             fusion.drained(StreamId::current(), || ());
-            Self { queue: DeviceHandle::new(device.to_id()), fusion }
+            Box::new(Self { queue: DeviceHandle::new(device.to_id()), fusion })
         };
-        Some(THREADS.lock().entry(device.index).or_insert_with(start).clone())
+        let key = (TypeId::of::<R>(), device.to_id());
+        THREADS.lock().entry(key).or_insert_with(start).downcast_ref().cloned()
     }
 
     /// `task` runs on this stream, once the ops queued on it so far have reached CubeCL. If it panics,

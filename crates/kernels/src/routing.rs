@@ -1,12 +1,10 @@
 //! Which experts each token takes, and their shares.
 
-use burn::prelude::*;
-
 /// How tokens choose among the experts.
 #[derive(Clone, Copy, Debug)]
 pub struct Routing {
-    pub(super) per_token: usize,
-    pub(super) is_normalized: bool,
+    per_token: usize,
+    is_normalized: bool,
 }
 
 impl Routing {
@@ -25,21 +23,34 @@ impl Routing {
 
 /// The tokens that have chosen one expert, and its share in each.
 #[derive(Clone, Default)]
-pub(super) struct Assignment {
+pub struct Assignment {
     pub tokens: Vec<i32>,
     pub shares: Vec<f32>,
 }
 
-/// The portable form, for each expert.
-pub(super) fn assign<B: Backend>(scores: Tensor<B, 2>, routing: Routing) -> Vec<Assignment> {
-    let mut assignments = vec![Assignment::default(); scores.dims()[1]];
-    let scores = Vec::from_iter(scores.into_data().iter::<f32>());
-    for (token, scores) in (0..).zip(scores.chunks(assignments.len())) {
+/// How many experts a token takes, and whether their shares add up to one.
+///
+/// # Panics
+///
+/// If that is none, or more than there are.
+pub fn settings(Routing { per_token, is_normalized }: Routing, experts: usize) -> (usize, bool) {
+    assert!(
+        (1..=experts).contains(&per_token),
+        "a token cannot take {per_token} of {experts} experts"
+    );
+    (per_token, is_normalized)
+}
+
+/// The portable form, for each expert. `scores` has a row for each token.
+pub fn assign(scores: &[f32], experts: usize, routing: Routing) -> Vec<Assignment> {
+    let (per_token, is_normalized) = settings(routing, experts);
+    let mut assignments = vec![Assignment::default(); experts];
+    for (token, scores) in (0..).zip(scores.chunks(experts)) {
         let mut ranked = Vec::from_iter(0..scores.len());
         ranked.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-        let best = &ranked[..routing.per_token];
+        let best = &ranked[..per_token];
         let weight = |&expert: &usize| (scores[expert] - scores[best[0]]).exp();
-        let sharing = if routing.is_normalized { best } else { &ranked };
+        let sharing = if is_normalized { best } else { &ranked };
         let total: f32 = sharing.iter().map(weight).sum();
         for expert in best {
             assignments[*expert].tokens.push(token);

@@ -2,9 +2,9 @@
 
 use burn::tensor::DType;
 use burn_offload::{Checkpoint, ModelOptions};
-use burn_offload_support::testing::{File, index_of, values};
 
-use crate::layer::{Files, SHAPE, assert_names, folder_of, load};
+use super::layer::{Files, SHAPE, assert_names, folder_of, load};
+use crate::front::{File, index_of, values};
 
 const INDEX: &str = "model.safetensors.index.json";
 const SINGLE: &str = "model.safetensors";

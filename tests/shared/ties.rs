@@ -1,22 +1,15 @@
 //! A shared `ParamId` fills a missing weight only where that is sure to be right.
 
-use burn::nn::{Embedding, EmbeddingConfig, Linear, LinearConfig, LinearLayout};
-use burn::prelude::*;
+use burn::nn::{EmbeddingConfig, LinearConfig, LinearLayout};
 use burn::tensor::DType;
 use burn_offload::{Checkpoint, Error, ModelOptions};
-use burn_offload_support::testing::{File, values};
 use burn_store::SafetensorsStore;
 
-use crate::layer::{assert_names, folder_of};
-use crate::{CPU, Offloaded, offload};
+use super::layer::{assert_names, folder_of};
+use crate::front::{Embedding, File, Linear, Model, Tensor, Tied, device, values};
+use crate::offload;
 
 const WIDTH: usize = 16;
-
-#[derive(Module, Debug)]
-struct Tied<B: Backend> {
-    embed: Embedding<B>,
-    head: Linear<B>,
-}
 
 #[derive(Clone, Copy, Debug)]
 enum Tie {
@@ -24,10 +17,11 @@ enum Tie {
     ByTranspose,
 }
 
-fn tied(words: usize, tie: Tie) -> Tied<Offloaded> {
-    let embed = EmbeddingConfig::new(words, WIDTH).init(&CPU);
+fn tied(words: usize, tie: Tie) -> Tied {
+    let embed: Embedding = EmbeddingConfig::new(words, WIDTH).init(&device());
     let layout = if let Tie::ById(layout) = tie { layout } else { LinearLayout::Row };
-    let mut head = LinearConfig::new(WIDTH, words).with_bias(false).with_layout(layout).init(&CPU);
+    let mut head: Linear =
+        LinearConfig::new(WIDTH, words).with_bias(false).with_layout(layout).init(&device());
     match tie {
         Tie::ById(_) => head.weight.id = embed.weight.id,
         Tie::ByTranspose => head.weight = embed.weight.clone().map(Tensor::transpose),
@@ -35,7 +29,7 @@ fn tied(words: usize, tie: Tie) -> Tied<Offloaded> {
     Tied { embed, head }
 }
 
-fn load<M: Module<Offloaded>>(model: M, file: &File, options: ModelOptions) -> Result<M, Error> {
+fn load<M: Model>(model: M, file: &File, options: ModelOptions) -> Result<M, Error> {
     let folder = folder_of(&[("model.safetensors", file.bytes())]);
     let checkpoint = Checkpoint::open(&folder)?.with_pytorch_layout();
     offload(1 << 20).with_options(options).load(model, checkpoint)
@@ -68,8 +62,8 @@ fn layers(count: usize) -> File {
     (0..count).fold(File::default(), add)
 }
 
-fn linear() -> Linear<Offloaded> {
-    LinearConfig::new(WIDTH, WIDTH).with_bias(false).init(&CPU)
+fn linear() -> Linear {
+    LinearConfig::new(WIDTH, WIDTH).with_bias(false).init(&device())
 }
 
 #[test]
@@ -95,7 +89,7 @@ fn cloned_layers_that_the_file_lacks_are_missing() {
 
 #[test]
 fn cloned_layers_get_their_own_values_or_are_tied_on_request() {
-    let weight_of = |layer: &Linear<Offloaded>| layer.weight.val().transpose().into_data();
+    let weight_of = |layer: &Linear| layer.weight.val().transpose().into_data();
     let model = load(vec![linear(); 3], &layers(3), ModelOptions::new()).unwrap();
     assert!(model.iter().map(weight_of).eq((0..3).map(|it| values(it, &[WIDTH; 2], DType::F32))));
 

@@ -3,15 +3,19 @@
 use burn::nn::LayerNormConfig;
 use burn::tensor::DType;
 use burn_offload::{Checkpoint, Error, ModelOptions, Report, StorageFormat};
-use burn_offload_support::testing::{File, values};
 use burn_store::{PyTorchToBurnAdapter, SafetensorsStore};
 
-use crate::layer::{Layer, SHAPE, assert_names, folder_of, load, warnings_of};
-use crate::{CPU, Offloaded, offload};
+use super::layer::{Layer, SHAPE, assert_names, folder_of, load, warnings_of};
+use crate::front::{File, LayerNorm, device, values};
+use crate::offload;
 
 fn layer(prefix: &str) -> File {
     let file = File::default().with(&format!("{prefix}fc.weight"), &values(0, &SHAPE, DType::F32));
     file.with(&format!("{prefix}fc.bias"), &values(1, &SHAPE[..1], DType::F32))
+}
+
+fn norm() -> LayerNorm {
+    LayerNormConfig::new(4).init(&device())
 }
 
 fn store(file: &File) -> SafetensorsStore {
@@ -80,8 +84,7 @@ fn a_stores_are_judged_alike_but_not_those_that_its_adapter_renames() {
     let loader = offload.with_options(ModelOptions::new().allow_unused("bias"));
     let _allowed = loader.load(Layer::new(false), &mut store(&layer(""))).unwrap();
     let file = File::default().with("weight", &vector).with("bias", &vector);
-    let _norm =
-        offload.load(LayerNormConfig::new(4).init::<Offloaded>(&CPU), &mut store(&file)).unwrap();
+    let _norm = offload.load(norm(), &mut store(&file)).unwrap();
     let counts: Vec<_> = offload.report().models.iter().map(|it| it.unused_tensors.len()).collect();
     assert_eq!(counts, [1, 0, 0]);
 }
@@ -92,8 +95,7 @@ fn missing_weights_come_with_the_files_other_names_and_the_layout_that_would_fit
     let error_for = |gain| {
         let file = File::default().with(gain, &vector).with("bias", &vector);
         let folder = folder_of(&[("model.safetensors", file.bytes())]);
-        let norm = LayerNormConfig::new(4).init::<Offloaded>(&CPU);
-        offload(1 << 20).load(norm, Checkpoint::open(&folder).unwrap()).unwrap_err().to_string()
+        offload(1 << 20).load(norm(), Checkpoint::open(&folder).unwrap()).unwrap_err().to_string()
     };
     assert_names(&error_for("weight"), &["`gamma`", "`weight`", "with_pytorch_layout"]);
 

@@ -3,23 +3,20 @@
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
 
-use burn::nn::{Linear, LinearConfig};
-use burn::prelude::*;
+use burn::nn::{self, LinearConfig};
+use burn::tensor::TensorData;
 use burn_offload::{Checkpoint, Error, ModelOptions, Report};
 
-use crate::{CPU, Offloaded, offload};
+pub use crate::front::Layer;
+use crate::front::device;
+use crate::offload;
 
 /// `[out, in]`.
 pub const SHAPE: [usize; 2] = [40, 48];
 
-#[derive(Module, Debug)]
-pub struct Layer<B: Backend> {
-    pub fc: Linear<B>,
-}
-
-impl Layer<Offloaded> {
+impl Layer {
     pub fn new(has_bias: bool) -> Self {
-        Self { fc: LinearConfig::new(SHAPE[1], SHAPE[0]).with_bias(has_bias).init(&CPU) }
+        Self { fc: LinearConfig::new(SHAPE[1], SHAPE[0]).with_bias(has_bias).init(&device()) }
     }
 }
 
@@ -45,10 +42,10 @@ pub fn load(files: &Files, has_bias: bool, options: ModelOptions) -> Result<Load
     let checkpoint = Checkpoint::open(&folder)?.with_pytorch_layout();
     let (model, warnings) =
         warnings_of(|| offload.with_options(options).load(Layer::new(has_bias), checkpoint));
-    let Linear { weight, bias } = &model?.fc;
+    let nn::Linear { weight, bias } = &model?.fc;
     Ok(Loaded {
         weight: (weight.val().transpose() * 1.0).into_data(),
-        bias: bias.as_ref().map(|bias| bias.to_data()),
+        bias: bias.as_ref().map(|bias| bias.val().into_data()),
         report: offload.report(),
         warnings,
     })

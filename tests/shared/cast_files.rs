@@ -1,15 +1,17 @@
 //! Checkpoints that hold cast weights: other people's, and our exports.
 
 use burn::module::{Param, ParamId};
-use burn::nn::{Linear, LinearConfig, LinearLayout};
-use burn::prelude::*;
-use burn::tensor::DType;
-use burn_flex::Flex;
+use burn::nn::{LinearConfig, LinearLayout};
+use burn::tensor::{Bool, DType, Int, TensorData};
 use burn_offload::{Checkpoint, Error, ModelOptions, StorageFormat};
-use burn_offload_models::Zoo;
-use burn_offload_support::testing::{File, Weights, assert_same_steps, formats, is_same, values};
 
-use crate::{CPU, Offloaded, SMALL, offload, twins};
+use crate::front::{
+    File, Linear, Offload, SelfScaling, Subject, Tensor, blank_subject, device, formats, outputs,
+    saved, store_of, subject_weights, values, with_weights,
+};
+use crate::offload;
+
+const BUDGET: u64 = 28_000;
 
 /// `[out, in]`, which blocks of 128 overhang.
 const SHAPE: [usize; 2] = [130, 200];
@@ -33,7 +35,7 @@ fn load(file: &File) -> Result<(TensorData, u64), Error> {
     // Only the weight is renamed, and its scale must be found all the same.
     let checkpoint = Checkpoint::open(&path)?.with_key_remapping(r"^layer\.weight$", "weight")?;
     let offload = offload(1 << 20);
-    let model = LinearConfig::new(SHAPE[1], SHAPE[0]).with_bias(false).init::<Offloaded>(&CPU);
+    let model: Linear = LinearConfig::new(SHAPE[1], SHAPE[0]).with_bias(false).init(&device());
     let model = offload.load(model, checkpoint.with_pytorch_layout())?;
     assert_eq!(offload.report().host_bytes, 0, "it should be read in place");
     Ok(((model.weight.val().transpose() * 1.0).into_data(), offload.report().stored_bytes))
@@ -93,15 +95,9 @@ fn a_scale_that_cannot_be_applied_is_refused_by_name() {
     }
 }
 
-#[derive(Module, Debug)]
-struct SelfScaling<B: Backend> {
-    weight: Param<Tensor<B, 2>>,
-    weight_scale: Param<Tensor<B, 1>>,
-}
-
-fn self_scaling() -> SelfScaling<Offloaded> {
-    let weight = Param::from_data(values(0, &[8, 40], DType::F32), &CPU);
-    SelfScaling { weight, weight_scale: Param::from_data([2.0], &CPU) }
+fn self_scaling() -> SelfScaling {
+    let weight = Param::from_data(values(0, &[8, 40], DType::F32), &device());
+    SelfScaling { weight, weight_scale: Param::from_data([2.0], &device()) }
 }
 
 #[test]
@@ -109,14 +105,19 @@ fn a_scale_is_never_applied_twice_or_overwritten() {
     let path = tempfile::NamedTempFile::new().unwrap();
     let file = File::default().with_raw("weight", "F8_E4M3", &[8, 40], &[0x38; 320]);
     file.with("weight_scale", &[2.0f32].into()).write(&path);
-    let error = offload(SMALL).load(self_scaling(), Checkpoint::open(&path).unwrap()).unwrap_err();
+    let error = offload(BUDGET).load(self_scaling(), Checkpoint::open(&path).unwrap()).unwrap_err();
     assert!(error.to_string().contains("applied twice"), "{error}");
 
-    let (before, offload) = (std::fs::read(&path).unwrap(), offload(SMALL));
+    let (before, offload) = (std::fs::read(&path).unwrap(), offload(BUDGET));
     let loader = offload.with_options(ModelOptions::new().with_storage(StorageFormat::Fp8Scaled));
     let error = offload.export(&loader.apply(self_scaling()).unwrap(), &path).unwrap_err();
     assert!(error.to_string().contains("`weight_scale` is the name of both"), "{error}");
     assert_eq!(std::fs::read(&path).unwrap(), before);
+}
+
+fn subject_in(offload: &Offload, format: StorageFormat) -> Subject {
+    let loader = offload.with_options(ModelOptions::new().with_storage(format));
+    loader.load(blank_subject(), &mut store_of(subject_weights())).unwrap()
 }
 
 #[test]
@@ -124,8 +125,8 @@ fn an_export_reopens_in_place_with_the_same_numbers() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("model.safetensors");
     for format in formats() {
-        let (first, second) = (offload(SMALL), offload(SMALL));
-        let (model, _) = twins(&first, ModelOptions::new().with_storage(format));
+        let (first, second) = (offload(BUDGET), offload(BUDGET));
+        let model = subject_in(&first, format);
         first.export(&model, &path).unwrap();
         // Narrow floats are widened as they are read, unless they are asked for.
         let is_wanted = matches!(format, StorageFormat::F16 | StorageFormat::Bf16);
@@ -135,7 +136,7 @@ fn an_export_reopens_in_place_with_the_same_numbers() {
             StorageFormat::Native
         });
         let checkpoint = Checkpoint::open(&path).unwrap();
-        let reopened = second.with_options(options).load(Zoo::new(&CPU), checkpoint).unwrap();
+        let reopened = second.with_options(options).load(blank_subject(), checkpoint).unwrap();
 
         let (before, after) = (first.report(), second.report());
         assert_eq!((after.host_bytes, after.spilled_bytes), (0, 0), "{format:?}");
@@ -144,24 +145,23 @@ fn an_export_reopens_in_place_with_the_same_numbers() {
             StorageFormat::Quantized(scheme) if scheme.size_bits_value() == 4 => {}
             _ => assert_eq!(after.stored_bytes, before.stored_bytes, "{format:?}"),
         }
-        assert_same_steps(&reopened, &model, 3);
-        assert!(Weights::of(&reopened) == Weights::of(&model));
+        assert!(outputs(&reopened) == outputs(&model), "{format:?}");
+        assert!(saved(&reopened) == saved(&model));
     }
     assert_eq!(folder.path().read_dir().unwrap().count(), 1);
 }
 
 #[test]
 fn an_export_has_burns_axes_and_every_kind_of_parameter() {
-    type Model =
-        (Linear<Offloaded>, Param<Tensor<Offloaded, 1, Int>>, Param<Tensor<Offloaded, 1, Bool>>);
+    type Model = (Linear, Param<Tensor<1, Int>>, Param<Tensor<1, Bool>>);
     let model = || -> Model {
         let config =
             LinearConfig::new(SHAPE[1], SHAPE[0]).with_bias(false).with_layout(LinearLayout::Row);
-        let ints = Param::initialized(ParamId::new(), Tensor::from_ints([0, 0], &CPU));
+        let ints = Param::initialized(ParamId::new(), Tensor::from_ints([0, 0], &device()));
         (
-            config.init(&CPU),
+            config.init(&device()),
             ints,
-            Param::initialized(ParamId::new(), Tensor::from_data([false; 2], &CPU)),
+            Param::initialized(ParamId::new(), Tensor::from_data([false; 2], &device())),
         )
     };
     let folder = tempfile::tempdir().unwrap();
@@ -175,7 +175,7 @@ fn an_export_has_burns_axes_and_every_kind_of_parameter() {
         offload.load(model(), Checkpoint::open(theirs).unwrap().with_pytorch_layout()).unwrap();
     offload.export(&loaded, &ours).unwrap();
     let (linear, ints, flags) = offload.load(model(), Checkpoint::open(&ours).unwrap()).unwrap();
-    assert!(is_same(linear.weight.val() * 1.0, loaded.0.weight.val()));
+    assert!((linear.weight.val() * 1.0).into_data() == loaded.0.weight.val().into_data());
     assert_eq!(offload.report().models[0].stored_bytes, offload.report().models[1].stored_bytes);
     assert_eq!((ints.to_data(), flags.to_data()), (loaded.1.to_data(), loaded.2.to_data()));
 
@@ -185,13 +185,8 @@ fn an_export_has_burns_axes_and_every_kind_of_parameter() {
 
 #[test]
 fn burns_own_store_reads_an_export_of_ordinary_floats() {
-    let (offload, file) = (offload(SMALL), tempfile::NamedTempFile::new().unwrap());
-    let (model, reference) =
-        twins(&offload, ModelOptions::new().with_storage(StorageFormat::Lossless));
+    let (offload, file) = (offload(BUDGET), tempfile::NamedTempFile::new().unwrap());
+    let model = subject_in(&offload, StorageFormat::Lossless);
     offload.export(&model, &file).unwrap();
-    assert_same_steps(
-        &Weights(std::fs::read(&file).unwrap()).fill(Zoo::<Flex>::new(&CPU)),
-        &reference,
-        1,
-    );
+    assert!(outputs(&with_weights(std::fs::read(&file).unwrap())) == outputs(&model));
 }

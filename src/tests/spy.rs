@@ -9,7 +9,7 @@ use burn_backend::{Backend, TensorPrimitive};
 use burn_offload_core::device::{
     Block, Capabilities, Device, DeviceMemory, Fault, Signal, Stream, signalled,
 };
-use burn_offload_core::storage::Pages;
+use burn_offload_core::storage::{HostAccess, Pages};
 use parking_lot::Mutex;
 
 use crate::runtime::Runtime;
@@ -17,6 +17,7 @@ use crate::{Offload, OffloadConfig, device};
 
 pub(super) enum Fences {
     /// The count is of those not yet waited for, each of which holds one of the driver's events.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     Counted(Arc<AtomicUsize>),
     /// They pass at once. Nothing is freed then, since a kernel that read freed memory would end
     /// the process's use of the card.
@@ -64,6 +65,10 @@ impl<B: Backend> Device<TensorPrimitive<B>> for Spy<B> {
 
     fn memory(&self) -> Option<DeviceMemory> {
         self.real.memory()
+    }
+
+    fn host_access(&self) -> HostAccess {
+        self.real.host_access()
     }
 
     fn pin(&self, pages: &Pages) {

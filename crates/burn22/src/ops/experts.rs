@@ -1,0 +1,88 @@
+//! A mixture of gated feed-forward layers.
+
+use burn::module::Param;
+use burn::tensor::activation::silu;
+use burn::tensor::{IndexingUpdateOp, Int, Tensor, s};
+use burn_offload_kernels::routing::{Assignment, Routing, assign};
+
+use super::linear;
+use super::matrix::{Matrix, Source};
+
+type Stack = Param<Tensor<3>>;
+
+/// The weights of one layer's experts. Each expert computes `down(silu(gate(x)) × up(x))`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Experts<'a> {
+    /// `gate`, `up` and `down`, each as `[experts, out, in]`. GGUF files have these.
+    Stacked([&'a Stack; 3]),
+    /// The same with `gate` and `up` in one tensor, where each expert has the gate's outputs first.
+    Fused([&'a Stack; 2]),
+    /// The same with the outputs of the gate and of `up` by turns.
+    Interleaved([&'a Stack; 2]),
+    /// Each expert's `gate`, `up` and `down` as `[in, out]`, which is how a `Linear` has them.
+    Separate(Vec<[&'a Param<Tensor<2>>; 3]>),
+}
+
+/// Sends each row of `x`, `[tokens, width]`, through the experts that its row of `scores` chooses,
+/// and adds up their results by their shares. The scores are read back, and only the chosen experts
+/// move. The budget keeps those that are used most.
+///
+/// # Panics
+///
+/// If the shapes disagree, or the routing takes no expert or more than there are.
+pub fn routed_experts(
+    x: Tensor<2>,
+    scores: Tensor<2>,
+    experts: Experts,
+    routing: Routing,
+) -> Tensor<2> {
+    let (input, [tokens, count]) = (x.dims(), scores.dims());
+    assert!(
+        tokens == input[0] && experts.has_count(count),
+        "the experts' shapes do not fit an input of {input:?} and scores of {:?}",
+        [tokens, count]
+    );
+    let assignments = assign(&Vec::from_iter(scores.into_data().iter()), count, routing);
+    let (mut mixed, device) = (x.zeros_like(), x.device());
+    for (expert, Assignment { tokens, shares }) in assignments.into_iter().enumerate() {
+        if !tokens.is_empty() {
+            let tokens = Tensor::<1, Int>::from_data(&tokens[..], &device);
+            let shares = Tensor::<1>::from_data(&shares[..], (&device, x.dtype())).unsqueeze_dim(1);
+            let own = experts.run(expert, x.clone().select(0, tokens.clone())) * shares;
+            mixed = mixed.select_assign(0, tokens, own, IndexingUpdateOp::Add);
+        }
+    }
+    mixed
+}
+
+impl Experts<'_> {
+    fn has_count(&self, count: usize) -> bool {
+        let stacks: &[_] = match self {
+            Self::Stacked(stacks) => stacks,
+            Self::Fused(stacks) | Self::Interleaved(stacks) => stacks,
+            Self::Separate(experts) => return experts.len() == count,
+        };
+        stacks.iter().all(|it| it.base().dims()[0] == count)
+    }
+
+    fn run(&self, expert: usize, x: Tensor<2>) -> Tensor<2> {
+        let own = |stack| Matrix { source: Source::InStack(stack, expert), is_transposed: true };
+        let project = |matrix| linear(x.clone(), matrix, None);
+        let apart = |[gate, up, down]: [_; 3]| ([gate, up].map(project), down);
+        let ([gate, up], down) = match self {
+            Self::Stacked(stacks) => apart(stacks.map(own)),
+            Self::Separate(experts) => apart(experts[expert].map(Matrix::from)),
+            Self::Fused([both, down]) => {
+                let (both, down) = (project(own(both)), own(down));
+                let hidden = both.dims()[1] / 2;
+                ([0, hidden].map(|start| both.clone().narrow(1, start, hidden)), down)
+            }
+            Self::Interleaved([both, down]) => {
+                let both = project(own(both));
+                ([0, 1].map(|first| both.clone().slice(s![.., first..;2])), own(down))
+            }
+        };
+        linear(silu(gate) * up, down, None)
+    }
+}

@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Runs the tests of the wgpu transport on Mesa's software Vulkan. On Debian it installs that.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+driver=/usr/share/vulkan/icd.d/lvp_icd.$(uname -m).json
+[ -f "$driver" ] ||
+    { apt-get update && apt-get install -y --no-install-recommends libvulkan1 mesa-vulkan-drivers; }
+
+# Most of the time would go to optimising shaders that run once, and to Vulkan's validation.
+export VK_DRIVER_FILES=$driver GALLIVM_PERF=nopt VK_LOADER_LAYERS_DISABLE='*validation*'
+export XDG_RUNTIME_DIR=${XDG_RUNTIME_DIR:-/tmp}
+log=$(mktemp)
+trap 'rm "$log"' EXIT
+cargo test --locked -p burn-offload --lib --no-default-features --features wgpu -- \
+    --ignored --test-threads 1 wgpu --skip every_op --skip models_of_others | tee "$log"
+grep -q 'ok. [1-9]' "$log"

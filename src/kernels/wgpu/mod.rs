@@ -1,0 +1,59 @@
+//! Runs the product of a few rows and a packed weight as an op of either of Burn's wgpu backends.
+
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use burn_backend::tensor::FloatTensor;
+use burn_backend::{Backend, DType, FloatDType, TensorMetadata};
+use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
+use burn_cubecl::tensor::CubeTensor;
+use burn_offload_core::device::Stored;
+use burn_offload_core::storage::HostWeight;
+use burn_offload_expansion::{MAX_ROWS, v10};
+use burn_offload_kernels::cpu::MATVEC;
+use burn_offload_kernels::{LinearOp, WeightLayout};
+use cubecl::server::Handle;
+use cubecl::wgpu::WgpuRuntime;
+
+use super::{Kernels, count, state};
+use crate::device::cube::{BackendKind, custom_op};
+
+/// Whether the device is wgpu's, and is set to this crate's kernel for a weight that rounds.
+pub(crate) fn is_served<B: Backend>(device: &B::Device) -> bool {
+    BackendKind::<WgpuRuntime>::device_of::<B>(device).is_some()
+        && state::choice::<B>(device) != Kernels::Burn
+}
+
+pub(crate) fn covers(op: &LinearOp) -> bool {
+    op.few_rows(MAX_ROWS).is_some()
+}
+
+/// `x × weight`, where `bytes` are those of `weight` on the device.
+pub(crate) fn matvec<B: Backend>(
+    x: FloatTensor<B>,
+    weight: Arc<HostWeight>,
+    bytes: Stored,
+    layout: WeightLayout,
+) -> FloatTensor<B> {
+    let Stored::Device(handle) = bytes else { unreachable!("the device is a GPU") };
+    let stored = *handle.downcast::<Handle>().expect("the transport is wgpu's");
+    let (device, dtype, mut shape) = (B::float_device(&x), x.dtype(), x.shape());
+    let rows = shape.num_elements() / layout.shape[0];
+    shape[x.rank() - 1] = layout.shape[1];
+    count::<B>(&device, MATVEC);
+
+    let outputs = vec![(shape.clone(), DType::F32)];
+    let launch = move |mut inputs: Vec<CubeTensor<WgpuRuntime>>| {
+        let CubeTensor { client, device, handle, .. } = into_contiguous(inputs.remove(0));
+        let output = empty_device_contiguous_dtype(client, device, shape.clone(), DType::F32);
+        let weight = (weight.form(), &layout, stored.clone());
+        v10::matvec(&output.client, weight, rows, handle, output.handle.clone());
+        vec![output]
+    };
+    let x = vec![B::float_cast(x, FloatDType::F32)];
+    let output = custom_op::<B, WgpuRuntime>(MATVEC, &device, x, None, outputs, launch).remove(0);
+    B::float_cast(output, dtype.into())
+}
