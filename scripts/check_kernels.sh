@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Compiles every CUDA kernel for each kind of card, with NVRTC of CUDA 12 and of CUDA 13. One test
-# binary must find either. It needs no GPU: NVIDIA's wheels have the compiler and its headers.
+# binary must find either. Then it launches them on Burn 0.22, with the latter. It needs no GPU:
+# NVIDIA's wheels have the compiler and its headers.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -19,10 +20,12 @@ check() {
         mv "$folder/headers" "$folder/include"
     fi
     # Only the test sees these variables. A change in them would rebuild cudarc and all above it.
-    local runner="target.'cfg(all())'.runner = ['env', 'CUDA_PATH=$folder', 'LD_LIBRARY_PATH=$folder/lib']"
+    runner="target.'cfg(all())'.runner = ['env', 'CUDA_PATH=$folder', 'LD_LIBRARY_PATH=$folder/lib']"
     cargo test --locked --lib --config "$runner" -- --ignored stand_in::compiling | tee "$folder/log"
     grep -q ' 1 passed' "$folder/log"
 }
 
 check 12 nvidia-cuda-{nvrtc,runtime,nvcc,cccl}-cu12=='12.9.*'
 check 13 nvidia-cuda-{nvrtc,runtime,crt,cccl}=='13.0.*'
+
+scripts/cargo_without_llvm.sh test --features fusion --test stand_in --config "$runner" -- --include-ignored

@@ -1,5 +1,5 @@
 //! 24 residual blocks of bf16 matrices on CUDA, against the larger of their resident time and one
-//! copy of them. It prints a line of JSON for each number of tokens.
+//! copy of them. It prints a line of JSON for each number of tokens, unchanged or with `--ops`.
 
 use std::time::Instant;
 
@@ -8,7 +8,7 @@ use burn::module::Module;
 use burn::nn::{Linear, LinearConfig, RmsNorm, RmsNormConfig};
 use burn::tensor::activation::gelu;
 use burn::tensor::{Device, Distribution, FloatDType, Tensor};
-use burn_offload_22::{MemorySize, Offload, OffloadConfig};
+use burn_offload_22::{MemorySize, Offload, OffloadConfig, ops};
 use clap::Parser;
 use cudarc::driver::CudaContext;
 use serde_json::json;
@@ -26,6 +26,9 @@ struct Args {
     budget: MemorySize,
     #[arg(long, default_value_t = 5)]
     repeats: usize,
+    /// Uses the explicit `linear` in place of `Linear::forward`
+    #[arg(long)]
+    ops: bool,
     /// Cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
@@ -38,9 +41,13 @@ struct Block {
     down: Linear,
 }
 
-fn forward(blocks: &[Block], input: &Tensor<2>) -> Tensor<2> {
+fn forward(blocks: &[Block], input: &Tensor<2>, is_explicit: bool) -> Tensor<2> {
+    let project = |linear: &Linear, x| match is_explicit {
+        true => ops::linear(x, &linear.weight, None),
+        false => linear.forward(x),
+    };
     blocks.iter().fold(input.clone(), |x, Block { norm, up, down }| {
-        x.clone() + down.forward(gelu(up.forward(norm.forward(x))))
+        x.clone() + project(down, gelu(project(up, norm.forward(x))))
     })
 }
 
@@ -77,7 +84,7 @@ fn main() -> Result<()> {
     for tokens in args.tokens {
         let input = Tensor::random([tokens, WIDTH], Distribution::Normal(0.0, 1.0), &device);
         let step = |blocks| {
-            let _output = forward(blocks, &input);
+            let _output = forward(blocks, &input, args.ops);
             Ok(device.sync()?)
         };
         // For the kernels to be tuned and the plan to settle.
@@ -91,13 +98,15 @@ fn main() -> Result<()> {
             rounds.sort_by(|a, b| a[timer].total_cmp(&b[timer]));
             rounds[rounds.len() / 2][timer]
         });
-        let [found, expected] = [&model, &resident].map(|it| forward(it, &input).into_data());
+        let [found, expected] =
+            [&model, &resident].map(|it| forward(it, &input, args.ops).into_data());
         anyhow::ensure!(expected.iter::<f32>().take(1 << 16).all(f32::is_finite));
         let report = offload.report();
         let copy_once = report.model_bytes as f64 * link;
         let row = json!({
             "card": card.name()?,
             "tokens": tokens,
+            "ops": args.ops,
             "link_gb_per_s": 1e-9 / link,
             "resident_ms": 1e3 * resident_time,
             "copy_once_ms": 1e3 * copy_once,

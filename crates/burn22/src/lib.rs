@@ -31,6 +31,7 @@ mod deferred;
 mod device;
 mod format;
 mod hook;
+mod kernels;
 mod model;
 mod offload;
 pub mod ops;

@@ -11,6 +11,7 @@ use burn_offload_core::error::NewError;
 use burn_offload_core::runtime::Runtime;
 
 use crate::device::{self, Onloaded, Transport};
+use crate::kernels;
 use crate::model::{self, Shortfalls};
 use crate::{
     Adapter, AdapterHandle, DryRun, Error, Loader, MemorySize, ModelOptions, OffloadConfig,
@@ -118,6 +119,7 @@ impl Offload {
     /// Where the weights are, what has moved, and where the time went.
     pub fn report(&self) -> Report {
         let (mut report, outlived) = (self.runtime.report(), self.outlived.load(Relaxed));
+        report.kernels = kernels::launches(&self.device);
         report.temporary_copies += outlived;
         report.limit += &self.shortfalls.describe(&report, outlived);
         report

@@ -97,6 +97,12 @@ impl Kernel {
         matches!(self.variant, Variant::Matvec(_))
     }
 
+    /// Whether it may need more than the 48 KiB of shared memory that any card lets a kernel declare.
+    pub fn has_large_tiles(&self) -> bool {
+        use Variant::*;
+        matches!(self.variant, Linear(_) | AdaptedLinear(_) | Attention(_) | Conv(_) | Experts(_))
+    }
+
     /// Whether its second operand is a weight that it can read as it is stored.
     pub fn reads_packed(&self) -> bool {
         match &self.variant {

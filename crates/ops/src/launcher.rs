@@ -7,7 +7,7 @@ use std::any::{Any, TypeId};
 use std::collections::BTreeMap;
 
 use burn::prelude::*;
-use burn::tensor::ops::FloatTensor;
+pub(crate) use burn::tensor::ops::FloatTensor;
 use burn::tensor::{DType, TensorPrimitive};
 use burn_offload_core::tensor as core;
 use burn_offload_kernels::{ExpertsOp, Kernel, Op, Spec};

@@ -1,30 +1,11 @@
 //! The small ops between a decoder's attention and its feed-forward layers.
 
 use burn::prelude::*;
+use burn::tensor::DType;
 use burn::tensor::activation::{sigmoid, silu};
-use burn::tensor::{DType, module};
 use burn_offload_kernels::{Activation, Norm, Op, RmsNormOp};
 
-use crate::launcher::{self, Call, spec, unwrap, wrap};
-
-/// `x × weight + bias`, with `weight` as `[in, out]`.
-///
-/// It is Burn's `linear`, but also right for a single row on the plain CubeCL backends. There, Burn
-/// 0.21 can misread a transposed matrix if Fusion joins that product with the next op.
-pub fn linear<B: Backend, const D: usize>(
-    x: Tensor<B, D>,
-    weight: Tensor<B, 2>,
-    bias: Option<Tensor<B, 1>>,
-) -> Tensor<B, D> {
-    let has_many_rows = x.dims().iter().nth_back(1).is_some_and(|&rows| rows > 1);
-    if has_many_rows || launcher::of::<B>(&x.device()).is_some() {
-        return module::linear(x, weight, bias);
-    }
-    let product = module::linear(x, weight, None);
-    // This `expand` moves nothing, and cannot be fused.
-    let shape = product.shape();
-    bias.into_iter().fold(product.expand(shape), |sum, bias| sum + bias.unsqueeze())
-}
+use crate::launcher::{Call, spec, unwrap, wrap};
 
 /// What an RMS norm multiplies by. A tensor converts into one.
 #[derive(Clone, Debug)]

@@ -5,19 +5,31 @@
 
 #![deny(missing_docs)]
 
-mod experts;
-mod gated_delta;
-mod kv_cache;
 #[doc(hidden)]
-pub mod launcher;
-mod layers;
-mod pair_rotation;
-mod rotation;
+pub mod sources;
 
-pub use burn_offload_kernels::Activation;
-pub use experts::{ExpertLayer, Experts, Routing, add_shared_expert, routed_experts};
-pub use gated_delta::{DeltaInputs, DeltaNet, DeltaState};
-pub use kv_cache::{Heads, KvCache};
-pub use layers::{Gain, add_rms_norm, gated, linear, rms_norm, swiglu};
-pub use pair_rotation::PairRotation;
-pub use rotation::Rotation;
+#[cfg(feature = "burn")]
+#[path = "."]
+mod ops {
+    mod experts;
+    mod gated_delta;
+    mod kv_cache;
+    #[doc(hidden)]
+    pub mod launcher;
+    pub(crate) mod layers;
+    mod linear;
+    mod pair_rotation;
+    mod rotation;
+
+    pub use burn_offload_kernels::Activation;
+    pub use experts::{ExpertLayer, Experts, Routing, add_shared_expert, routed_experts};
+    pub use gated_delta::{DeltaInputs, DeltaNet, DeltaState};
+    pub use kv_cache::{Heads, KvCache};
+    pub use layers::{Gain, add_rms_norm, gated, rms_norm, swiglu};
+    pub use linear::linear;
+    pub use pair_rotation::PairRotation;
+    pub use rotation::Rotation;
+}
+
+#[cfg(feature = "burn")]
+pub use ops::*;

@@ -7,10 +7,7 @@ use burn::nn::{
     Embedding, EmbeddingConfig, Linear, LinearConfig, LinearLayout, RmsNorm, RmsNormConfig,
 };
 use burn::prelude::*;
-use burn::tensor::activation::silu;
-use burn::tensor::module::attention;
-use burn::tensor::ops::AttentionModuleOptions;
-use burn_offload_22::ops::{self, Matrix};
+use burn_offload_22::ops::{self, Heads, KvCache, Matrix, Rotation};
 use burn_offload_text::architecture::{
     self as parts, Activation, Architecture, FeedForward, Keys, Mixer,
 };
@@ -72,6 +69,10 @@ fn project(linear: &Linear, x: Tensor<2>) -> Tensor<2> {
     ops::linear(x, &linear.weight, linear.bias.as_ref())
 }
 
+fn normed(norm: &RmsNorm, x: Tensor<2>) -> Tensor<2> {
+    ops::rms_norm(x, norm.gamma.val(), norm.epsilon)
+}
+
 impl Llama {
     pub fn new(config: &Architecture, device: &Device) -> Result<Self> {
         let factors = [config.embedding_factor, config.residual_factor, config.logits_factor];
@@ -118,78 +119,27 @@ impl Llama {
             Some(head) => Matrix::from(&head.weight),
             None => Matrix::from(&self.embed_tokens.weight).transpose(),
         };
-        ops::linear(self.norm.forward(x), head, None)
+        ops::linear(normed(&self.norm, x), head, None)
     }
 }
 
-/// A model with the cache of one text, which cannot branch.
+/// A model with the cache of one text.
 pub struct Sequence<'a> {
     model: &'a Llama,
     vocab_size: usize,
-    /// Every layer has these sizes.
-    attention: parts::Attention,
+    head_size: usize,
     device: &'a Device,
     rotary: Rotary,
-    length: usize,
-    /// For each layer, keys and values as `[1, kv_heads, tokens, head_size]`.
-    cache: Vec<Option<[Tensor<4>; 2]>>,
+    cache: KvCache,
     logits: Option<Tensor<2>>,
 }
 
 impl<'a> Sequence<'a> {
     pub fn new(model: &'a Llama, config: &Architecture, device: &'a Device) -> Result<Self> {
-        let (attention, _) = plain(&config.layers[0])?;
-        let (rotary, vocab_size) = (config.rotaries[attention.rotary].clone(), config.vocab_size);
-        let cache = vec![None; model.layers.len()];
-        Ok(Self { model, vocab_size, attention, device, rotary, length: 0, cache, logits: None })
-    }
-
-    /// Takes and gives `[tokens, width]`. `waves` are the rotary cosines and sines.
-    fn attend(
-        &mut self,
-        layer: usize,
-        x: Tensor<2>,
-        [cosines, sines]: &[Tensor<4>; 2],
-    ) -> Tensor<2> {
-        let Attention { q_proj, k_proj, v_proj, o_proj } = &self.model.layers[layer].self_attn;
-        let (tokens, size) = (x.dims()[0], self.attention.head_size);
-        let heads = |linear: &Linear| {
-            project(linear, x.clone()).reshape([1, tokens as i32, -1, size as i32]).swap_dims(1, 2)
-        };
-        let rotate = |x: Tensor<4>| {
-            let [first, second] = [0, size / 2].map(|start| x.clone().narrow(3, start, size / 2));
-            x * cosines.clone() + Tensor::cat(vec![-second, first], 3) * sines.clone()
-        };
-        let (queries, mut stored) = (rotate(heads(q_proj)), [rotate(heads(k_proj)), heads(v_proj)]);
-        if let Some(earlier) = self.cache[layer].take() {
-            stored = [0, 1].map(|it| {
-                Tensor::cat(
-                    vec![earlier[it].clone().narrow(2, 0, self.length), stored[it].clone()],
-                    2,
-                )
-            });
-        }
-        let [keys, values] = self.cache[layer].insert(stored).clone();
-
-        // The query heads that share a key head count as one with more queries.
-        let (all, shared) = (self.attention.heads, self.attention.kv_heads);
-        let shape = [tokens, self.length + tokens];
-        let is_future = Tensor::<2, Bool>::tril_mask(shape, self.length as i64, self.device);
-        let is_future =
-            is_future.repeat_dim(0, all / shared).unsqueeze::<4>().repeat_dim(1, shared);
-        let queries = queries.reshape([1, shared, all / shared * tokens, size]);
-        let mixed = attention(
-            queries,
-            keys,
-            values,
-            Some(is_future),
-            None,
-            AttentionModuleOptions::default(),
-        );
-        project(
-            o_proj,
-            mixed.reshape([all, tokens, size]).swap_dims(0, 1).reshape([tokens, all * size]),
-        )
+        let (parts::Attention { head_size, rotary, .. }, _) = plain(&config.layers[0])?;
+        let (rotary, vocab_size) = (config.rotaries[rotary].clone(), config.vocab_size);
+        let cache = KvCache::new(vec![None; model.layers.len()]);
+        Ok(Self { model, vocab_size, head_size, device, rotary, cache, logits: None })
     }
 }
 
@@ -206,25 +156,23 @@ impl LanguageModel for Sequence<'_> {
         let (model, count) = (self.model, nodes.len());
         let tokens = TensorData::new(nodes.iter().map(|node| node.token).collect(), [1, count]);
         let Rotary { frequencies, amplitude } = &self.rotary;
-        let angles = (self.length..self.length + count).flat_map(|position| {
-            frequencies.iter().chain(frequencies).map(move |frequency| position as f32 * frequency)
-        });
-        let waves = [f32::cos, f32::sin].map(|wave| {
-            let values = angles.clone().map(|angle| amplitude * wave(angle)).collect();
-            let shape = [1, 1, count, self.attention.head_size];
-            Tensor::from_data(TensorData::new::<f32, _>(values, shape), self.device)
-        });
+        let positions = self.cache.append_tree(nodes.iter().map(|node| node.parent));
+        let rotation = Rotation::new(frequencies, *amplitude, positions);
         let mut x =
             ops::embedding(&model.embed_tokens.weight, Tensor::from_data(tokens, self.device))
                 .squeeze_dim::<2>(0);
         for (index, layer) in model.layers.iter().enumerate() {
-            x = x.clone() + self.attend(index, layer.input_layernorm.forward(x), &waves);
-            let (normed, Mlp { gate_proj, up_proj, down_proj }) =
-                (layer.post_attention_layernorm.forward(x.clone()), &layer.mlp);
-            let hidden = silu(project(gate_proj, normed.clone())) * project(up_proj, normed);
-            x = x + project(down_proj, hidden);
+            let Attention { q_proj, k_proj, v_proj, o_proj } = &layer.self_attn;
+            let input = normed(&layer.input_layernorm, x.clone());
+            let operands = [q_proj, k_proj, v_proj].map(|it| project(it, input.clone()));
+            let heads = Heads::new(self.head_size).with_rotation(&rotation);
+            x = x + project(o_proj, self.cache.attend(index, operands, heads));
+
+            let Mlp { gate_proj, up_proj, down_proj } = &layer.mlp;
+            let input = normed(&layer.post_attention_layernorm, x.clone());
+            let [gate, up] = [gate_proj, up_proj].map(|it| project(it, input.clone()));
+            x = x + project(down_proj, ops::swiglu(gate, up));
         }
-        self.length += count;
         self.logits = (scored > 0).then(|| model.logits(x.narrow(0, count - scored, scored)));
     }
 
@@ -234,6 +182,6 @@ impl LanguageModel for Sequence<'_> {
     }
 
     fn keep(&mut self, last: Option<usize>) {
-        self.length = last.map_or(0, |slot| slot + 1);
+        self.cache.keep(last);
     }
 }

@@ -21,6 +21,16 @@ pub(crate) trait Launch: Send + Sync + 'static {
     fn launch(&self) -> CubeTensor;
 }
 
+pub(crate) type Outputs = Vec<(Shape, DType)>;
+
+/// Launches the kernels of an op.
+pub(crate) trait Custom:
+    Fn(Vec<CubeTensor>) -> Vec<CubeTensor> + Send + Sync + 'static
+{
+}
+
+impl<F: Fn(Vec<CubeTensor>) -> Vec<CubeTensor> + Send + Sync + 'static> Custom for F {}
+
 pub(crate) trait Kind: Backend {
     fn wrap(tensor: CubeTensor) -> FloatTensor<Self>;
 
@@ -32,12 +42,12 @@ pub(crate) trait Kind: Backend {
     /// Runs it after the calling thread's earlier ops, which have let go of their weights by then.
     fn queue(launch: impl Launch) -> FloatTensor<Self>;
 
-    /// Runs `launch` as an op on `input`. It must give a tensor of this shape and the input's type.
-    fn map(
-        input: FloatTensor<Self>,
-        shape: Shape,
-        launch: impl Fn(CubeTensor) -> CubeTensor + Send + Sync + 'static,
-    ) -> FloatTensor<Self>;
+    /// Runs `launch` as an op on `inputs`. It must give tensors with the shapes and types of `outputs`.
+    fn custom_op(
+        inputs: Vec<FloatTensor<Self>>,
+        outputs: Outputs,
+        launch: impl Custom,
+    ) -> Vec<FloatTensor<Self>>;
 
     /// Reading it or any result of it fails, under Fusion with this message.
     fn unreadable(
@@ -72,8 +82,8 @@ impl Kind for CubeBackend {
         launch.launch()
     }
 
-    fn map(input: CubeTensor, _: Shape, launch: impl Fn(CubeTensor) -> CubeTensor) -> CubeTensor {
-        launch(input)
+    fn custom_op(inputs: Vec<CubeTensor>, _: Outputs, launch: impl Custom) -> Vec<CubeTensor> {
+        launch(inputs)
     }
 
     fn unreadable(device: &CubeDevice, shape: Shape, dtype: DType, _: String) -> CubeTensor {
@@ -108,17 +118,18 @@ where
 
     fn queue(launch: impl Launch) -> FloatTensor<Self> {
         let (device, shape, dtype) = launch.output();
-        register::<B>(&device, None, shape, dtype, Box::new(move |_| Ok(launch.launch())))
+        let make = Box::new(move |_| Ok(vec![launch.launch()]));
+        register::<B>(&device, Vec::new(), vec![(shape, dtype)], make).output()
     }
 
-    fn map(
-        input: FloatTensor<Self>,
-        shape: Shape,
-        launch: impl Fn(CubeTensor) -> CubeTensor + Send + Sync + 'static,
-    ) -> FloatTensor<Self> {
-        let (device, dtype) = (input.client.device().clone(), input.dtype);
-        let make = move |input: Option<_>| Ok(launch(input.expect("it was registered with one")));
-        register::<B>(&device, Some(input.into_ir()), shape, dtype, Box::new(make))
+    fn custom_op(
+        inputs: Vec<FloatTensor<Self>>,
+        outputs: Outputs,
+        launch: impl Custom,
+    ) -> Vec<FloatTensor<Self>> {
+        let device = inputs[0].client.device().clone();
+        let inputs = inputs.into_iter().map(|it| it.into_ir()).collect();
+        register::<B>(&device, inputs, outputs, Box::new(move |inputs| Ok(launch(inputs))))
     }
 
     fn unreadable(
@@ -128,7 +139,7 @@ where
         message: String,
     ) -> FloatTensor<Self> {
         let fail = move |_| Err(ExecutionError::WithContext { reason: message.clone() });
-        register::<B>(device, None, shape, dtype, Box::new(fail))
+        register::<B>(device, Vec::new(), vec![(shape, dtype)], Box::new(fail)).output()
     }
 
     fn drained<T: Send + 'static>(
@@ -140,38 +151,35 @@ where
     }
 }
 
-type Make = Box<dyn Fn(Option<CubeTensor>) -> Result<CubeTensor, ExecutionError> + Send + Sync>;
+type Make = Box<dyn Fn(Vec<CubeTensor>) -> Result<Vec<CubeTensor>, ExecutionError> + Send + Sync>;
 
 fn register<B>(
     device: &CubeDevice,
-    input: Option<TensorIr>,
-    shape: Shape,
-    dtype: DType,
+    inputs: Vec<TensorIr>,
+    outputs: Outputs,
     make: Make,
-) -> FloatTensor<Fusion<B>>
+) -> Vec<FloatTensor<Fusion<B>>>
 where
     B: FusionBackend<FloatTensorPrimitive = CubeTensor>,
     B::FusionRuntime: FusionRuntime<FusionDevice = CubeDevice>,
 {
     let fusion = get_client::<B>(device);
-    let output = TensorIr::uninit(fusion.create_empty_handle(), shape, dtype);
-    let queued =
-        Queued::<B> { make, input: input.clone(), output: output.id, backend: PhantomData };
-    let custom =
-        OperationIr::Custom(CustomOpIr::new("offloaded_weight", input.as_slice(), &[output]));
-    fusion.register(StreamId::current(), custom, queued).output()
+    let output = |(shape, dtype)| TensorIr::uninit(fusion.create_empty_handle(), shape, dtype);
+    let outputs = Vec::from_iter(outputs.into_iter().map(output));
+    let op = CustomOpIr::new("burn_offload", &inputs, &outputs);
+    let queued = Queued::<B> { make, op: op.clone(), backend: PhantomData };
+    fusion.register(StreamId::current(), OperationIr::Custom(op), queued)
 }
 
 struct Queued<B> {
     make: Make,
-    input: Option<TensorIr>,
-    output: TensorId,
+    op: CustomOpIr,
     backend: PhantomData<B>,
 }
 
 impl<B> fmt::Debug for Queued<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Queued").field(&self.output).finish()
+        self.op.fmt(f)
     }
 }
 
@@ -179,8 +187,10 @@ impl<B: FusionBackend<FloatTensorPrimitive = CubeTensor>> Operation<B::FusionRun
     for Queued<B>
 {
     fn execute(&self, handles: &mut HandleContainer<B::Handle>) -> Result<(), ExecutionError> {
-        let input = self.input.as_ref().map(|it| handles.get_float_tensor::<B>(it));
-        handles.register_float_tensor::<B>(&self.output, (self.make)(input)?);
+        let inputs = self.op.inputs.iter().map(|it| handles.get_float_tensor::<B>(it)).collect();
+        for (output, tensor) in self.op.outputs.iter().zip((self.make)(inputs)?) {
+            handles.register_float_tensor::<B>(&output.id, tensor);
+        }
         Ok(())
     }
 }

@@ -13,6 +13,7 @@ use burn::tensor::{DType, Device, Tensor};
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{Cube, CubeDevice};
 
+use kind::{Custom, Outputs};
 pub(crate) use kind::{Kind, Launch};
 pub(crate) use readout::Reader;
 pub(crate) use stored::{StoredWeight, matvec};
@@ -38,6 +39,25 @@ pub(crate) fn wrap(tensor: CubeTensor) -> DispatchTensor {
 
 pub(crate) fn queue(launch: impl Launch) -> DispatchTensor {
     dispatched(Cube::queue(launch))
+}
+
+/// Runs `launch` as an op on floats and masks. It must give floats like `outputs`.
+pub(crate) fn custom_op(
+    inputs: Vec<DispatchTensor>,
+    outputs: Outputs,
+    launch: impl Custom,
+) -> Vec<DispatchTensor> {
+    let primitive = |tensor: DispatchTensor| match tensor.kind {
+        DispatchTensorKind::Cube(BackendTensor::Float(it) | BackendTensor::Bool(it)) => it,
+        _ => panic!("an op's operands are not all on one device"),
+    };
+    let inputs = Vec::from_iter(inputs.into_iter().map(primitive));
+    let device = inputs[0].device();
+    assert!(
+        inputs.iter().all(|it| it.device() == device),
+        "an op's operands are not all on one device"
+    );
+    Cube::custom_op(inputs, outputs, launch).into_iter().map(dispatched).collect()
 }
 
 fn dispatched(tensor: Primitive) -> DispatchTensor {

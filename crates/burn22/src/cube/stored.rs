@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use burn::tensor::{DType, Tensor};
-use burn_cubecl::Cube;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use burn_offload_core::device::Stored;
@@ -14,7 +13,7 @@ use burn_offload_kernels::WeightLayout;
 use burn_std::Metadata;
 use cubecl::server::Handle;
 
-use super::{Kind, Reader, dispatched, primitive, wrap};
+use super::{Reader, custom_op, wrap};
 
 pub(crate) struct StoredWeight {
     pub reader: Reader,
@@ -46,15 +45,15 @@ pub(crate) fn matvec<const D: usize>(
 ) -> Tensor<D> {
     let (rows, mut shape) = (x.shape().num_elements() / layout.shape[0], x.dims());
     shape[D - 1] = layout.shape[1];
-    let launch = move |x: CubeTensor| {
-        let CubeTensor { client, handle, device, .. } = into_contiguous(x);
+    let launch = move |mut inputs: Vec<CubeTensor>| {
+        let CubeTensor { client, handle, device, .. } = into_contiguous(inputs.remove(0));
         let output = client.empty(4 * rows * layout.shape[1]);
         let weight = (weight.form(), &layout, stored.handle.clone());
         v11::matvec(&client, weight, rows, handle, output.clone());
         let strides =
             core::Layout::new(shape.into(), core::DType::F32, core::Padding::None).strides();
-        CubeTensor::new(client, output, Metadata::new(shape, strides), device, DType::F32)
+        vec![CubeTensor::new(client, output, Metadata::new(shape, strides), device, DType::F32)]
     };
-    let x = primitive(&x).expect("it is on the weight's device");
-    Tensor::from_dispatch(dispatched(Cube::map(x, shape.into(), launch)))
+    let outputs = vec![(shape.into(), DType::F32)];
+    Tensor::from_dispatch(custom_op(vec![x.into_dispatch()], outputs, launch).remove(0))
 }

@@ -33,10 +33,10 @@ pub(super) fn walk<M: Module>(model: M, change: &mut impl Change) -> M {
 /// A parameter's id, and what it does to a tensor at load and at save. No initialiser runs.
 pub(super) fn identity<const D: usize>(mut param: Float<D>) -> (ParamId, ParamMapper<Tensor<D>>) {
     if !param.is_initialized() {
-        let zeros =
-            Tensor::<D>::zeros([1; D], &param.lazy_device()).expand(param.lazy_shape().dims::<D>());
+        let blank =
+            Tensor::<D>::empty([1; D], &param.lazy_device()).expand(param.lazy_shape().dims::<D>());
         let id = param.id;
-        param = param.transform_for_load(zeros, id);
+        param = param.transform_for_load(blank, id);
     }
     let (id, _, mapper) = param.consume();
     (id, mapper)

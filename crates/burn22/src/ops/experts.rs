@@ -1,12 +1,11 @@
 //! A mixture of gated feed-forward layers.
 
 use burn::module::Param;
-use burn::tensor::activation::silu;
 use burn::tensor::{IndexingUpdateOp, Int, Tensor, s};
 use burn_offload_kernels::routing::{Assignment, Routing, assign};
 
-use super::linear;
 use super::matrix::{Matrix, Source};
+use super::{Activation, gated, linear};
 
 type Stack = Param<Tensor<3>>;
 
@@ -24,6 +23,58 @@ pub enum Experts<'a> {
     Separate(Vec<[&'a Param<Tensor<2>>; 3]>),
 }
 
+/// [`Experts`] with what some models add to them. Plain ones convert into it.
+#[derive(Clone, Debug)]
+pub struct ExpertLayer<'a> {
+    experts: Experts<'a>,
+    activation: Activation,
+    biases: Option<[Tensor<2>; 3]>,
+    scales: Option<Tensor<1>>,
+}
+
+impl<'a> From<Experts<'a>> for ExpertLayer<'a> {
+    fn from(experts: Experts<'a>) -> Self {
+        Self { experts, activation: Activation::Silu, biases: None, scales: None }
+    }
+}
+
+impl ExpertLayer<'_> {
+    /// Applies each expert's gate in this way.
+    #[must_use]
+    pub fn with_activation(self, activation: Activation) -> Self {
+        Self { activation, ..self }
+    }
+
+    /// Adds biases to `gate`, `up` and `down`, each as `[experts, out]`.
+    #[must_use]
+    pub fn with_biases(self, biases: [Tensor<2>; 3]) -> Self {
+        Self { biases: Some(biases), ..self }
+    }
+
+    /// Multiplies each expert's results by a factor of its own.
+    #[must_use]
+    pub fn with_scales(self, scales: Tensor<1>) -> Self {
+        Self { scales: Some(scales), ..self }
+    }
+
+    fn has_count(&self, count: usize) -> bool {
+        self.experts.has_count(count)
+            && self.biases.iter().flatten().all(|it| it.dims()[0] == count)
+            && self.scales.iter().all(|it| it.dims() == [count])
+    }
+
+    fn run(&self, expert: usize, x: Tensor<2>) -> Tensor<2> {
+        let biased = |product: Tensor<2>, index: usize| {
+            let biases = self.biases.iter().map(|all| all[index].clone().narrow(0, expert, 1));
+            biases.fold(product, Tensor::add)
+        };
+        let ([gate, up], down) = self.experts.widen(expert, x);
+        let hidden = gated(biased(gate, 0), biased(up, 1), self.activation);
+        let scale = self.scales.iter().map(|it| it.clone().narrow(0, expert, 1).unsqueeze());
+        scale.fold(biased(linear(hidden, down, None), 2), Tensor::mul)
+    }
+}
+
 /// Sends each row of `x`, `[tokens, width]`, through the experts that its row of `scores` chooses,
 /// and adds up their results by their shares. The scores are read back, and only the chosen experts
 /// move. The budget keeps those that are used most.
@@ -31,13 +82,13 @@ pub enum Experts<'a> {
 /// # Panics
 ///
 /// If the shapes disagree, or the routing takes no expert or more than there are.
-pub fn routed_experts(
+pub fn routed_experts<'a>(
     x: Tensor<2>,
     scores: Tensor<2>,
-    experts: Experts,
+    experts: impl Into<ExpertLayer<'a>>,
     routing: Routing,
 ) -> Tensor<2> {
-    let (input, [tokens, count]) = (x.dims(), scores.dims());
+    let (input, [tokens, count], experts) = (x.dims(), scores.dims(), experts.into());
     assert!(
         tokens == input[0] && experts.has_count(count),
         "the experts' shapes do not fit an input of {input:?} and scores of {:?}",
@@ -66,11 +117,12 @@ impl Experts<'_> {
         stacks.iter().all(|it| it.base().dims()[0] == count)
     }
 
-    fn run(&self, expert: usize, x: Tensor<2>) -> Tensor<2> {
+    /// The products with an expert's gate and `up`, and its `down`.
+    fn widen(&self, expert: usize, x: Tensor<2>) -> ([Tensor<2>; 2], Matrix<'_>) {
         let own = |stack| Matrix { source: Source::InStack(stack, expert), is_transposed: true };
         let project = |matrix| linear(x.clone(), matrix, None);
         let apart = |[gate, up, down]: [_; 3]| ([gate, up].map(project), down);
-        let ([gate, up], down) = match self {
+        match self {
             Self::Stacked(stacks) => apart(stacks.map(own)),
             Self::Separate(experts) => apart(experts[expert].map(Matrix::from)),
             Self::Fused([both, down]) => {
@@ -82,7 +134,6 @@ impl Experts<'_> {
                 let both = project(own(both));
                 ([0, 1].map(|first| both.clone().slice(s![.., first..;2])), own(down))
             }
-        };
-        linear(silu(gate) * up, down, None)
+        }
     }
 }

@@ -1,12 +1,12 @@
 //! A product with a matrix, which moves whole, in tiles, or as a slice of a stack.
 
 use burn::module::Param;
-use burn::tensor::{Tensor, module};
+use burn::tensor::Tensor;
 use burn_offload_core::grouping::MAX_EXPANSION;
 use burn_offload_core::runtime::Route;
 
 use super::matrix::{Matrix, Source, offloaded};
-use super::product::{Operand, reads_packed};
+use super::product::{Operand, dense, reads_packed};
 use crate::convert::arrange;
 use crate::hook::Offloaded;
 use crate::term::Change;
@@ -34,7 +34,7 @@ pub fn linear<'a, const D: usize>(
                 let base = with_matrix(x.clone(), weight, matrix.is_transposed, bias);
                 return Change::all_of(terms).fold(base, |sum, change| {
                     let change = if matrix.is_transposed { change.transposed() } else { change };
-                    let apply = |x, factor| module::linear(x, factor, None);
+                    let apply = |x, factor| dense(x, factor, None);
                     sum + change.factors.into_iter().fold(x.clone(), apply) * change.scale
                 });
             }
@@ -47,7 +47,7 @@ pub fn linear<'a, const D: usize>(
             }
         }
     }
-    module::linear(x, matrix.val(), bias)
+    dense(x, matrix.val(), bias)
 }
 
 fn with_matrix<const D: usize>(
@@ -98,7 +98,7 @@ fn with_slice<const D: usize>(
         }
         Route::Lookup => {
             let slice = look_up::<3>(&weight.whole, value.host.rows(&[index]), device);
-            module::linear(x, arrange(slice, &axes).squeeze_dim(0), bias)
+            dense(x, arrange(slice, &axes).squeeze_dim(0), bias)
         }
     }
 }

@@ -1,7 +1,8 @@
-//! Ops that take a parameter itself, where Burn's take its `val()`.
+//! The ops of transformers. On CUDA they run this project's kernels, and elsewhere or under autodiff
+//! they are made of Burn's ops.
 //!
-//! They read an offloaded weight where it lies, and move only what they need of it. With any other
-//! parameter, or under autodiff, they are Burn's ops.
+//! [`linear`], [`embedding`] and [`routed_experts`] take a parameter itself, where Burn's ops take its
+//! `val()`. They read an offloaded weight where it lies, and move only what they need of it.
 //!
 //! ```
 //! use burn::nn::{EmbeddingConfig, LinearConfig};
@@ -22,14 +23,26 @@
 //! # Ok::<_, Error>(())
 //! ```
 
+mod attention;
 mod embedding;
 mod experts;
+mod launcher;
 mod linear;
 mod matrix;
 mod product;
 
+// `gated_delta`, `kv_cache`, `layers`, `pair_rotation` and `rotation`, from `burn-offload-ops`.
+include!(concat!(env!("OUT_DIR"), "/shared_ops.rs"));
+
+pub use attention::attention;
+pub use burn_offload_kernels::Activation;
 pub use burn_offload_kernels::routing::Routing;
 pub use embedding::embedding;
-pub use experts::{Experts, routed_experts};
+pub use experts::{ExpertLayer, Experts, routed_experts};
+pub use gated_delta::{DeltaInputs, DeltaNet, DeltaState};
+pub use kv_cache::{Heads, KvCache};
+pub use layers::{Gain, add_rms_norm, gated, rms_norm, swiglu};
 pub use linear::linear;
 pub use matrix::Matrix;
+pub use pair_rotation::PairRotation;
+pub use rotation::Rotation;

@@ -5,10 +5,12 @@ use burn::tensor::{DType, Device, Tensor, TensorData, module};
 use burn_offload_core::device::Stored;
 use burn_offload_core::storage::Form;
 use burn_offload_core::tensor::Axes;
-use burn_offload_kernels::{WeightLayout, cpu};
+use burn_offload_kernels::{LinearOp, Op, Spec, WeightLayout, cpu};
 
+use super::launcher::{Call, float_type, optional_spec, spec, unwrap, wrap};
 #[cfg(feature = "cube")]
 use crate::cube::{self, StoredWeight};
+use crate::kernels;
 use crate::weight::{Registration, lease_as_stored, onload};
 
 /// A matrix of `[in, out]`: a weight of the rank `R`, or an index of its first axis.
@@ -33,11 +35,48 @@ fn max_rows(device: &Device) -> usize {
     }
 }
 
+/// `x × weight + bias`, with a weight that is on the device as an ordinary tensor.
+pub(super) fn dense<const D: usize>(
+    x: Tensor<D>,
+    weight: Tensor<2>,
+    bias: Option<Tensor<1>>,
+) -> Tensor<D> {
+    let Some(call) = call(&x, spec(&weight), &bias) else { return module::linear(x, weight, bias) };
+    let [product] =
+        call.run([unwrap(x), unwrap(weight)].into_iter().chain(bias.map(unwrap)).collect());
+    wrap(product)
+}
+
+fn call<const D: usize>(
+    x: &Tensor<D>,
+    weight: Option<Spec>,
+    bias: &Option<Tensor<1>>,
+) -> Option<Call> {
+    Call::of(&x.device(), || {
+        let (input, bias) = (spec(x)?, optional_spec(bias)?);
+        Some(Op::Linear(LinearOp { input, weight: weight?, lora: None, bias }))
+    })
+}
+
 impl<const R: usize> Operand<'_, R> {
     pub fn times<const D: usize>(&self, x: Tensor<D>, bias: Option<Tensor<1>>) -> Tensor<D> {
-        if let Some(layout) = self.packed_layout(&x) {
-            let add = |sum: Tensor<D>, bias: Tensor<1>| sum + bias.unsqueeze();
-            return bias.into_iter().fold(self.with_packed(x, layout), add);
+        if let Some(layout) = self.packed_layout() {
+            let weight = Spec { shape: layout.shape.into(), dtype: layout.dtype };
+            let is_in_a_block = self.weight.is_overwritten_in_place();
+            match call(&x, Some(weight), &bias).filter(|it| is_in_a_block && it.reads_packed()) {
+                Some(call) => {
+                    let lease = lease_as_stored(self.weight);
+                    let operands = [unwrap(x)].into_iter().chain(bias.map(unwrap)).collect();
+                    let [product] =
+                        call.run_over(operands, Some((lease.stored(self.weight), layout)));
+                    return wrap(product);
+                }
+                None if self.has_few_rows(&x) => {
+                    let add = |sum: Tensor<D>, bias: Tensor<1>| sum + bias.unsqueeze();
+                    return bias.into_iter().fold(self.with_few_rows(x, layout), add);
+                }
+                None => {}
+            }
         }
         #[cfg(feature = "cube")]
         if self.weight.is_overwritten_in_place() && self.weight.host().form().is_plain() {
@@ -45,9 +84,9 @@ impl<const R: usize> Operand<'_, R> {
             let lease = lease_as_stored(self.weight);
             let stored = StoredWeight::of(lease.stored(self.weight));
             let weight = stored.tensor(self.weight.host().form(), &self.axes);
-            return module::linear(x, self.matrix_in(weight), bias);
+            return dense(x, self.matrix_in(weight), bias);
         }
-        module::linear(x, self.matrix_in(onload(self.weight, &self.axes)), bias)
+        dense(x, self.matrix_in(onload(self.weight, &self.axes)), bias)
     }
 
     fn matrix_in(&self, weight: Tensor<R>) -> Tensor<2> {
@@ -57,20 +96,24 @@ impl<const R: usize> Operand<'_, R> {
         }
     }
 
-    fn packed_layout<const D: usize>(&self, x: &Tensor<D>) -> Option<WeightLayout> {
-        let (form, device) = (self.weight.host().form(), x.device());
-        let rows = x.dims()[..D - 1].iter().product::<usize>();
-        let is_covered = reads_packed(form, &device)
-            && (1..=max_rows(&device)).contains(&rows)
-            && matches!(x.dtype(), DType::F32 | DType::F16 | DType::BF16);
-        let mut view = is_covered.then(|| form.strided(&self.axes))?;
+    fn packed_layout(&self) -> Option<WeightLayout> {
+        let form = self.weight.host().form();
+        let mut view = form.codec().map(|_| form.strided(&self.axes))?;
         self.index.inspect(|&index| view.slice(0, index..index + 1, 1));
         WeightLayout::of(form, &view).filter(|it| it.shape.iter().all(|&len| len > 1))
     }
 
-    fn with_packed<const D: usize>(&self, x: Tensor<D>, layout: WeightLayout) -> Tensor<D> {
+    fn has_few_rows<const D: usize>(&self, x: &Tensor<D>) -> bool {
+        let (rows, device) = (x.dims()[..D - 1].iter().product::<usize>(), x.device());
+        reads_packed(self.weight.host().form(), &device)
+            && (1..=max_rows(&device)).contains(&rows)
+            && float_type(x.dtype()).is_some()
+    }
+
+    fn with_few_rows<const D: usize>(&self, x: Tensor<D>, layout: WeightLayout) -> Tensor<D> {
         let (mut shape, dtype, device) = (x.dims(), x.dtype(), x.device());
         shape[D - 1] = layout.shape[1];
+        kernels::count(&device, cpu::MATVEC);
         let (x, lease) = (x.cast(DType::F32), lease_as_stored(self.weight));
         match lease.stored(self.weight) {
             Stored::Host(bytes) => {

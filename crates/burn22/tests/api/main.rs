@@ -12,6 +12,7 @@ mod numbers;
 mod ops;
 #[path = "../../../../tests/shared/mod.rs"]
 mod shared;
+mod transformer_ops;
 mod traps;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

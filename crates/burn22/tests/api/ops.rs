@@ -2,9 +2,11 @@
 
 use burn::module::Param;
 use burn::nn::{EmbeddingConfig, Linear, LinearConfig, LinearLayout};
-use burn::tensor::activation::{silu, softmax};
+use burn::tensor::activation::{sigmoid, silu, softmax};
 use burn::tensor::{DType, Int, Tensor, Tolerance, module};
-use burn_offload_22::ops::{Experts, Matrix, Routing, embedding, linear, routed_experts};
+use burn_offload_22::ops::{
+    Activation, ExpertLayer, Experts, Matrix, Routing, embedding, linear, routed_experts,
+};
 use burn_offload_22::{Checkpoint, ModelOptions, StorageFormat};
 
 use crate::formats::BLOCKS;
@@ -82,7 +84,8 @@ fn few_rows_read_ggufs_blocks_in_either_direction_with_no_expansion() {
             linear(matrix(1, [2, 6]), &weight, None),
         ];
         // Its expansion would take 6 KiB.
-        assert!(offload.report().peak_weight_bytes < 4 << 10, "{}", offload.report());
+        let report = offload.report();
+        assert!(report.peak_weight_bytes < 4 << 10 && report.kernels["matvec"] >= 2, "{report}");
         let expected = [
             matrix(1, [2, 256]).matmul(weight.val().transpose()),
             matrix(1, [2, 6]).matmul(weight.val()),
@@ -178,6 +181,27 @@ fn experts_in_any_arrangement_move_only_when_chosen() {
         assert!(report.peak_weight_bytes <= bytes && !report.limit.contains("val()"), "{report}");
         assert!(bytes == ROOMY || report.cache_hit_rate.is_some(), "{report}");
     }
+}
+
+#[test]
+fn an_expert_gets_its_biases_its_scale_and_the_activation() {
+    let shapes = [[2, HIDDEN, WIDTH], [2, HIDDEN, WIDTH], [2, WIDTH, HIDDEN]];
+    let stacks = [0, 1, 2].map(|it| param(it, shapes[it]));
+    let biases = [0, 1, 2].map(|it| matrix(3 + it, [2, shapes[it][1]]));
+    let project = |x: Tensor<2>, it: usize| {
+        let weight = stacks[it].val().narrow(0, 1, 1).squeeze_dim::<2>(0);
+        x.matmul(weight.transpose()) + biases[it].clone().narrow(0, 1, 1)
+    };
+    let x = matrix(9, [1, WIDTH]) * 0.2;
+    let expected = project(sigmoid(project(x.clone(), 0)) * project(x.clone(), 1), 2) * 3.0;
+
+    let model = offload(ROOMY).apply(stacks.clone()).unwrap();
+    let layer = ExpertLayer::from(Experts::Stacked(model.each_ref()))
+        .with_activation(Activation::Sigmoid)
+        .with_biases(biases.clone())
+        .with_scales(Tensor::from_data([2.0, 3.0], &device()));
+    let scores = Tensor::from_data([[0.0, 1.0]], &device());
+    assert_close(routed_experts(x, scores, layer, Routing::top(1)), expected);
 }
 
 #[test]

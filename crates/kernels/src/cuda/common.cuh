@@ -55,9 +55,14 @@ DEVICE float widen(u16 element) {
 #endif
 }
 
-// The address of dynamic shared memory, rounded up as swizzled tiles need it.
+// The address of the launch's shared memory, rounded up as swizzled tiles need it. A front end that
+// cannot ask for dynamic shared memory defines STATIC_SHARED_BYTES.
 DEVICE u32 shared_base() {
+#ifdef STATIC_SHARED_BYTES
+    __shared__ u8 shared[STATIC_SHARED_BYTES];
+#else
     extern __shared__ u8 shared[];
+#endif
     return ((u32)__cvta_generic_to_shared(shared) + 1023) & ~1023u;
 }
 

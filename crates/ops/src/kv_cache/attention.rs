@@ -6,12 +6,12 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use burn::tensor::activation::softmax;
 use burn::tensor::module::attention;
-use burn::tensor::ops::{AttentionModuleOptions, FloatTensor};
+use burn::tensor::ops::AttentionModuleOptions;
 use burn_offload_kernels::{AttentionOp, CachedAttentionOp, Norm, Op, Spec, VisibleKeys};
 
 use super::Heads;
 use super::visibility::{Block, Visibility};
-use crate::launcher::{Call, float_type, unwrap, wrap};
+use crate::launcher::{Call, FloatTensor, float_type, unwrap, wrap};
 use crate::layers::normalized;
 use crate::rms_norm;
 

@@ -6,6 +6,7 @@ mod gguf;
 pub mod mock_hub;
 mod programs;
 mod safetensors;
+pub mod stand_in;
 mod weights;
 
 pub use file::{File, index_of};

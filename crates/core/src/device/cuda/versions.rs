@@ -28,6 +28,11 @@ impl Version {
         Ok(Self(number / 1000, number % 1000 / 10))
     }
 
+    /// NVRTC must have been [loaded](super::toolkit::load).
+    pub fn of_compiler() -> Result<Self, Fault> {
+        Ok(describe_compiler()?.0)
+    }
+
     /// The compute capability of each card.
     pub fn of_cards() -> Result<Vec<Self>, Fault> {
         use driver::result::device;

@@ -5,7 +5,9 @@
 // STAND_IN_DRIVER  The latest CUDA that the driver runs, such as 12040. The default is 13000.
 // STAND_IN_NVRTC   The compiler's version, in the same form.
 // STAND_IN_REFUSE  The call that fails: "allocation 7", "compile 0", "load 3" or "launch 12".
+// STAND_IN_FULL    If it is set, every allocation after a refused one fails too.
 // STAND_IN_LOG     A file that gets a line for each such call, and "refused" after the one that failed.
+//                  A launch has its kernel's name, and with a real NVRTC the first int of its last argument.
 
 #include <pthread.h>
 #include <stdint.h>
@@ -74,6 +76,7 @@ static __thread void *context;
 
 SUCCEEDS(cuInit)
 SUCCEEDS(cuCtxSynchronize)
+SUCCEEDS(cuDeviceGetLuid)
 SUCCEEDS(cuDevicePrimaryCtxRelease_v2)
 SUCCEEDS(cuEventDestroy_v2)
 SUCCEEDS(cuEventRecord)
@@ -97,6 +100,8 @@ int cuStreamCreate(void **handle) { return open_handle(handle); }
 int cuCtxSetCurrent(void *handle) { context = handle; return 0; }
 int cuCtxGetCurrent(void **handle) { *handle = context; return 0; }
 int cuDeviceGet(int *device) { *device = 0; return 0; }
+int cuDeviceGetName(char *name) { strcpy(name, "Stand-in"); return 0; }
+int cuDeviceGetPCIBusId(char *id) { strcpy(id, "0000:01:00.0"); return 0; }
 int cuDriverGetVersion(int *version) { *version = version_in("STAND_IN_DRIVER"); return 0; }
 int cuDeviceGetCount(int *count) { *count = 1; return 0; }
 int cuDeviceTotalMem_v2(size_t *total) { *total = CARD_BYTES; return 0; }
@@ -131,18 +136,26 @@ int cuDeviceGetAttribute(int *value, int attribute) {
 int cuMemAllocHost_v2(void **address, size_t bytes) { *address = calloc(1, bytes); return 0; }
 int cuMemHostGetDevicePointer_v2(void **address, void *host) { *address = host; return 0; }
 int cuMemFreeHost(void *address) { free(address); return 0; }
+int cuMemFree_v2(void *address) { return cuMemFreeHost(address); }
 int cuMemFreeAsync(void *address) { return cuMemFreeHost(address); }
 
+static __thread int has_just_refused;
+
 int cuMemAllocAsync(void **address, size_t bytes) {
-    static int count;
-    return is_refused("allocation", &count, "") ? OUT_OF_MEMORY : cuMemAllocHost_v2(address, bytes);
+    static int count, is_full;
+    has_just_refused = is_refused("allocation", &count, "") || is_full;
+    is_full = has_just_refused && getenv("STAND_IN_FULL");
+    return has_just_refused ? OUT_OF_MEMORY : cuMemAllocHost_v2(address, bytes);
 }
 
-// CubeCL calls it only when `cuMemAllocAsync` has failed.
-int cuMemAlloc_v2() { return OUT_OF_MEMORY; }
+// CubeCL 0.10 calls it only when `cuMemAllocAsync` has failed.
+int cuMemAlloc_v2(void **address, size_t bytes) {
+    return has_just_refused ? OUT_OF_MEMORY : cuMemAllocAsync(address, bytes);
+}
 
 int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); return 0; }
 int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); return 0; }
+int cuMemcpyDtoDAsync_v2(void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); return 0; }
 
 typedef struct { size_t x, y; int is_on; char *host, *device; void *array; size_t pitch; } Side;
 typedef struct { Side from, to; size_t width, height; } Copy2D;
@@ -155,16 +168,29 @@ int cuMemcpy2DAsync_v2(const Copy2D *copy) {
     return 0;
 }
 
-int cuModuleLoadData(void **module) {
+int cuModuleLoadData(char **module, const char *ptx) {
     static int count;
-    return is_refused("load", &count, "") ? OUT_OF_MEMORY : open_handle(module);
+    *module = strdup(ptx);
+    return is_refused("load", &count, "") ? OUT_OF_MEMORY : 0;
 }
 
-int cuModuleGetFunction(char **function, void *module, const char *name) { *function = strdup(name); return 0; }
+typedef struct { char *name; int parameters; } Function;
 
-int cuLaunchKernel(const char *function) {
+int cuModuleGetFunction(Function **function, const char *ptx, const char *name) {
+    *function = calloc(1, sizeof(Function));
+    (*function)->name = strdup(name);
+    const char *at = strstr(ptx, ".entry"), *end = at ? strchr(at, ')') : NULL;
+    while (at && (at = strstr(at + 1, ".param")) && at < end) (*function)->parameters++;
+    return 0;
+}
+
+int cuLaunchKernel(const Function *function, int x, int y, int z, int width, int height, int depth,
+                   int shared_bytes, void *stream, int **arguments) {
     static int count;
-    return is_refused("launch", &count, function) ? LAUNCH_OUT_OF_RESOURCES : 0;
+    char detail[256];
+    int last = function->parameters ? *arguments[function->parameters - 1] : 0;
+    snprintf(detail, sizeof detail, "%s (%d)", function->name, last);
+    return is_refused("launch", &count, detail) ? LAUNCH_OUT_OF_RESOURCES : 0;
 }
 
 #endif
