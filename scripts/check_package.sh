@@ -15,7 +15,7 @@ tar -xf "$work"/package/burn-offload-[0-9].*.crate -C "$work/archive" --strip-co
 # The other archives stand in for their published versions.
 echo '[patch.crates-io]' >"$work/.cargo/config.toml"
 echo "burn-offload = { path = \"$work/archive\" }" >>"$work/.cargo/config.toml"
-for part in cli core expansion hub kernels models ops pipelines text wgpu; do
+for part in 22 cli core expansion hub kernels models ops pipelines text wgpu; do
     mkdir "$work/$part"
     tar -xf "$work"/package/burn-offload-$part-*.crate -C "$work/$part" --strip-components 1
     echo "burn-offload-$part = { path = \"$work/$part\" }" >>"$work/.cargo/config.toml"
@@ -40,6 +40,7 @@ check() {
     test -s picture.png
 }
 
+cargo check --manifest-path "$work/22/Cargo.toml" --config "$work/.cargo/config.toml"
 check from-archive "path = \"$work/archive\"" --path "$work/cli"
 rm "$work/.cargo/config.toml"
 check from-git "git = \"file://$work/clone\"" --git "file://$work/clone" --locked burn-offload-cli

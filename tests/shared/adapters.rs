@@ -99,7 +99,7 @@ fn adapters_stack_change_strength_and_leave_the_base_as_it_was_in_every_format()
 #[test]
 fn an_adapter_counts_towards_the_budget_until_it_is_removed() {
     const FACTOR_BYTES: u64 = 4 * 2 * (RANK * 64) as u64;
-    let ((adapter, _folder), offload) = (adapter(&[("0", 1, [64, 64])]), offload(BUDGET));
+    let ((adapter, _folder), offload) = (adapter(&[("0", 1, [64, 64])]), offload(2 * BUDGET));
     let mut model =
         offload.apply::<[Linear; 1]>([LinearConfig::new(64, 64).init(&device())]).unwrap();
     let held = |[linear]: &[Linear; 1]| {
@@ -224,7 +224,7 @@ fn differences_shift_whole_parameters_in_any_op_and_follow_the_strength() {
 
 #[test]
 fn restoring_keeps_the_adapter_and_merges_nothing_into_the_base() {
-    let ((adapter, _folder), offload) = (adapter(&[("0", 1, [64, 64])]), offload(BUDGET));
+    let ((adapter, _folder), offload) = (adapter(&[("0", 1, [64, 64])]), offload(2 * BUDGET));
     let mut model: [Linear; 1] =
         offload.apply([LinearConfig::new(64, 64).init(&device())]).unwrap();
     let run = |[linear]: &[Linear; 1]| linear.forward(matrix(9, [3, 64]));

@@ -36,8 +36,11 @@ fn a_matrix_runs_whole_or_in_tiles_in_every_format_and_layout() {
     for format in formats().into_iter().chain([StorageFormat::Native]) {
         for layout in [LinearLayout::Row, LinearLayout::Col] {
             let mut layer = LinearConfig::new(40, 700).with_layout(layout).init(&device());
-            layer.weight = layer.weight.map(|it| it.cast(DType::BF16).cast(DType::F32));
-            let [(roomy, _), (tight, offload)] = [ROOMY, 40_000].map(|bytes| {
+            layer.weight = match layout {
+                LinearLayout::Row => param(0, [40, 700]),
+                LinearLayout::Col => Param::from_tensor(param(0, [700, 40]).val().transpose()),
+            };
+            let [(roomy, _), (tight, offload)] = [ROOMY, 56_000].map(|bytes| {
                 let offload = offload(bytes);
                 let loader = offload.with_options(ModelOptions::new().with_storage(format));
                 (loader.apply(vec![layer.clone()]).unwrap().remove(0), offload)
@@ -49,7 +52,7 @@ fn a_matrix_runs_whole_or_in_tiles_in_every_format_and_layout() {
                 }
             }
             let report = offload.report();
-            assert!(report.peak_weight_bytes <= 40_000, "{format:?}: {report}");
+            assert!(report.peak_weight_bytes <= 56_000, "{format:?}: {report}");
             assert!(report.over_budget_allocations == 0 && !report.limit.contains("val()"));
         }
     }

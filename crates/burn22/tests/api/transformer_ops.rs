@@ -53,7 +53,8 @@ fn attention_takes_a_mask_and_causality() {
     let expected = attend(operands.clone(), hidden(40, |at, key| is_masked(at, key) || key > at));
     for &dtype in dtypes() {
         let [query, key, value] = operands.each_ref().map(|it| upload(it, dtype));
-        let mask = hidden(40, is_masked).expand([2, 3, 40, 40]).to_device(&device());
+        let mask = hidden(40, is_masked).expand([2, 3, 40, 40]).float();
+        let mask = upload(&mask, DType::F32).greater_elem(0.5);
         let options = AttentionModuleOptions { is_causal: true, ..Default::default() };
         assert_close(
             ops::attention(query, key, value, Some(mask), None, options),
