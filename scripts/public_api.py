@@ -18,7 +18,7 @@ LISTER = TOOLS / "bin/cargo-public-api"
 # Only rustdoc gets this variable. Under it, cargo would build every dependency again.
 RUSTDOC = '#!/bin/sh\nRUSTC_BOOTSTRAP=1 exec rustdoc "$@"\n'
 # Users cannot name these modules, so a move between them is no change.
-OWN_MODULES = re.compile(r"\bburn_offload(_core|_ops|_text)?(::[a-z_]+)*::(?=[A-Z])")
+OWN_MODULES = re.compile(r"\bburn_offload(_core|_kernels|_ops|_text)?(::[a-z_]+)*::(?=[A-Z])")
 SUBJECT = re.compile(r"^impl.* for (\w+)|^impl\S* (\w+)|\bpub (?:[a-z]+ )*(\w+)")
 # These come and go with the compiler.
 UNSTABLE_TRAITS = re.compile(r"core::marker::(Freeze|UnsafeUnpin|StructuralPartialEq) for")
@@ -52,8 +52,9 @@ def main() -> None:
     metadata = json.loads(output_of("cargo", "metadata", "--no-deps", "--format-version", "1"))
     target = Path(metadata["target_directory"])
     core, lines = items("burn-offload-core", target), []
-    text = items("burn-offload-text", target)
-    for name, parts in [("burn-offload", core), ("burn-offload-ops", []), ("burn-offload-pipelines", text)]:
+    kernels, text = items("burn-offload-kernels", target), items("burn-offload-text", target)
+    borrowers = {"burn-offload": core, "burn-offload-ops": kernels, "burn-offload-pipelines": text}
+    for name, parts in borrowers.items():
         (package,) = (it for it in metadata["packages"] if it["name"] == name)
         own = items(name, target)
         # rustdoc does not describe what a crate re-exports from another, or gives a name of its own.
