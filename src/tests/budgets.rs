@@ -194,8 +194,8 @@ fn the_trace_has_copies_compute_and_stalls() {
     let model = stack(&offload, 4);
     run(&model, 3);
     offload.release();
-    let file = tempfile::NamedTempFile::new().unwrap();
-    offload.write_trace(file.path()).unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    offload.write_trace(&file).unwrap();
 
     let trace: serde_json::Value = serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
     let events = trace["traceEvents"].as_array().unwrap();

@@ -103,14 +103,13 @@ fn pytorchs_layout_serves_both_linear_layouts() {
         ("wide.bias", &[72]),
     ];
     let add = |file: File, (seed, (name, shape))| file.with(name, &values(seed, shape, DType::F32));
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     shapes.into_iter().enumerate().fold(File::default(), add).write(&file);
     let mut transposed = Head::<Flex>::new(LinearLayout::Row);
-    let store = SafetensorsStore::from_file(file.path());
+    let store = SafetensorsStore::from_file(&file);
     transposed.load_from(&mut store.with_from_adapter(PyTorchToBurnAdapter)).unwrap();
     let mut reference = Head::<Flex>::new(LinearLayout::Col);
-    let store =
-        SafetensorsStore::from_file(file.path()).with_key_remapping("norm.weight", "norm.gamma");
+    let store = SafetensorsStore::from_file(&file).with_key_remapping("norm.weight", "norm.gamma");
     reference.load_from(&mut store.with_key_remapping("norm.bias", "norm.beta")).unwrap();
     // Burn's own two layouts sum in different orders.
     assert!((transposed.forward() - reference.forward()).abs().max().into_scalar() < 1e-4);
@@ -143,7 +142,7 @@ fn ordinary_oddities_just_work() {
         .with("3", &TensorData::from([3i64, -4]))
         .with_raw("4", "BOOL", &[2], &[1, 0]);
     file.header.insert("__metadata__".to_owned(), serde_json::json!({ "format": "pt" }));
-    let path = tempfile::NamedTempFile::new().unwrap();
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     file.write(&path);
 
     let ints = Param::initialized(ParamId::new(), Tensor::<Offloaded, 1, Int>::zeros([2], &CPU));
@@ -164,7 +163,7 @@ fn ordinary_oddities_just_work() {
 fn tensors_that_do_not_fit_are_listed() {
     let good = values(0, &[4, 6], DType::F32);
     let load = |file: File| {
-        let path = tempfile::NamedTempFile::new().unwrap();
+        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
         file.write(&path);
         let linear = |_| LinearConfig::new(4, 6).with_bias(false).init::<Offloaded>(&CPU);
         offload(SMALL)
@@ -198,7 +197,7 @@ fn tensors_that_do_not_fit_are_listed() {
 
 #[test]
 fn a_remapping_must_match_and_keep_names_apart() {
-    let path = tempfile::NamedTempFile::new().unwrap();
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     let data = values(0, &[2], DType::F32);
     File::default().with("a.weight", &data).with("b.weight", &data).write(&path);
     let remap = |from| Checkpoint::open(&path).unwrap().with_key_remapping(from, "c").unwrap_err();

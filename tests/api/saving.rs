@@ -83,6 +83,7 @@ fn an_export_keeps_the_files_mode() {
     assert!(found.len() > 12 * MIB && found.permissions().mode() & 0o777 == 0o600);
 }
 
+#[cfg(unix)]
 #[test]
 fn with_no_lease_and_no_room_for_a_copy_a_save_panics_before_it_begins() {
     let (_, _folder, path) = saved();

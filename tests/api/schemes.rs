@@ -258,7 +258,7 @@ fn mxfp4_with_its_scales_apart_has_its_values() {
     const BLOCKS: usize = 70_000;
     let (codes, exponents) = (random_bytes(1, 16 * BLOCKS), random_bytes(2, BLOCKS));
     let exponents = Vec::from_iter(exponents.iter().map(|it| 100 + it % 40));
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     File::default()
         .with_raw("w_blocks", "U8", &[7, BLOCKS / 7, 16], &codes)
         .with_raw("w_scales", "U8", &[7, BLOCKS / 7], &exponents)

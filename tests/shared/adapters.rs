@@ -192,7 +192,7 @@ fn differences_shift_whole_parameters_in_any_op_and_follow_the_strength() {
         .with("0.diff_b", &vector(4))
         .with("diffusion_model.1.diff", &vector(5))
         .with("lora_unet_1.diff_b", &vector(6));
-    let path = tempfile::NamedTempFile::new().unwrap();
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     file.write(&path);
 
     let resident = new();

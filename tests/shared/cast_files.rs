@@ -30,7 +30,7 @@ fn fp8_file() -> File {
 
 /// Gives the weight as `[out, in]`, and the bytes that it is stored in.
 fn load(file: &File) -> Result<(TensorData, u64), Error> {
-    let path = tempfile::NamedTempFile::new().unwrap();
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     file.write(&path);
     // Only the weight is renamed, and its scale must be found all the same.
     let checkpoint = Checkpoint::open(&path)?.with_key_remapping(r"^layer\.weight$", "weight")?;
@@ -102,7 +102,7 @@ fn self_scaling() -> SelfScaling {
 
 #[test]
 fn a_scale_is_never_applied_twice_or_overwritten() {
-    let path = tempfile::NamedTempFile::new().unwrap();
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     let file = File::default().with_raw("weight", "F8_E4M3", &[8, 40], &[0x38; 320]);
     file.with("weight_scale", &[2.0f32].into()).write(&path);
     let error = offload(BUDGET).load(self_scaling(), Checkpoint::open(&path).unwrap()).unwrap_err();
@@ -185,7 +185,8 @@ fn an_export_has_burns_axes_and_every_kind_of_parameter() {
 
 #[test]
 fn burns_own_store_reads_an_export_of_ordinary_floats() {
-    let (offload, file) = (offload(BUDGET), tempfile::NamedTempFile::new().unwrap());
+    let (offload, file) =
+        (offload(BUDGET), tempfile::NamedTempFile::new().unwrap().into_temp_path());
     let model = subject_in(&offload, StorageFormat::Lossless);
     offload.export(&model, &file).unwrap();
     assert!(outputs(&with_weights(std::fs::read(&file).unwrap())) == outputs(&model));

@@ -13,7 +13,7 @@ const CHAT: &str = "{{ messages[0].content }}<|im_end|>";
 const NORMAL: u8 = 1;
 
 fn with_command<T>(file: &Gguf, flags: &[&str], work: impl FnOnce(&mut Command) -> T) -> T {
-    let path = tempfile::Builder::new().suffix(".gguf").tempfile().unwrap();
+    let path = tempfile::Builder::new().suffix(".gguf").tempfile().unwrap().into_temp_path();
     file.write(&path);
     let mut command = bare();
     command.args([
@@ -26,7 +26,7 @@ fn with_command<T>(file: &Gguf, flags: &[&str], work: impl FnOnce(&mut Command) 
         "a",
         "--model",
     ]);
-    work(command.arg(path.path()).args(flags))
+    work(command.arg(&path).args(flags))
 }
 
 fn reply(file: &Gguf, flags: &[&str]) -> Value {
@@ -87,13 +87,13 @@ fn the_old_key_for_linear_scaling_means_what_the_new_ones_do() {
     let new = file.clone().with_value("llama.rope.scaling.type", "linear");
     let new = new.with_value("llama.rope.scaling.factor", 4.0);
     let old = file.clone().with_value("llama.rope.scale_linear", 4.0);
-    let text = tempfile::NamedTempFile::new().unwrap();
+    let text = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     std::fs::write(&text, "the llama and the tool with a start").unwrap();
     let [plain, new, old] = [file, new, old].map(|file| {
-        let path = tempfile::Builder::new().suffix(".gguf").tempfile().unwrap();
+        let path = tempfile::Builder::new().suffix(".gguf").tempfile().unwrap().into_temp_path();
         file.write(&path);
         let mut command = program("generate");
-        command.arg("--model").arg(path.path()).arg("--perplexity").arg(text.path());
+        command.arg("--model").arg(&path).arg("--perplexity").arg(&text);
         run(&mut command).json()["perplexity"].clone()
     });
     assert!(old == new && old != plain, "{plain}, {new} and {old}");

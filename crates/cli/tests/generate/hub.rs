@@ -26,6 +26,7 @@ impl User {
     fn command(&self) -> Command {
         let mut command = generate("owner/tiny");
         command.args(["--prompt", PROMPT]).current_dir(&self.home).env("HOME", self.home.path());
+        command.env("USERPROFILE", self.home.path());
         command.env("HF_HOME", "~/hf").env("HF_ENDPOINT", &self.hub.url);
         command
     }

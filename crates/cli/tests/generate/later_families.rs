@@ -110,8 +110,10 @@ fn a_draft_changes_no_token_or_is_refused_for_recurrent_layers() {
 #[test]
 fn an_adapter_reaches_a_gated_query_and_is_refused_where_heads_are_in_another_order() {
     let adapter = |module: &str, outputs: usize| {
-        let (file, name) =
-            (tempfile::NamedTempFile::new().unwrap(), format!("model.layers.{module}"));
+        let (file, name) = (
+            tempfile::NamedTempFile::new().unwrap().into_temp_path(),
+            format!("model.layers.{module}"),
+        );
         let [down, up] = [noise(1, &[1, 16]), noise(2, &[outputs, 1])];
         let factors = File::default().with(&format!("{name}.lora_A.weight"), &down);
         factors.with(&format!("{name}.lora_B.weight"), &up).write(&file);
@@ -121,7 +123,7 @@ fn an_adapter_reaches_a_gated_query_and_is_refused_where_heads_are_in_another_or
         *weight = weight.clone().convert::<f32>();
         let values = weight.as_mut_slice::<f32>().unwrap().iter_mut().enumerate();
         values.for_each(|(at, it)| *it += 8.0 * up[at / 16] * down[at % 16]);
-        (format!("{}:8", file.path().display()), merged, file)
+        (format!("{}:8", file.display()), merged, file)
     };
     let (lora, merged, _file) = adapter("3.self_attn.q_proj", 128);
     assert_ne!(merged.tokens(), family("qwen3.5").tokens());

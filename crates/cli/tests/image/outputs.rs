@@ -34,6 +34,7 @@ fn a_picture_without_a_name_takes_the_next_free_one() {
     assert_eq!(fs::read(user.path("picture.png")).unwrap(), b"an earlier one");
 }
 
+#[cfg(unix)]
 #[test]
 fn a_full_disk_leaves_the_earlier_picture_and_no_other_file() {
     let user = User::new();

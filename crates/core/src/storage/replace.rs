@@ -1,6 +1,6 @@
 //! Writes a file so that a failure leaves the earlier one as it was.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
@@ -33,7 +33,9 @@ pub(super) fn replace_entry(
     write_to(draft.as_file(), write)?;
     earlier.into_iter().try_for_each(|it| draft.as_file().set_permissions(it))?;
     draft.as_file().sync_all()?;
-    Ok(draft.persist(path).map(drop)?)
+    // On Windows, `persist` cannot replace a file that is open, as a checkpoint in use is.
+    let (_, draft) = draft.keep()?;
+    fs::rename(&draft, path).inspect_err(|_| drop(fs::remove_file(&draft)))
 }
 
 fn write_to(file: &File, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
