@@ -105,6 +105,8 @@ enum Dtype {
 pub enum Storage {
     Native,
     Lossless,
+    Bf16,
+    F16,
     Fp8E4m3,
     Fp8E5m2,
     Fp8Scaled,
@@ -122,6 +124,8 @@ impl From<Storage> for StorageFormat {
         match storage {
             Storage::Native => Self::Native,
             Storage::Lossless => Self::Lossless,
+            Storage::Bf16 => Self::Bf16,
+            Storage::F16 => Self::F16,
             Storage::Fp8E4m3 => Self::Fp8E4m3,
             Storage::Fp8E5m2 => Self::Fp8E5m2,
             Storage::Fp8Scaled => Self::Fp8Scaled,

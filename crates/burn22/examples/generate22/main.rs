@@ -129,7 +129,7 @@ impl Source {
                 let file = Checkpoint::open(file.fetch(Fetch::Whole)?)?;
                 let (config, vocabulary) =
                     (Architecture::of_gguf(&file, true)?, gguf::vocabulary(&file)?);
-                let mapping = gguf::mapping(&config, gguf::has_interleaved_heads(&file));
+                let mapping = gguf::mapping(&file, &config);
                 Self {
                     template: vocabulary.settings["chat_template"].as_str().map(str::to_owned),
                     checkpoint: file.with_mapping(&mapping)?,

@@ -37,6 +37,16 @@ fn printed(file: &Gguf, flags: &[&str]) -> String {
     with_command(file, flags, |it| String::from_utf8(it.output().unwrap().stdout).unwrap())
 }
 
+fn perplexity(file: &Gguf) -> f64 {
+    let folder = tempfile::tempdir().unwrap();
+    let [model, text] = ["model.gguf", "text"].map(|it| folder.path().join(it));
+    file.write(&model);
+    std::fs::write(&text, "the llama and the tool with a start").unwrap();
+    let mut command = program("generate");
+    command.arg("--model").arg(model).arg("--perplexity").arg(text);
+    run(&mut command).json()["perplexity"].as_f64().unwrap()
+}
+
 /// The fixture's pieces, and these with the type of ordinary text.
 fn pieces_and(more: &[&str]) -> Value {
     let mut vocabulary = expected()["pieces"].take();
@@ -87,15 +97,7 @@ fn the_old_key_for_linear_scaling_means_what_the_new_ones_do() {
     let new = file.clone().with_value("llama.rope.scaling.type", "linear");
     let new = new.with_value("llama.rope.scaling.factor", 4.0);
     let old = file.clone().with_value("llama.rope.scale_linear", 4.0);
-    let text = tempfile::NamedTempFile::new().unwrap().into_temp_path();
-    std::fs::write(&text, "the llama and the tool with a start").unwrap();
-    let [plain, new, old] = [file, new, old].map(|file| {
-        let path = tempfile::Builder::new().suffix(".gguf").tempfile().unwrap().into_temp_path();
-        file.write(&path);
-        let mut command = program("generate");
-        command.arg("--model").arg(&path).arg("--perplexity").arg(&text);
-        run(&mut command).json()["perplexity"].clone()
-    });
+    let [plain, new, old] = [&file, &new, &old].map(perplexity);
     assert!(old == new && old != plain, "{plain}, {new} and {old}");
 }
 
@@ -124,4 +126,16 @@ fn a_raw_prompts_continuation_keeps_its_first_space() {
     let file = saying(&pieces_and(&[]), &["▁the", "▁llama", "</s>"]);
     assert_eq!(printed(&file, &["--raw"]).lines().next(), Some(" the llama"));
     assert_eq!(reply(&file, &["--raw"])["text"], " the llama");
+}
+
+#[test]
+fn llamas_queries_keys_and_values_may_be_one_tensor() {
+    let apart = with_vocabulary("pieces");
+    let mut fused = apart.clone();
+    // The three follow each other in the file.
+    fused.tensors.retain(|it| !it.name.contains("attn_k") && !it.name.contains("attn_v"));
+    let first = fused.tensors.iter_mut().find(|it| it.name.contains("attn_q")).unwrap();
+    first.name = "blk.0.attn_qkv.weight".to_owned();
+    first.shape[0] *= 3;
+    assert_eq!(perplexity(&fused), perplexity(&apart));
 }

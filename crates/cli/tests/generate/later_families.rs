@@ -10,13 +10,18 @@ use crate::conversation::chat;
 use crate::families::{FIXTURE, assert_gives, expected, family};
 use crate::folder::{Folder, PROMPT, noise};
 
-/// `file` is within each case's folder, and may be empty.
+fn cases() -> Map<String, Value> {
+    read_json(&Path::new(FIXTURE).join("later.json")).unwrap()
+}
+
+/// `file` is within the case's folder, and may be empty.
+fn assert_agrees(case: &str, file: &str, flags: &[&str]) {
+    let model = PathBuf::from_iter([FIXTURE, case, file]);
+    assert_gives(&cases()[case], case, &model, expected()["characters"].as_str().unwrap(), flags);
+}
+
 fn assert_all_agree(file: &str, flags: &[&str]) {
-    let cases: Map<String, Value> = read_json(&Path::new(FIXTURE).join("later.json")).unwrap();
-    for (case, wanted) in &cases {
-        let model = PathBuf::from_iter([FIXTURE, case, file]);
-        assert_gives(wanted, case, &model, expected()["characters"].as_str().unwrap(), flags);
-    }
+    cases().keys().for_each(|case| assert_agrees(case, file, flags));
 }
 
 #[test]
@@ -27,6 +32,13 @@ fn each_gives_transformers_tokens_and_loss() {
 #[test]
 fn so_does_each_from_llama_cpps_converter() {
     assert_all_agree("model.gguf", &["--budget", "40KiB", "--batch-size", "16"]);
+}
+
+#[test]
+fn so_do_files_whose_queries_keys_and_values_are_one_tensor() {
+    for case in ["qwen3.5", "gemma4", "gemma4-moe", "gpt-oss"] {
+        assert_agrees(case, "fused.gguf", &["--budget", "40KiB"]);
+    }
 }
 
 #[test]
@@ -41,6 +53,15 @@ fn mxfp4_experts_stay_packed() {
     let [all, stored] = ["model_bytes", "stored_bytes"].map(|it| &outcome.json()["report"][it]);
     let experts = 2 * 4 * 3 * 64 * 32;
     assert_eq!(all.as_u64().unwrap() - stored.as_u64().unwrap(), experts * 4 - experts / 32 * 17);
+}
+
+#[test]
+fn a_file_in_bf16_can_stream_as_it_is_under_f32() {
+    assert_agrees("gpt-oss", "", &["--budget", "40KiB", "--storage", "bf16"]);
+    let outcome = family("gpt-oss").run(PROMPT, &["--storage", "bf16"]);
+    let report = &outcome.json()["report"];
+    let [all, stored] = ["model_bytes", "stored_bytes"].map(|it| report[it].as_f64().unwrap());
+    assert!(stored < 0.6 * all, "{report}");
 }
 
 #[test]

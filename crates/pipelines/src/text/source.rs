@@ -89,7 +89,7 @@ impl Source {
                 path.display()
             );
         }
-        let mapping = names::with_renamings(gguf::mapping(model, is_interleaved), model);
+        let mapping = names::with_renamings(gguf::adapter_mapping(model, is_interleaved), model);
         Ok(adapter.with_mapping(&names::with_gates_apart(mapping, model))?)
     }
 

@@ -52,7 +52,7 @@ impl Weights {
     }
 
     pub fn of_gguf(file: Checkpoint, config: &Architecture) -> Result<Self> {
-        let mapping = gguf::mapping(config, gguf::has_interleaved_heads(&file));
+        let mapping = gguf::mapping(&file, config);
         Self::new(file, mapping, config.clone())
     }
 

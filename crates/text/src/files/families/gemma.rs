@@ -255,10 +255,12 @@ fn fourth_from_gguf(metadata: &mut Metadata) -> Result<Architecture> {
         num_key_value_heads: kv_heads.get(layer).copied(),
     };
     let first_full = (0..types.len()).find(|&layer| is_full(layer)).unwrap_or(0);
+    let has = |name: &str| metadata.has(&format!("blk.{first_full}.{name}.weight"));
+    let full_keys_are_values = !has("attn_v") && !has("attn_qkv");
     let own = Fourth {
         heads: (0..types.len()).map(heads_of).collect(),
         hidden_sizes: metadata.for_each_layer("feed_forward_length", types.len())?,
-        full_keys_are_values: !metadata.has(&format!("blk.{first_full}.attn_v.weight")),
+        full_keys_are_values,
         sharing_layers: metadata.optional("attention.shared_kv_layers")?.unwrap_or(0),
         per_layer_width: metadata.optional("embedding_length_per_layer_input")?.unwrap_or(0),
     };

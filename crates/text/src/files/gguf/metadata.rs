@@ -114,7 +114,7 @@ impl<'a> Metadata<'a> {
             rms_norm_eps: self.required("attention.layer_norm_rms_epsilon")?,
             tie_word_embeddings: !self.has("output.weight"),
             rope_parameters: rope(self)?,
-            qkv_bias: self.has_in_a_layer("attn_q.bias"),
+            qkv_bias: self.has_in_a_layer("attn_q.bias") || self.has_in_a_layer("attn_qkv.bias"),
             attention_bias: self.has_in_a_layer("attn_output.bias"),
             mlp_bias: self.has("blk.0.ffn_up.bias"),
             sliding_window: self.optional("attention.sliding_window")?.filter(|&it| it > 0),

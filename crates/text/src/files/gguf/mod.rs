@@ -11,7 +11,7 @@ use burn_offload_core::storage::Checkpoint;
 use serde::de::DeserializeOwned;
 
 pub(crate) use metadata::Metadata;
-pub use names::{has_interleaved_heads, mapping};
+pub use names::{adapter_mapping, has_interleaved_heads, mapping};
 pub use vocabulary::vocabulary;
 
 fn required<T: DeserializeOwned>(file: &Checkpoint, key: &str) -> Result<T> {

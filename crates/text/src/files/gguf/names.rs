@@ -3,7 +3,7 @@
 use burn_offload_core::storage::{Checkpoint, Mapping};
 
 use super::required;
-use crate::architecture::Architecture;
+use crate::architecture::{Architecture, Mixer};
 
 const NAMES: [(&str, &str); 6] = [
     ("token_embd", "embed_tokens"),
@@ -75,8 +75,31 @@ pub fn has_interleaved_heads(file: &Checkpoint) -> bool {
     name.is_ok_and(|it| it == "llama" || it.starts_with("granite"))
 }
 
-pub fn mapping(model: &Architecture, is_interleaved: bool) -> Mapping {
+/// For the tensors of `file`, from which `model` was read.
+pub fn mapping(file: &Checkpoint, model: &Architecture) -> Mapping {
     let mut mapping = Mapping::new();
+    // The converter's `--fuse-qkv` joins these three. Their sizes may differ from layer to layer, and
+    // a recurrent layer has another tensor of the same name.
+    for (index, layer) in model.layers.iter().enumerate() {
+        let path = |name: &str| format!("blk.{index}.{name}");
+        if let Mixer::Attention(it) = layer.mixer
+            && file.shape(&path("attn_qkv.weight")).is_some()
+        {
+            let queries = it.heads * (1 + usize::from(it.has_gate));
+            let parts = [("attn_q", queries), ("attn_k", it.kv_heads), ("attn_v", it.kv_heads)];
+            mapping =
+                mapping.split(path("attn_qkv"), parts.map(|(name, heads)| (path(name), heads)));
+        }
+    }
+    with_names(mapping, model, has_interleaved_heads(file))
+}
+
+/// For an adapter that has llama.cpp's names.
+pub fn adapter_mapping(model: &Architecture, is_interleaved: bool) -> Mapping {
+    with_names(Mapping::new(), model, is_interleaved)
+}
+
+fn with_names(mut mapping: Mapping, model: &Architecture, is_interleaved: bool) -> Mapping {
     if let Some(head) = model.attentions().next().map(|it| it.head_size).filter(|_| is_interleaved)
     {
         let halves = move |rows: usize| {
