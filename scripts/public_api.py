@@ -53,7 +53,7 @@ def main() -> None:
     target = Path(metadata["target_directory"])
     core, lines = items("burn-offload-core", target), []
     kernels, text = items("burn-offload-kernels", target), items("burn-offload-text", target)
-    borrowers = {"burn-offload": core, "burn-offload-ops": kernels, "burn-offload-pipelines": text}
+    borrowers = {"burn-offload": core + kernels, "burn-offload-ops": kernels, "burn-offload-pipelines": text}
     for name, parts in borrowers.items():
         (package,) = (it for it in metadata["packages"] if it["name"] == name)
         own = items(name, target)

@@ -19,9 +19,9 @@ pub use burn_offload_core::grouping::Grouping;
 pub use burn_offload_core::model::{LoadProgress, Refused};
 pub use burn_offload_core::storage::{Adapter, Checkpoint, Mapping};
 pub use burn_offload_core::{Error, MemorySize, ModelReport, OffloadConfig, Report};
+pub use burn_offload_kernels::Kernels;
 #[doc(inline)]
 pub use burn_offload_ops as ops;
-pub use kernels::Kernels;
 pub use model::{AdapterHandle, Loader, StorageFormat, WeightSource};
 pub use offload::Offload;
 

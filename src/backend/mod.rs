@@ -44,7 +44,7 @@ pub(crate) use view::View;
 pub(crate) use weight::Weight;
 
 use crate::device::health;
-use crate::kernels::{self, Kernels};
+use crate::{Kernels, kernels};
 use operands::{LeasedOperands, Operand, with_floats};
 use own_kernels::with_kernel;
 use tensor::Origin;

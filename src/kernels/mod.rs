@@ -17,8 +17,7 @@ pub(crate) mod wgpu;
 use burn_backend::Backend;
 use burn_offload_core::device::Stored;
 use burn_offload_core::tensor::DType;
-use burn_offload_kernels::{Kernel, Op, WeightLayout};
-use serde::{Deserialize, Serialize};
+use burn_offload_kernels::{Kernel, Kernels, Op, WeightLayout};
 
 #[cfg(not(feature = "cuda"))]
 use absent as cuda;
@@ -30,26 +29,6 @@ use crate::device::health::Health;
 
 /// A weight as it is stored, or without a layout the memory of a bank.
 pub(crate) type StoredOperand = (Stored, Option<WeightLayout>);
-
-/// Whose kernels a device runs. Pass it to
-/// [`OffloadBackend::set_kernels`](crate::OffloadBackend::set_kernels).
-///
-/// Whatever this crate's kernels do not cover goes to Burn's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Kernels {
-    /// On CUDA, this crate's under Fusion and Burn's without it. On the CPU, on wgpu, and for few
-    /// rows in f32, this crate's only where the weight is in a format that rounds.
-    #[default]
-    Auto,
-    /// Burn's, for the numbers of the plain backend.
-    Burn,
-    /// This crate's wherever it has one.
-    Own,
-    /// This crate's as an RTX card runs them, even on a Hopper card: with no `wgmma`.
-    Ampere,
-}
 
 /// The CUDA kernel for an op, if the device has one and is set to use it.
 pub(crate) fn choose<B: Backend>(device: &B::Device, op: &Op) -> Option<Kernel> {
@@ -88,7 +67,7 @@ pub(crate) fn serves_cpu<B: Backend>(device: &B::Device, is_rounded: bool) -> bo
         && match state::choice::<B>(device) {
             Kernels::Auto => is_rounded,
             Kernels::Burn => false,
-            Kernels::Own | Kernels::Ampere => true,
+            _ => true,
         }
 }
 

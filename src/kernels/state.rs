@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use burn_backend::{Backend, Device, DeviceId};
 use parking_lot::Mutex;
 
-use super::Kernels;
+use crate::Kernels;
 
 /// Ids alone do not tell the CPU from the first GPU.
 static DEVICES: Mutex<BTreeMap<(TypeId, DeviceId), State>> = Mutex::new(BTreeMap::new());

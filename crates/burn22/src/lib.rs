@@ -45,7 +45,9 @@ pub use burn_offload_core::grouping::Grouping;
 pub use burn_offload_core::model::{LoadProgress, Refused};
 pub use burn_offload_core::storage::{Adapter, Checkpoint, Mapping};
 pub use burn_offload_core::{Error, MemorySize, ModelReport, OffloadConfig, Report};
+pub use burn_offload_kernels::Kernels;
 pub use format::StorageFormat;
+pub use kernels::set_kernels;
 pub use model::{AdapterHandle, Loader, WeightSource};
 pub use offload::Offload;
 

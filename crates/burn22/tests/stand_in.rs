@@ -11,7 +11,9 @@ mod stand_in;
 use burn::module::Param;
 use burn::tensor::{Bool, Device, FloatDType, Tensor, TensorData};
 use burn_offload_22::ops::{self, Heads, KvCache};
-use burn_offload_22::{MemorySize, ModelOptions, Offload, OffloadConfig, StorageFormat};
+use burn_offload_22::{
+    Kernels, MemorySize, ModelOptions, Offload, OffloadConfig, StorageFormat, set_kernels,
+};
 use burn_offload_core::device::Fault;
 
 use alone::is_alone;
@@ -113,11 +115,18 @@ fn kernels_compile_and_get_their_arguments() {
         let mut cache = KvCache::new([None]);
         cache.append(7);
         let x = ops::rms_norm(ones([7, WIDTH], &device), ones([WIDTH], &device), 1e-6);
+        let x = ops::add_shared_expert(x.clone(), x.clone(), x, ones([WIDTH, 1], &device));
         drop(cache.attend(0, [x.clone(), x.clone(), x], Heads::new(64)).into_data());
         return device.sync().unwrap();
     }
     // Each with the first of the sizes that are its last argument.
-    let common = ["matvec (3)", "rms_norm (192)", "store_keys (7)", "attention_split (7)"];
+    let common = [
+        "matvec (3)",
+        "rms_norm (192)",
+        "add_shared_expert (192)",
+        "store_keys (7)",
+        "attention_split (7)",
+    ];
     let cases = [
         (86, "13000", &[][..]),
         (HOPPER, "12080", &[]),
@@ -132,4 +141,28 @@ fn kernels_compile_and_get_their_arguments() {
         }
         assert_eq!(count("linear_") == 0, with_tiles.is_empty(), "sm_{card} and CUDA {driver}");
     }
+}
+
+#[test]
+#[ignore = "needs NVRTC and its headers; `scripts/check_kernels.sh` fetches them"]
+fn the_choice_of_kernels_holds_from_the_next_op_on() {
+    if is_alone() {
+        let (device, offload) = open();
+        let weights = model(&offload, &device, StorageFormat::Native).unwrap();
+        for (kernels, rows) in [(Kernels::Ampere, 37), (Kernels::Auto, 38)] {
+            set_kernels(&device, kernels);
+            drop(ops::linear(ones([rows, WIDTH], &device), &weights[0], None).into_data());
+        }
+        set_kernels(&device, Kernels::Burn);
+        let x = ones([7, WIDTH], &device);
+        return drop(ops::swiglu(x.clone(), x).into_data());
+    }
+    let run = Run::of(StandIn::new().command(HOPPER).env("STAND_IN_DRIVER", "13000"));
+    let launches = ["linear_mma (37)", "linear_wgmma (38)", "linear_", "apply_gate"];
+    assert_eq!(
+        launches.map(|it| run.count(&format!("launch {it}"))),
+        [1, 1, 2, 0],
+        "{:?}",
+        run.calls
+    );
 }

@@ -12,7 +12,7 @@ pub mod routing;
 mod tests;
 mod weight;
 
-pub use choice::{Card, Kernel, choose};
+pub use choice::{Card, Kernel, Kernels, choose};
 pub use op::{
     Activation, AttentionOp, BankLayout, CachedAttentionOp, ConvOp, ExpertsOp, ExpertsStep,
     GatedDeltaOp, LayerNormOp, LinearOp, LoraFactors, Norm, Op, Projection, RmsNormOp,

@@ -13,7 +13,7 @@ use crate::WeightLayout;
 pub(crate) const MAX_RANK: usize = 8;
 
 /// An operand's shape and type.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Spec {
     pub shape: Shape,
     pub dtype: DType,

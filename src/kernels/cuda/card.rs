@@ -39,7 +39,7 @@ pub(crate) fn may_differ_from_burn<B: Backend>(device: &B::Device) -> bool {
         && match state::choice::<B>(device) {
             Kernels::Auto => Kind::is_fused::<B>(),
             Kernels::Burn => false,
-            Kernels::Own | Kernels::Ampere => true,
+            _ => true,
         }
 }
 

@@ -8,6 +8,7 @@ mod cuda;
 use std::collections::BTreeMap;
 
 use burn::tensor::Device;
+use burn_offload_kernels::Kernels;
 use parking_lot::Mutex;
 
 #[cfg(not(feature = "cuda"))]
@@ -15,20 +16,40 @@ pub(crate) use absent::{choose, run};
 #[cfg(feature = "cuda")]
 pub(crate) use {card::choose, cuda::run};
 
-static LAUNCHES: Mutex<Vec<(Device, BTreeMap<&'static str, u64>)>> = Mutex::new(Vec::new());
+static DEVICES: Mutex<Vec<(Device, State)>> = Mutex::new(Vec::new());
+
+#[derive(Default)]
+struct State {
+    choice: Kernels,
+    launches: BTreeMap<&'static str, u64>,
+}
+
+fn with_state<T>(device: &Device, work: impl FnOnce(&mut State) -> T) -> T {
+    let (device, mut devices) = (device.clone().without_autodiff(), DEVICES.lock());
+    let index = devices.iter().position(|it| it.0 == device).unwrap_or_else(|| {
+        devices.push((device, State::default()));
+        devices.len() - 1
+    });
+    work(&mut devices[index].1)
+}
+
+/// Chooses whose kernels the [`ops`](crate::ops) run on `device` from now on, for every thread, model
+/// and `Offload`.
+pub fn set_kernels(device: &Device, kernels: Kernels) {
+    with_state(device, |state| state.choice = kernels);
+}
+
+pub(crate) fn choice(device: &Device) -> Kernels {
+    with_state(device, |state| state.choice)
+}
 
 pub(crate) fn count(device: &Device, kernel: &'static str) {
-    let mut launches = LAUNCHES.lock();
-    match launches.iter_mut().find(|it| it.0 == *device) {
-        Some((_, counts)) => *counts.entry(kernel).or_default() += 1,
-        None => launches.push((device.clone(), [(kernel, 1)].into())),
-    }
+    with_state(device, |state| *state.launches.entry(kernel).or_default() += 1);
 }
 
 pub(crate) fn launches(device: &Device) -> BTreeMap<String, u64> {
-    let launches = LAUNCHES.lock();
-    let counts = launches.iter().filter(|it| it.0 == *device).flat_map(|it| &it.1);
-    counts.map(|(&name, &count)| (name.to_owned(), count)).collect()
+    let launches = with_state(device, |state| state.launches.clone());
+    launches.into_iter().map(|(name, count)| (name.to_owned(), count)).collect()
 }
 
 #[cfg(not(feature = "cuda"))]

@@ -1,9 +1,12 @@
 //! A mixture of gated feed-forward layers.
 
 use burn::module::Param;
+use burn::tensor::activation::sigmoid;
 use burn::tensor::{IndexingUpdateOp, Int, Tensor, s};
+use burn_offload_kernels::Op;
 use burn_offload_kernels::routing::{Assignment, Routing, assign};
 
+use super::launcher::{Call, spec, unwrap, wrap};
 use super::matrix::{Matrix, Source};
 use super::{Activation, gated, linear};
 
@@ -105,6 +108,28 @@ pub fn routed_experts<'a>(
         }
     }
     mixed
+}
+
+/// `routed + sigmoid(x × gate) × shared`, which adds the result of an expert that every token
+/// takes. `gate` is `[width, 1]`, and the others are `[tokens, width]`.
+pub fn add_shared_expert(
+    routed: Tensor<2>,
+    shared: Tensor<2>,
+    x: Tensor<2>,
+    gate: Tensor<2>,
+) -> Tensor<2> {
+    let op = || {
+        let (input, gate) = (spec(&x)?, spec(&gate)?);
+        let is_covered = (&gate.shape[..], gate.dtype) == (&[input.shape[1], 1], input.dtype)
+            && spec(&routed)? == input
+            && spec(&shared)? == input;
+        is_covered.then_some(Op::SharedExpert(input))
+    };
+    let Some(call) = Call::of(&x.device(), op) else {
+        return routed + sigmoid(x.matmul(gate)) * shared;
+    };
+    let [sum] = call.run([routed, shared, x, gate].map(unwrap).into());
+    wrap(sum)
 }
 
 impl Experts<'_> {

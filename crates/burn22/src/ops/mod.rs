@@ -38,7 +38,7 @@ pub use attention::attention;
 pub use burn_offload_kernels::Activation;
 pub use burn_offload_kernels::routing::Routing;
 pub use embedding::embedding;
-pub use experts::{ExpertLayer, Experts, routed_experts};
+pub use experts::{ExpertLayer, Experts, add_shared_expert, routed_experts};
 pub use gated_delta::{DeltaInputs, DeltaNet, DeltaState};
 pub use kv_cache::{Heads, KvCache};
 pub use layers::{Gain, add_rms_norm, gated, rms_norm, swiglu};

@@ -5,7 +5,7 @@ use burn::tensor::{DType, Device, Tensor, TensorData, module};
 use burn_offload_core::device::Stored;
 use burn_offload_core::storage::Form;
 use burn_offload_core::tensor::Axes;
-use burn_offload_kernels::{LinearOp, Op, Spec, WeightLayout, cpu};
+use burn_offload_kernels::{Kernels, LinearOp, Op, Spec, WeightLayout, cpu};
 
 use super::launcher::{Call, float_type, optional_spec, spec, unwrap, wrap};
 #[cfg(feature = "cube")]
@@ -22,7 +22,9 @@ pub(super) struct Operand<'a, const R: usize> {
 
 /// Whether a product of few rows reads such a weight as it is stored.
 pub(super) fn reads_packed(form: &Form, device: &Device) -> bool {
-    form.codec().is_some_and(|it| it.rounds()) && max_rows(device) > 0
+    form.codec().is_some_and(|it| it.rounds())
+        && max_rows(device) > 0
+        && kernels::choice(device) != Kernels::Burn
 }
 
 fn max_rows(device: &Device) -> usize {

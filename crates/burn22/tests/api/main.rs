@@ -3,6 +3,8 @@
 // The shared tests know the library by this name.
 extern crate burn_offload_22 as burn_offload;
 
+#[path = "../../../support/src/testing/alone.rs"]
+mod alone;
 mod example;
 mod formats;
 mod front;

@@ -7,8 +7,9 @@ use burn::tensor::{DType, Int, Tensor, Tolerance, module};
 use burn_offload_22::ops::{
     Activation, ExpertLayer, Experts, Matrix, Routing, embedding, linear, routed_experts,
 };
-use burn_offload_22::{Checkpoint, ModelOptions, StorageFormat};
+use burn_offload_22::{Checkpoint, Kernels, ModelOptions, StorageFormat, set_kernels};
 
+use crate::alone::alone;
 use crate::formats::BLOCKS;
 use crate::front::{formats, forward_in_tiles, values};
 use crate::shared::adapters::{adapter, delta, matrix};
@@ -100,6 +101,23 @@ fn few_rows_read_ggufs_blocks_in_either_direction_with_no_expansion() {
             assert_close(finite(found), finite(expected));
         }
     }
+}
+
+#[test]
+fn burns_kernels_give_the_bits_of_a_dense_weight_with_the_rounded_values() {
+    alone(|| {
+        let offload = offload(ROOMY);
+        let loader =
+            offload.with_options(ModelOptions::new().with_storage(StorageFormat::Fp8Scaled));
+        let [weight] = loader.apply([param(0, [256, 96])]).unwrap();
+        let product = || linear(matrix(1, [2, 256]), &weight, None).into_data();
+        set_kernels(&device(), Kernels::Burn);
+        assert!(product() == module::linear(matrix(1, [2, 256]), weight.val(), None).into_data());
+        assert!(offload.report().kernels.is_empty());
+        set_kernels(&device(), Kernels::Auto);
+        product();
+        assert_eq!(offload.report().kernels["matvec"], 1);
+    });
 }
 
 #[test]

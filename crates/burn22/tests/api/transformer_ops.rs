@@ -1,6 +1,6 @@
 //! Attention, norms and the delta net, against plain ops on Flex in f32.
 
-use burn::tensor::activation::{silu, softmax};
+use burn::tensor::activation::{sigmoid, silu, softmax};
 use burn::tensor::ops::AttentionModuleOptions;
 use burn::tensor::{Bool, DType, Device, Tensor, Tolerance};
 use burn_offload_22::ops::{self, DeltaInputs, DeltaNet, DeltaState, Heads, KvCache, Rotation};
@@ -110,6 +110,18 @@ fn a_norm_and_a_gate_are_right() {
         let [x, addend] = [&x, &addend].map(|it| upload(it, dtype));
         let (found_sum, found) = ops::add_rms_norm(x, addend, upload(&gain, dtype), 1e-6);
         assert_close(ops::swiglu(found_sum, found), silu(sum.clone()) * normed.clone());
+    }
+}
+
+#[test]
+fn a_shared_expert_is_added_by_its_gate() {
+    let [routed, shared, x] = [0, 1, 2].map(|seed| wave(seed, [3, 96]));
+    let gate = wave(3, [96, 1]) / 8.0;
+    let share = sigmoid((x.clone() * gate.clone().transpose()).sum_dim(1));
+    for &dtype in dtypes() {
+        let expected = routed.clone() + share.clone() * shared.clone();
+        let [routed, shared, x, gate] = [&routed, &shared, &x, &gate].map(|it| upload(it, dtype));
+        assert_close(ops::add_shared_expert(routed, shared, x, gate), expected);
     }
 }
 
