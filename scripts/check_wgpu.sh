@@ -10,6 +10,8 @@ driver=/usr/share/vulkan/icd.d/lvp_icd.$(uname -m).json
 # Most of the time would go to optimising shaders that run once, and to Vulkan's validation.
 export VK_DRIVER_FILES=$driver GALLIVM_PERF=nopt VK_LOADER_LAYERS_DISABLE='*validation*'
 export XDG_RUNTIME_DIR=${XDG_RUNTIME_DIR:-/tmp}
+# One test fills the memory, and a panic that cannot then allocate its backtrace deadlocks.
+export RUST_BACKTRACE=0
 tests=(cargo test --locked -p burn-offload --lib --no-default-features --features wgpu)
 
 # The tests of one process share a device, and so take turns.
