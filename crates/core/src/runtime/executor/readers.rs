@@ -84,8 +84,7 @@ impl Readers {
             readers.spawn("offload-reader", move || serve(&*device, &queue, &staging, &host))?;
         }
         if device.capabilities().limits_pinning {
-            let take = |_| staging.take(host, |pages| device.pin(pages));
-            (0..Host::STAGING_SLOTS).map(take).collect::<io::Result<Vec<_>>>()?;
+            staging.fill(host, |pages| device.pin(pages))?;
         }
         let stages = device.capabilities().copies_in_place;
         Ok(Self { host: host.clone(), staging, stages, tasks, _threads: readers })

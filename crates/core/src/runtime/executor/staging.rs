@@ -12,6 +12,8 @@ use crate::storage::{Host, Pages, Pinning};
 struct Slots {
     free: Vec<Pages>,
     made: usize,
+    /// Whether no more slots will be made.
+    is_complete: bool,
 }
 
 #[derive(Default)]
@@ -33,6 +35,15 @@ impl Staging {
         self.refused_bytes.load(Relaxed)
     }
 
+    /// Makes every slot now.
+    pub(super) fn fill(&self, host: &Host, pin: impl Fn(&Pages)) -> io::Result<()> {
+        let mut slots = self.slots.lock();
+        while !slots.is_complete {
+            self.grow(&mut slots, host, &pin)?;
+        }
+        Ok(())
+    }
+
     /// Waits for a slot, and makes one while there are too few.
     pub(super) fn take(
         self: &Arc<Self>,
@@ -40,20 +51,31 @@ impl Staging {
         pin: impl FnOnce(&Pages),
     ) -> io::Result<Slot> {
         let mut slots = self.slots.lock();
-        self.returned
-            .wait_while(&mut slots, |it| it.free.is_empty() && it.made == Host::STAGING_SLOTS);
-        if slots.free.is_empty() {
-            let slot_bytes = host.reads.piece_bytes();
-            let pages = host.pages(slot_bytes, None)?;
-            pin(&pages);
-            if matches!(pages.pinning(), Some(Pinning::Refused)) {
-                self.refused_bytes.fetch_add(slot_bytes as u64, Relaxed);
-            }
-            slots.free.push(pages);
-            slots.made += 1;
-            self.bytes.fetch_add(slot_bytes as u64, Relaxed);
+        if slots.free.is_empty() && !slots.is_complete {
+            self.grow(&mut slots, host, pin)?;
         }
+        self.returned.wait_while(&mut slots, |it| it.free.is_empty());
         Ok(Slot { pages: slots.free.pop(), ring: self.clone() })
+    }
+
+    fn grow(&self, slots: &mut Slots, host: &Host, pin: impl FnOnce(&Pages)) -> io::Result<()> {
+        let slot_bytes = host.reads.piece_bytes();
+        let pages = host.pages(slot_bytes, None).inspect(pin);
+        let is_refused = matches!(pages.as_ref().map(Pages::pinning), Ok(Some(Pinning::Refused)));
+        // When memory runs out, the ring makes do with the good slots that it has. To copy from an
+        // unpinned one, a driver needs yet more memory.
+        if (is_refused || pages.is_err()) && self.bytes() > self.refused_bytes() {
+            slots.is_complete = true;
+            return Ok(());
+        }
+        slots.free.push(pages?);
+        slots.made += 1;
+        slots.is_complete = slots.made == Host::STAGING_SLOTS;
+        self.bytes.fetch_add(slot_bytes as u64, Relaxed);
+        if is_refused {
+            self.refused_bytes.fetch_add(slot_bytes as u64, Relaxed);
+        }
+        Ok(())
     }
 }
 
@@ -79,5 +101,32 @@ impl Drop for Slot {
     fn drop(&mut self) {
         self.ring.slots.lock().free.extend(self.pages.take());
         self.ring.returned.notify_one();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::channel;
+    use std::thread;
+
+    use super::*;
+    use crate::OffloadConfig;
+
+    #[test]
+    fn a_ring_that_cannot_pin_another_slot_waits_for_one_that_it_has() {
+        let host = Host::new(&OffloadConfig::new(), Default::default()).unwrap();
+        let (ring, (refusal, refused)) = (Arc::<Staging>::default(), channel());
+        let first = ring.take(&host, |it| it.pin_with(|_| Pinning::Needless)).unwrap();
+        let refuse = |pages: &Pages| {
+            pages.pin_with(|_| Pinning::Refused);
+            refusal.send(()).unwrap();
+        };
+        thread::scope(|scope| {
+            let second = scope.spawn(|| ring.take(&host, refuse).unwrap());
+            refused.recv().unwrap();
+            drop(first);
+            assert!(matches!(second.join().unwrap().pages().pinning(), Some(Pinning::Needless)));
+        });
+        assert_eq!(ring.refused_bytes(), 0);
     }
 }
