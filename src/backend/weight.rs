@@ -6,9 +6,9 @@ use std::sync::{Arc, OnceLock};
 use burn_backend::{Backend, DType, TensorData, TensorPrimitive};
 use burn_offload_core::storage::{HostWeight, WeightStore};
 use burn_offload_core::tensor::Axes;
+use burn_offload_kernels::bank::BankSlot;
 use parking_lot::Mutex;
 
-use super::banks::BankSlot;
 use super::lease::without_stealing;
 use super::slices::Slices;
 use super::tiles::Tiles;
@@ -28,7 +28,7 @@ pub(crate) struct Weight<B: Backend> {
     unregistered_copy: Mutex<Option<TensorPrimitive<B>>>,
     pub(super) slices: Slices<B>,
     pub(super) tiles: Tiles<B>,
-    pub(super) bank: BankSlot<B>,
+    pub(super) bank: BankSlot<burn_backend::TensorPrimitive<B>>,
 }
 
 impl<B: Backend> Weight<B> {

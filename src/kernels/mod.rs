@@ -17,7 +17,7 @@ pub(crate) mod wgpu;
 use burn_backend::Backend;
 use burn_offload_core::device::Stored;
 use burn_offload_core::tensor::DType;
-use burn_offload_kernels::{Kernel, Kernels, Op, WeightLayout};
+use burn_offload_kernels::{Kernel, Op, WeightLayout};
 
 #[cfg(not(feature = "cuda"))]
 use absent as cuda;
@@ -45,7 +45,7 @@ pub(crate) fn instead_of_burn<B: Backend>(
     let op = cuda::is_cuda::<B>(device).then(op)?;
     // Burn may round f32 to TF32 even for few rows, so an exact `matvec` would give other numbers.
     let keeps_burns_rounding =
-        op.dtype() == DType::F32 && !is_rounded && state::choice::<B>(device) == Kernels::Auto;
+        op.dtype() == DType::F32 && !is_rounded && !state::setting::<B>(device).takes_own(false);
     let kernel = choose::<B>(device, &op).filter(|it| !(it.is_matvec() && keeps_burns_rounding));
     let left_to_burn = match op {
         _ if kernel.is_some() => return kernel,
@@ -63,12 +63,7 @@ pub(crate) fn instead_of_burn<B: Backend>(
 
 /// Whether the device is the CPU, and is set to this crate's kernel for such a weight.
 pub(crate) fn serves_cpu<B: Backend>(device: &B::Device, is_rounded: bool) -> bool {
-    Health::of::<B>(device).is_flex()
-        && match state::choice::<B>(device) {
-            Kernels::Auto => is_rounded,
-            Kernels::Burn => false,
-            _ => true,
-        }
+    Health::of::<B>(device).is_flex() && state::setting::<B>(device).takes_own(is_rounded)
 }
 
 /// Whether a product of few rows reads a weight in a format that rounds as it is stored.

@@ -4,36 +4,27 @@ use std::any::TypeId;
 use std::collections::BTreeMap;
 
 use burn_backend::{Backend, Device, DeviceId};
-use parking_lot::Mutex;
+use burn_offload_kernels::{Devices, Kernels, Setting};
 
-use crate::Kernels;
+static DEVICES: Devices<(TypeId, DeviceId)> = Devices::empty();
 
 /// Ids alone do not tell the CPU from the first GPU.
-static DEVICES: Mutex<BTreeMap<(TypeId, DeviceId), State>> = Mutex::new(BTreeMap::new());
-
-#[derive(Default)]
-struct State {
-    choice: Kernels,
-    launches: BTreeMap<&'static str, u64>,
-}
-
-fn with_state<B: Backend, T>(device: &B::Device, work: impl FnOnce(&mut State) -> T) -> T {
-    work(DEVICES.lock().entry((TypeId::of::<B::Device>(), device.to_id())).or_default())
+fn key<B: Backend>(device: &B::Device) -> (TypeId, DeviceId) {
+    (TypeId::of::<B::Device>(), device.to_id())
 }
 
 pub(crate) fn set_choice<B: Backend>(device: &B::Device, choice: Kernels) {
-    with_state::<B, _>(device, |state| state.choice = choice);
+    DEVICES.set(key::<B>(device), choice);
 }
 
-pub(super) fn choice<B: Backend>(device: &B::Device) -> Kernels {
-    with_state::<B, _>(device, |state| state.choice)
+pub(super) fn setting<B: Backend>(device: &B::Device) -> Setting {
+    DEVICES.setting(key::<B>(device))
 }
 
 pub(crate) fn count<B: Backend>(device: &B::Device, kernel: &'static str) {
-    with_state::<B, _>(device, |state| *state.launches.entry(kernel).or_default() += 1);
+    DEVICES.count(key::<B>(device), kernel);
 }
 
 pub(crate) fn launches<B: Backend>(device: &B::Device) -> BTreeMap<String, u64> {
-    let launches = with_state::<B, _>(device, |state| state.launches.clone());
-    launches.into_iter().map(|(name, count)| (name.to_owned(), count)).collect()
+    DEVICES.launches(key::<B>(device))
 }

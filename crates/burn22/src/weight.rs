@@ -9,6 +9,7 @@ use burn::tensor::{Device, StreamId, Tensor};
 use burn_offload_core::device::{Fault, Stream};
 use burn_offload_core::runtime::{self as core, OpKind, Request, run_on_op_pool};
 use burn_offload_core::tensor::{Axes, HostTensor};
+use burn_offload_kernels::bank::BankSlot;
 use parking_lot::Mutex;
 
 use crate::convert::{arrange, into_data, upload};
@@ -26,12 +27,13 @@ pub(crate) struct Weight {
     tiles: Mutex<[Vec<Arc<Registration>>; 2]>,
     are_tiles_preferred: AtomicBool,
     slices: Mutex<HashMap<Range<usize>, Arc<Registration>>>,
+    pub bank: BankSlot<Onloaded>,
 }
 
 impl Weight {
     pub fn new(whole: Registration) -> Self {
-        let (was_taken_whole, tiles, are_tiles_preferred, slices) = Default::default();
-        Self { whole: Arc::new(whole), was_taken_whole, tiles, are_tiles_preferred, slices }
+        let (was_taken_whole, tiles, are_tiles_preferred, slices, bank) = Default::default();
+        Self { whole: Arc::new(whole), was_taken_whole, tiles, are_tiles_preferred, slices, bank }
     }
 
     pub fn val<const D: usize>(&self, axes: &Axes, device: &Device) -> Tensor<D> {
@@ -110,6 +112,6 @@ fn take(requests: &[Request<Onloaded>]) -> Lease {
     taken.unwrap_or_else(|fault| fail(requests[0].weight, fault))
 }
 
-fn fail(weight: &Registration, cause: impl Into<Fault>) -> ! {
+pub(crate) fn fail(weight: &Registration, cause: impl Into<Fault>) -> ! {
     panic!("could not bring `{}` onto the device: {}", weight.path(), cause.into())
 }

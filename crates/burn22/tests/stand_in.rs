@@ -10,7 +10,7 @@ mod stand_in;
 
 use burn::module::Param;
 use burn::tensor::{Bool, Device, FloatDType, Tensor, TensorData};
-use burn_offload_22::ops::{self, Heads, KvCache};
+use burn_offload_22::ops::{self, Experts, Heads, KvCache, Routing};
 use burn_offload_22::{
     Kernels, MemorySize, ModelOptions, Offload, OffloadConfig, StorageFormat, set_kernels,
 };
@@ -112,6 +112,11 @@ fn kernels_compile_and_get_their_arguments() {
         let [query, key, value] = [(); 3].map(|()| ones([1, 5, 40, 64], &device));
         let mask = Tensor::<4, Bool>::empty([1, 1, 40, 40], &device);
         drop(ops::attention(query, key, value, Some(mask), None, Default::default()));
+        let stacks = [(); 3].map(|()| Param::from_tensor(ones([4, 64, 64], &device)));
+        let loader = offload.with_options(ModelOptions::new().with_default_exemptions(false));
+        let stacks = loader.apply(stacks).unwrap();
+        let (x, scores) = (ones([6, 64], &device), ones([6, 4], &device));
+        drop(ops::routed_experts(x, scores, Experts::Stacked(stacks.each_ref()), Routing::top(2)));
         let mut cache = KvCache::new([None]);
         cache.append(7);
         let x = ops::rms_norm(ones([7, WIDTH], &device), ones([WIDTH], &device), 1e-6);
@@ -130,8 +135,8 @@ fn kernels_compile_and_get_their_arguments() {
     let cases = [
         (86, "13000", &[][..]),
         (HOPPER, "12080", &[]),
-        (HOPPER, "13000", &["linear_wgmma (37)", "attention_wgmma (5)"]),
-        (120, "13000", &["linear_mma (37)", "attention_mma (5)"]),
+        (HOPPER, "13000", &["linear_wgmma (37)", "route (6)", "attention_wgmma (5)"]),
+        (120, "13000", &["linear_mma (37)", "route (6)", "attention_mma (5)"]),
     ];
     for (card, driver, with_tiles) in cases {
         let run = Run::of(StandIn::new().command(card).env("STAND_IN_DRIVER", driver));

@@ -1,7 +1,6 @@
 //! The one place that chooses a CUDA kernel for an op.
 
 use burn_offload_core::tensor::DType;
-use serde::{Deserialize, Serialize};
 
 use crate::Op;
 use crate::cuda::*;
@@ -24,25 +23,6 @@ impl Card {
     pub fn as_rtx(self) -> Self {
         Self { has_wgmma: false, shared_bytes: self.shared_bytes.min(RTX_SHARED_BYTES), ..self }
     }
-}
-
-/// Whose kernels a device runs, which `set_kernels` chooses. Whatever this project's kernels do not
-/// cover goes to Burn's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Kernels {
-    /// On CUDA, this project's under Fusion and Burn's without it. On the CPU, on wgpu, and for few
-    /// rows in f32, this project's only where the weight is in a format that rounds. On Burn 0.22,
-    /// where only explicit ops have kernels, it is the same as `Own`.
-    #[default]
-    Auto,
-    /// Burn's, for the numbers of the plain backend.
-    Burn,
-    /// This project's wherever it has one.
-    Own,
-    /// This project's as an RTX card runs them, even on a Hopper card: with no `wgmma`.
-    Ampere,
 }
 
 /// A kernel, with the sizes of the op that it was chosen for. It may take several launches.

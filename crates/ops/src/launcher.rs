@@ -73,6 +73,15 @@ impl<B: Backend> Call<B> {
     }
 }
 
+pub(crate) fn has_adapter<B: Backend>(weight: &Tensor<B, 2>) -> bool {
+    of::<B>(&weight.device()).is_some_and(|it| it.has_adapter(&unwrap(weight.clone())))
+}
+
+/// `x × weight`, with the weight's adapter if it has one.
+pub(crate) fn product<B: Backend>(x: Tensor<B, 2>, weight: Tensor<B, 2>) -> Tensor<B, 2> {
+    crate::linear(x, weight, None)
+}
+
 /// Returns `None` for a type that no kernel takes.
 pub(crate) fn float_type(dtype: DType) -> Option<core::DType> {
     match dtype {

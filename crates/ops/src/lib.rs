@@ -20,15 +20,17 @@ mod ops {
     mod linear;
     mod pair_rotation;
     mod rotation;
+    mod shared_expert;
 
     pub use burn_offload_kernels::Activation;
-    pub use experts::{ExpertLayer, Experts, Routing, add_shared_expert, routed_experts};
+    pub use experts::{ExpertLayer, Experts, Routing, routed_experts};
     pub use gated_delta::{DeltaInputs, DeltaNet, DeltaState};
     pub use kv_cache::{Heads, KvCache};
     pub use layers::{Gain, add_rms_norm, gated, rms_norm, swiglu};
     pub use linear::linear;
     pub use pair_rotation::PairRotation;
     pub use rotation::Rotation;
+    pub use shared_expert::add_shared_expert;
 }
 
 #[cfg(feature = "burn")]

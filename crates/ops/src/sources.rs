@@ -19,4 +19,5 @@ pub const SHARED: &[(&str, &str)] = with_texts![
     "layers.rs",
     "pair_rotation.rs",
     "rotation.rs",
+    "shared_expert.rs",
 ];

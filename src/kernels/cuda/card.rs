@@ -9,7 +9,6 @@ use cudarc::driver::sys::CUdevice_attribute;
 use cudarc::driver::{CudaContext, DriverError};
 use parking_lot::Mutex;
 
-use crate::Kernels;
 use crate::device::cube::BackendKind;
 use crate::kernels::state;
 
@@ -29,18 +28,14 @@ pub(in crate::kernels) fn is_cuda<B: Backend>(device: &B::Device) -> bool {
 /// The card as the device is set to use it. Returns `None` if ops are to be left to Burn.
 pub(in crate::kernels) fn card<B: Backend>(of_backend: &B::Device) -> Option<Card> {
     let device = Kind::device_of::<B>(of_backend)?;
-    let card = may_differ_from_burn::<B>(of_backend).then(|| identify(device))??;
-    Some(if state::choice::<B>(of_backend) == Kernels::Ampere { card.as_rtx() } else { card })
+    let setting = state::setting::<B>(of_backend);
+    let card = setting.takes_own(Kind::is_fused::<B>()).then(|| identify(device))??;
+    Some(setting.limit(card))
 }
 
 /// Whether it is a CUDA device that need not give the plain backend's bits.
 pub(crate) fn may_differ_from_burn<B: Backend>(device: &B::Device) -> bool {
-    is_cuda::<B>(device)
-        && match state::choice::<B>(device) {
-            Kernels::Auto => Kind::is_fused::<B>(),
-            Kernels::Burn => false,
-            _ => true,
-        }
+    is_cuda::<B>(device) && state::setting::<B>(device).takes_own(Kind::is_fused::<B>())
 }
 
 /// On Hopper, Burn's fastest matmuls load through the tensor memory accelerator, and those cannot

@@ -18,13 +18,13 @@ use burn_offload_kernels::{LinearOp, WeightLayout};
 use cubecl::server::Handle;
 use cubecl::wgpu::WgpuRuntime;
 
-use super::{Kernels, count, state};
+use super::{count, state};
 use crate::device::cube::{BackendKind, custom_op};
 
 /// Whether the device is wgpu's, and is set to this crate's kernel for a weight that rounds.
 pub(crate) fn is_served<B: Backend>(device: &B::Device) -> bool {
     BackendKind::<WgpuRuntime>::device_of::<B>(device).is_some()
-        && state::choice::<B>(device) != Kernels::Burn
+        && state::setting::<B>(device).takes_own(true)
 }
 
 pub(crate) fn covers(op: &LinearOp) -> bool {

@@ -49,6 +49,7 @@ impl Device<Onloaded> for Cuda {
         Capabilities {
             overlaps_copies: true,
             tensors_outlive_leases: true,
+            maps_host_memory: true,
             limits_pinning: self.copies.limits_pinning(),
             ..Capabilities::in_place(TransportKind::Cuda, Padding::CUDA)
         }
@@ -60,6 +61,10 @@ impl Device<Onloaded> for Cuda {
 
     fn pin(&self, pages: &Pages) {
         self.copies.pin(pages);
+    }
+
+    fn map(&self, pages: &Pages) -> Option<u64> {
+        self.copies.map(pages)
     }
 
     fn allocate(&self, bytes: u64) -> Result<Arc<dyn Block<Onloaded>>, Fault> {

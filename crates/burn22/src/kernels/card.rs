@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use burn::tensor::Device;
 use burn_cubecl::CubeDevice;
 use burn_offload_core::device::cuda::{Version, toolkit};
-use burn_offload_kernels::{Card, Kernel, Kernels, Op};
+use burn_offload_kernels::{Card, Kernel, Op};
 use cubecl::cuda::install::cuda_path;
 use parking_lot::Mutex;
 
@@ -34,11 +34,8 @@ pub(crate) fn choose(device: &Device, op: impl FnOnce() -> Option<Op>) -> Option
     let CubeDevice::Cuda(cuda) = cube else { return None };
     let Abilities { card, has_large_tiles } =
         (*CARDS.lock().entry(cuda.index).or_insert_with(|| identify(cube, cuda.index)))?;
-    let card = match super::choice(device) {
-        Kernels::Burn => return None,
-        Kernels::Ampere => card.as_rtx(),
-        _ => card,
-    };
+    let setting = super::setting(device);
+    let card = setting.takes_own(true).then(|| setting.limit(card))?;
     burn_offload_kernels::choose(card, &op()?).filter(|it| has_large_tiles || !it.has_large_tiles())
 }
 

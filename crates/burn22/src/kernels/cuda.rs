@@ -4,9 +4,8 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn_cubecl::CubeDevice;
 use burn_cubecl::kernel::untile;
 use burn_cubecl::tensor::CubeTensor;
-use burn_offload_core::device::Stored;
+use burn_offload_kernels::Kernel;
 use burn_offload_kernels::cuda::{self as kernels, Defines, Launch, Output, Program};
-use burn_offload_kernels::{Kernel, WeightLayout};
 use burn_std::Metadata;
 use cubecl::client::Client;
 use cubecl::ir::UIntKind;
@@ -17,6 +16,7 @@ use cubecl::server::{
 use cubecl::{CubeKernel, PrecompiledSource};
 use cubecl_runtime::kernel::BufferIOAttr;
 
+use super::StoredOperand;
 use crate::convert::{to_burn, to_core};
 use crate::cube::{self, StoredWeight};
 
@@ -24,7 +24,7 @@ use crate::cube::{self, StoredWeight};
 pub(crate) fn run(
     kernel: Kernel,
     operands: Vec<DispatchTensor>,
-    stored: Option<(Stored, WeightLayout)>,
+    stored: Option<StoredOperand>,
 ) -> Vec<DispatchTensor> {
     let stored = stored.map(|(bytes, layout)| (StoredWeight::of(bytes).handle, layout));
     let describe = |output| match output {
@@ -37,9 +37,13 @@ pub(crate) fn run(
     let outputs = kernel.outputs().into_iter().map(describe).collect();
     cube::custom_op(operands, outputs, move |inputs| {
         let mut inputs = Vec::from_iter(inputs.into_iter().map(from_cube));
-        if let Some((handle, layout)) = stored.clone() {
-            let (buffer, dtype) = (Buffer { handle, ..inputs[0].buffer.clone() }, inputs[0].dtype);
-            let (shape, strides, stored) = (Vec::new().into(), Vec::new(), Some(layout));
+        if let Some((handle, stored)) = stored.clone() {
+            // Kernels write to a bank, and never to a weight.
+            let io =
+                if stored.is_some() { BufferIOAttr::ReadOnly } else { BufferIOAttr::ReadWrite };
+            let (buffer, dtype) =
+                (Buffer { handle, io, ..inputs[0].buffer.clone() }, inputs[0].dtype);
+            let (shape, strides) = (Vec::new().into(), Vec::new());
             inputs.insert(1, kernels::Tensor { buffer, dtype, shape, strides, stored });
         }
         for output in kernel.outputs() {

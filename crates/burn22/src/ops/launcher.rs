@@ -2,12 +2,11 @@
 
 pub(super) use burn::backend::DispatchTensor as FloatTensor;
 use burn::tensor::{DType, Device, Tensor};
-use burn_offload_core::device::Stored;
 use burn_offload_core::tensor as core;
-use burn_offload_kernels::{Kernel, Op, Spec, WeightLayout};
+use burn_offload_kernels::{Kernel, Op, Spec};
 
 use crate::convert::to_core;
-use crate::kernels;
+use crate::kernels::{self, StoredOperand};
 
 /// A kernel that has been chosen for an op.
 pub(super) struct Call(Kernel, Device);
@@ -23,15 +22,15 @@ impl Call {
     }
 
     pub fn run<const N: usize>(self, operands: Vec<FloatTensor>) -> [FloatTensor; N] {
-        self.run_over(operands, None)
+        self.run_over(operands, None).try_into().expect("the kernel has these outputs")
     }
 
     /// `stored` is the second operand, which `operands` then lacks.
-    pub fn run_over<const N: usize>(
+    pub fn run_over(
         self,
         operands: Vec<FloatTensor>,
-        stored: Option<(Stored, WeightLayout)>,
-    ) -> [FloatTensor; N] {
+        stored: Option<StoredOperand>,
+    ) -> Vec<FloatTensor> {
         let Self(kernel, device) = self;
         assert!(
             operands.iter().all(|it| it.autodiff == Default::default()),
@@ -39,8 +38,17 @@ impl Call {
             kernel.name()
         );
         kernels::count(&device, kernel.name());
-        kernels::run(kernel, operands, stored).try_into().expect("the kernel has these outputs")
+        kernels::run(kernel, operands, stored)
     }
+}
+
+/// `val()` merges a weight's adapter into the tensor that it gives.
+pub(super) fn has_adapter(_: &Tensor<2>) -> bool {
+    false
+}
+
+pub(super) fn product(x: Tensor<2>, weight: Tensor<2>) -> Tensor<2> {
+    x.matmul(weight)
 }
 
 /// Returns `None` for a type that no kernel takes.

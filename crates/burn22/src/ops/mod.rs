@@ -29,20 +29,23 @@ mod experts;
 mod launcher;
 mod linear;
 mod matrix;
+mod modules;
 mod product;
 
-// `gated_delta`, `kv_cache`, `layers`, `pair_rotation` and `rotation`, from `burn-offload-ops`.
+// Declares the modules that `sources.rs` of `burn-offload-ops` lists.
 include!(concat!(env!("OUT_DIR"), "/shared_ops.rs"));
 
 pub use attention::attention;
 pub use burn_offload_kernels::Activation;
 pub use burn_offload_kernels::routing::Routing;
 pub use embedding::embedding;
-pub use experts::{ExpertLayer, Experts, add_shared_expert, routed_experts};
+pub use experts::{ExpertLayer, Experts, routed_experts};
 pub use gated_delta::{DeltaInputs, DeltaNet, DeltaState};
 pub use kv_cache::{Heads, KvCache};
 pub use layers::{Gain, add_rms_norm, gated, rms_norm, swiglu};
 pub use linear::linear;
 pub use matrix::Matrix;
+pub use modules::{conv2d, conv3d, layer_norm};
 pub use pair_rotation::PairRotation;
 pub use rotation::Rotation;
+pub use shared_expert::add_shared_expert;

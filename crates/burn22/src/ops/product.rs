@@ -5,7 +5,7 @@ use burn::tensor::{DType, Device, Tensor, TensorData, module};
 use burn_offload_core::device::Stored;
 use burn_offload_core::storage::Form;
 use burn_offload_core::tensor::Axes;
-use burn_offload_kernels::{Kernels, LinearOp, Op, Spec, WeightLayout, cpu};
+use burn_offload_kernels::{LinearOp, Op, Spec, WeightLayout, cpu};
 
 use super::launcher::{Call, float_type, optional_spec, spec, unwrap, wrap};
 #[cfg(feature = "cube")]
@@ -24,7 +24,7 @@ pub(super) struct Operand<'a, const R: usize> {
 pub(super) fn reads_packed(form: &Form, device: &Device) -> bool {
     form.codec().is_some_and(|it| it.rounds())
         && max_rows(device) > 0
-        && kernels::choice(device) != Kernels::Burn
+        && kernels::setting(device).takes_own(true)
 }
 
 fn max_rows(device: &Device) -> usize {
@@ -69,9 +69,8 @@ impl<const R: usize> Operand<'_, R> {
                 Some(call) => {
                     let lease = lease_as_stored(self.weight);
                     let operands = [unwrap(x)].into_iter().chain(bias.map(unwrap)).collect();
-                    let [product] =
-                        call.run_over(operands, Some((lease.stored(self.weight), layout)));
-                    return wrap(product);
+                    let stored = (lease.stored(self.weight), Some(layout));
+                    return wrap(call.run_over(operands, Some(stored)).remove(0));
                 }
                 None if self.has_few_rows(&x) => {
                     let add = |sum: Tensor<D>, bias: Tensor<1>| sum + bias.unsqueeze();

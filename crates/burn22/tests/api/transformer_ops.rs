@@ -1,8 +1,8 @@
-//! Attention, norms and the delta net, against plain ops on Flex in f32.
+//! Attention, norms, convolutions and the delta net, against plain ops on Flex in f32.
 
 use burn::tensor::activation::{sigmoid, silu, softmax};
-use burn::tensor::ops::AttentionModuleOptions;
-use burn::tensor::{Bool, DType, Device, Tensor, Tolerance};
+use burn::tensor::ops::{AttentionModuleOptions, ConvOptions};
+use burn::tensor::{Bool, DType, Device, Tensor, Tolerance, module};
 use burn_offload_22::ops::{self, DeltaInputs, DeltaNet, DeltaState, Heads, KvCache, Rotation};
 
 use crate::device;
@@ -143,4 +143,37 @@ fn a_delta_net_continues_from_its_state() {
         run(&|it| upload(it, DType::F32), &[(0, 5), (5, 1)]),
         run(&Clone::clone, &[(0, 6)]),
     );
+}
+
+#[test]
+fn convolutions_and_layer_norms_are_burns() {
+    let (image, filters, bias) = (wave(0, [2, 16, 9, 24]), wave(1, [24, 16, 3, 3]), wave(2, [24]));
+    let (video, cubes) = (wave(3, [1, 16, 4, 5, 6]), wave(4, [24, 16, 3, 3, 3]));
+    let flat = ConvOptions::new([2, 1], [1, 0], [1, 2], 1);
+    let mut lopsided = flat.clone();
+    lopsided.padding[0].1 = 3;
+    let deep = ConvOptions::new([1; 3], [1; 3], [1; 3], 1);
+    for &dtype in dtypes() {
+        let (x, own_bias) = (upload(&image, dtype), upload(&bias, dtype));
+        // Burn's own convolution, which lopsided padding gets, adds bf16 up in bf16.
+        for options in [&flat].into_iter().chain((dtype == DType::F32).then_some(&lopsided)) {
+            assert_close(
+                ops::conv2d(
+                    x.clone(),
+                    upload(&filters, dtype),
+                    Some(own_bias.clone()),
+                    options.clone(),
+                ),
+                module::conv2d(image.clone(), filters.clone(), Some(bias.clone()), options.clone()),
+            );
+        }
+        assert_close(
+            ops::conv3d(upload(&video, dtype), upload(&cubes, dtype), None, deep.clone()),
+            module::conv3d(video.clone(), cubes.clone(), None, deep.clone()),
+        );
+        assert_close(
+            ops::layer_norm(x, own_bias.clone(), Some(own_bias), 1e-5),
+            module::layer_norm(image.clone(), bias.clone(), Some(bias.clone()), 1e-5),
+        );
+    }
 }

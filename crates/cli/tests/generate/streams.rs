@@ -20,7 +20,7 @@ fn a_prompt_can_be_piped_in_and_one_that_is_passed_over_is_reported() {
     assert_eq!(piped.tokens(), Folder::new().tokens());
     let both = run(generate(folder.path()).args(["--prompt", PROMPT]).stdin(input("w1")));
     assert_eq!(both.tokens(), piped.tokens());
-    // Only there can the program tell, without reading, that some input is waiting.
+    // Only on Unix can the program tell, without reading, that some input is waiting.
     #[cfg(unix)]
     both.assert_says(&["--prompt is given"]);
 }

@@ -4,7 +4,6 @@ mod weights;
 
 use burn::prelude::*;
 use burn::tensor::IndexingUpdateOp;
-use burn::tensor::activation::sigmoid;
 use burn::tensor::ops::FloatTensor;
 use burn_offload_kernels::routing::{self, Assignment};
 use burn_offload_kernels::{ExpertsOp, ExpertsStep, Op, Projection};
@@ -12,8 +11,7 @@ use burn_offload_kernels::{ExpertsOp, ExpertsStep, Op, Projection};
 pub use routing::Routing;
 pub use weights::{ExpertLayer, Experts};
 
-use crate::launcher::{self, Call, float_type, spec, unwrap, wrap};
-use crate::linear;
+use crate::launcher::{self, Call, float_type, unwrap, wrap};
 
 /// Sends each row of `x`, `[tokens, width]`, through the experts that its row of `scores` chooses,
 /// and adds up their results by their shares.
@@ -122,28 +120,4 @@ fn portable<B: Backend>(
         };
     }
     mixed
-}
-
-/// `routed + sigmoid(x × gate) × shared`, which adds the result of an expert that every token
-/// takes. `gate` is `[width, 1]`, and the others are `[tokens, width]`.
-pub fn add_shared_expert<B: Backend>(
-    routed: Tensor<B, 2>,
-    shared: Tensor<B, 2>,
-    x: Tensor<B, 2>,
-    gate: Tensor<B, 2>,
-) -> Tensor<B, 2> {
-    let op = || {
-        let is_covered = [&routed, &shared].iter().all(|it| it.dims() == x.dims())
-            && [&routed, &shared, &gate].iter().all(|it| it.dtype() == x.dtype())
-            && gate.dims() == [x.dims()[1], 1]
-            && !launcher::of::<B>(&x.device())?.has_adapter(&unwrap(gate.clone()));
-        spec(&x).filter(|_| is_covered).map(Op::SharedExpert)
-    };
-    match Call::<B>::of(&x.device(), op) {
-        Some(call) => {
-            let [sum] = call.run([routed, shared, x, gate].map(unwrap).into());
-            wrap(sum)
-        }
-        None => routed + sigmoid(linear(x, gate, None)) * shared,
-    }
 }

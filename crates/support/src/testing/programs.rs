@@ -8,13 +8,11 @@ use serde_json::Value;
 /// there, as on a full disk. Windows has no such limits, and runs it without them.
 pub fn limited(command: &Command, limits: &[&str]) -> Command {
     let limits = String::from_iter(limits.iter().map(|it| format!("ulimit {it} && ")));
-    let mut shell =
-        Command::new(if cfg!(unix) { "/bin/sh".as_ref() } else { command.get_program() });
+    let mut shell = Command::new(command.get_program());
     if cfg!(unix) {
-        shell
-            .arg("-c")
-            .arg(format!(r#"trap "" XFSZ; {limits}exec "$0" "$@""#))
-            .arg(command.get_program());
+        let script = format!(r#"trap "" XFSZ; {limits}exec "$0" "$@""#);
+        shell = Command::new("/bin/sh");
+        shell.arg("-c").arg(script).arg(command.get_program());
     }
     shell.env_clear().args(command.get_args());
     command.get_current_dir().inspect(|folder| _ = shell.current_dir(folder));

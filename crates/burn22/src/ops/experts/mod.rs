@@ -1,12 +1,11 @@
 //! A mixture of gated feed-forward layers.
 
+mod banked;
+
 use burn::module::Param;
-use burn::tensor::activation::sigmoid;
 use burn::tensor::{IndexingUpdateOp, Int, Tensor, s};
-use burn_offload_kernels::Op;
 use burn_offload_kernels::routing::{Assignment, Routing, assign};
 
-use super::launcher::{Call, spec, unwrap, wrap};
 use super::matrix::{Matrix, Source};
 use super::{Activation, gated, linear};
 
@@ -60,10 +59,13 @@ impl ExpertLayer<'_> {
         Self { scales: Some(scales), ..self }
     }
 
-    fn has_count(&self, count: usize) -> bool {
-        self.experts.has_count(count)
-            && self.biases.iter().flatten().all(|it| it.dims()[0] == count)
-            && self.scales.iter().all(|it| it.dims() == [count])
+    /// Returns `None` unless there are `count` experts of this width, which are all alike.
+    fn hidden_size(&self, count: usize, width: usize) -> Option<usize> {
+        let hidden = self.experts.hidden_size(count, width)?;
+        let mut biases = self.biases.iter().flatten().zip([hidden, hidden, width]);
+        let is_consistent = biases.all(|(it, outputs)| it.dims() == [count, outputs])
+            && self.scales.iter().all(|it| it.dims() == [count]);
+        is_consistent.then_some(hidden)
     }
 
     fn run(&self, expert: usize, x: Tensor<2>) -> Tensor<2> {
@@ -79,8 +81,8 @@ impl ExpertLayer<'_> {
 }
 
 /// Sends each row of `x`, `[tokens, width]`, through the experts that its row of `scores` chooses,
-/// and adds up their results by their shares. The scores are read back, and only the chosen experts
-/// move. The budget keeps those that are used most.
+/// and adds up their results by their shares. Only the chosen experts move, and the budget keeps
+/// those that are used most.
 ///
 /// # Panics
 ///
@@ -92,11 +94,14 @@ pub fn routed_experts<'a>(
     routing: Routing,
 ) -> Tensor<2> {
     let (input, [tokens, count], experts) = (x.dims(), scores.dims(), experts.into());
-    assert!(
-        tokens == input[0] && experts.has_count(count),
-        "the experts' shapes do not fit an input of {input:?} and scores of {:?}",
-        [tokens, count]
-    );
+    let hidden = experts.hidden_size(count, input[1]).filter(|_| tokens == input[0]);
+    let hidden = hidden.unwrap_or_else(|| {
+        let scores = [tokens, count];
+        panic!("the experts' shapes do not fit an input of {input:?} and scores of {scores:?}")
+    });
+    if let Some(mixed) = banked::run([&x, &scores], &experts, hidden, routing) {
+        return mixed;
+    }
     let assignments = assign(&Vec::from_iter(scores.into_data().iter()), count, routing);
     let (mut mixed, device) = (x.zeros_like(), x.device());
     for (expert, Assignment { tokens, shares }) in assignments.into_iter().enumerate() {
@@ -110,36 +115,30 @@ pub fn routed_experts<'a>(
     mixed
 }
 
-/// `routed + sigmoid(x × gate) × shared`, which adds the result of an expert that every token
-/// takes. `gate` is `[width, 1]`, and the others are `[tokens, width]`.
-pub fn add_shared_expert(
-    routed: Tensor<2>,
-    shared: Tensor<2>,
-    x: Tensor<2>,
-    gate: Tensor<2>,
-) -> Tensor<2> {
-    let op = || {
-        let (input, gate) = (spec(&x)?, spec(&gate)?);
-        let is_covered = (&gate.shape[..], gate.dtype) == (&[input.shape[1], 1], input.dtype)
-            && spec(&routed)? == input
-            && spec(&shared)? == input;
-        is_covered.then_some(Op::SharedExpert(input))
-    };
-    let Some(call) = Call::of(&x.device(), op) else {
-        return routed + sigmoid(x.matmul(gate)) * shared;
-    };
-    let [sum] = call.run([routed, shared, x, gate].map(unwrap).into());
-    wrap(sum)
-}
-
 impl Experts<'_> {
-    fn has_count(&self, count: usize) -> bool {
-        let stacks: &[_] = match self {
-            Self::Stacked(stacks) => stacks,
-            Self::Fused(stacks) | Self::Interleaved(stacks) => stacks,
-            Self::Separate(experts) => return experts.len() == count,
+    fn hidden_size(&self, count: usize, width: usize) -> Option<usize> {
+        let hidden = match self {
+            Self::Stacked([.., down]) | Self::Fused([.., down]) | Self::Interleaved([.., down]) => {
+                down.base().dims()[2]
+            }
+            Self::Separate(experts) => experts.first()?[2].base().dims()[0],
         };
-        stacks.iter().all(|it| it.base().dims()[0] == count)
+        let are = |stacks: &[&Stack], shapes: &[[usize; 2]]| {
+            let shapes = shapes.iter().map(|&[outputs, inputs]| [count, outputs, inputs]);
+            stacks.iter().map(|it| it.base().dims()).eq(shapes)
+        };
+        let (wide, tall) = ([width, hidden], [hidden, width]);
+        let is_consistent = match self {
+            Self::Stacked(all) => are(all, &[tall, tall, wide]),
+            Self::Fused(all) | Self::Interleaved(all) => are(all, &[[2 * hidden, width], wide]),
+            Self::Separate(experts) => {
+                experts.len() == count
+                    && experts
+                        .iter()
+                        .all(|all| all.map(|it| it.base().dims()) == [wide, wide, tall])
+            }
+        };
+        is_consistent.then_some(hidden)
     }
 
     /// The products with an expert's gate and `up`, and its `down`.

@@ -78,8 +78,8 @@ pub fn has_interleaved_heads(file: &Checkpoint) -> bool {
 /// For the tensors of `file`, from which `model` was read.
 pub fn mapping(file: &Checkpoint, model: &Architecture) -> Mapping {
     let mut mapping = Mapping::new();
-    // The converter's `--fuse-qkv` joins these three. Their sizes may differ from layer to layer, and
-    // a recurrent layer has another tensor of the same name.
+    // The converter's `--fuse-qkv` joins queries, keys and values. Their sizes may differ from layer
+    // to layer, and a recurrent layer has another tensor of the same name.
     for (index, layer) in model.layers.iter().enumerate() {
         let path = |name: &str| format!("blk.{index}.{name}");
         if let Mixer::Attention(it) = layer.mixer
