@@ -14,6 +14,7 @@ struct Slots {
     made: usize,
     /// Whether no more slots will be made.
     is_complete: bool,
+    has_a_pinned_one: bool,
 }
 
 #[derive(Default)]
@@ -22,7 +23,7 @@ pub(in crate::runtime) struct Staging {
     returned: Condvar,
     /// The size of the slots made so far.
     bytes: AtomicU64,
-    /// The part that could not be pinned.
+    /// The size of the slots that could not be pinned, whether or not they were kept.
     refused_bytes: AtomicU64,
 }
 
@@ -62,19 +63,20 @@ impl Staging {
         let slot_bytes = host.reads.piece_bytes();
         let pages = host.pages(slot_bytes, None).inspect(pin);
         let is_refused = matches!(pages.as_ref().map(Pages::pinning), Ok(Some(Pinning::Refused)));
-        // When memory runs out, the ring makes do with the good slots that it has. To copy from an
+        if is_refused {
+            self.refused_bytes.fetch_add(slot_bytes as u64, Relaxed);
+        }
+        // When memory runs out, the ring makes do with the slots that it has. To copy from an
         // unpinned one, a driver needs yet more memory.
-        if (is_refused || pages.is_err()) && self.bytes() > self.refused_bytes() {
+        if (is_refused || pages.is_err()) && slots.has_a_pinned_one {
             slots.is_complete = true;
             return Ok(());
         }
         slots.free.push(pages?);
+        slots.has_a_pinned_one |= !is_refused;
         slots.made += 1;
         slots.is_complete = slots.made == Host::STAGING_SLOTS;
         self.bytes.fetch_add(slot_bytes as u64, Relaxed);
-        if is_refused {
-            self.refused_bytes.fetch_add(slot_bytes as u64, Relaxed);
-        }
         Ok(())
     }
 }
@@ -127,6 +129,6 @@ mod tests {
             drop(first);
             assert!(matches!(second.join().unwrap().pages().pinning(), Some(Pinning::Needless)));
         });
-        assert_eq!(ring.refused_bytes(), 0);
+        assert_eq!([ring.bytes(), ring.refused_bytes()], [host.reads.piece_bytes() as u64; 2]);
     }
 }
