@@ -131,7 +131,7 @@ def compare_with_triton(command: Command) -> None:
     flags = ["--kernels", "ampere", "--repeats", str(REPEATS)]
     rows = json.loads(subprocess.run([*command, *flags], stdout=subprocess.PIPE, check=True).stdout)["rows"]
     for row in (it for it in rows if it["op"].startswith("linear")):
-        ours, theirs = row["teraflops"], best_teraflops(*row["shape"])
+        ours, theirs = row["teraflops"], best_teraflops(*row["shape"], row["launches"], REPEATS)
         print(f"{row['op']} {row['shape']} as on an RTX card: {ours:.0f} against Triton's {theirs:.0f}, {ours / theirs:.2f} ×")
 
 

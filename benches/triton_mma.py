@@ -1,7 +1,10 @@
 """Times a bf16 `linear` in Triton with only the instructions of an RTX card, as a baseline on Hopper."""
 
 import os
-from functools import cache
+import statistics
+import time
+from collections.abc import Callable
+from functools import cache, partial
 
 os.environ["DISABLE_MMA_V3"] = "1"
 
@@ -28,8 +31,17 @@ def linear(  # type: ignore[no-untyped-def]
     tl.store(out + rows[:, None] * n + columns[None, :], total.to(tl.bfloat16), rows[:, None] < m)
 
 
+def seconds(run: Callable[[], object], launches: int) -> float:
+    """Back to back, as the `gpu` benchmark times ours. With pauses between launches a card runs faster."""
+    start = time.perf_counter()
+    for _ in range(launches):
+        run()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / launches
+
+
 @cache
-def best_teraflops(m: int, k: int, n: int) -> float:
+def best_teraflops(m: int, k: int, n: int, launches: int, repeats: int) -> float:
     x, weight, out = (torch.randn(*it, dtype=torch.bfloat16, device="cuda") for it in [(m, k), (n, k), (m, n)])
     times = []
     for rows, columns, inner, stages, warps in TILES:
@@ -37,5 +49,6 @@ def best_teraflops(m: int, k: int, n: int) -> float:
         arguments, options = (x, weight, out, m, k, n, rows, columns, inner), {"num_stages": stages, "num_warps": warps}
         assert "wgmma" not in launch(*arguments, **options).asm["ptx"]
         torch.testing.assert_close(out[-64:], x[-64:] @ weight.T, atol=2, rtol=0.02)
-        times.append(triton.testing.do_bench(lambda: launch(*arguments, **options)))  # noqa: B023
-    return 2e-9 * m * k * n / min(times)
+        run = partial(launch, *arguments, **options)
+        times.append(statistics.median([seconds(run, launches) for _ in range(1 + repeats)][1:]))
+    return 2e-12 * m * k * n / min(times)

@@ -8,9 +8,10 @@
 //
 // Parameters: TILE_ROWS, TILE_COLUMNS, STEP_BYTES (64 or 128), STAGES (at least 3), HAS_BIAS, and
 //     WARP_TILE_ROWS, WARP_TILE_COLUMNS   the part of the tile that a warp takes
-//     IS_DECODED     the weight is packed or unaligned, and so cannot be copied as it is
-//     IS_SCALED      the matmul is multiplied by `scale`
-//     HAS_SECOND     a second matmul, of `second_k` and in the same layout, joins the sums
+//     IS_DECODED       the weight is packed or unaligned, and so cannot be copied as it is
+//     HAS_WHOLE_STEPS  K is a multiple of the step
+//     IS_SCALED        the matmul is multiplied by `scale`
+//     HAS_SECOND       a second matmul, of `second_k` and in the same layout, joins the sums
 
 constexpr int CHUNK = 16 / sizeof(element), STEP = STEP_BYTES / sizeof(element);
 constexpr int INPUT_BYTES = TILE_ROWS * STEP_BYTES, STAGE_BYTES = INPUT_BYTES + TILE_COLUMNS * STEP_BYTES;
@@ -31,6 +32,12 @@ struct Operand {
     i64 stride;
     int k, other;
 };
+
+// As `copy_chunk`, under a predicate. A branch would hold up the matmuls.
+DEVICE void copy_chunk_if(bool is_wanted, u32 to, const void* from, int bytes) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }"
+                 ::"r"(to), "l"(from), "r"(bytes), "r"((int)is_wanted) : "memory");
+}
 
 // One step of an operand in shared memory. It keeps the direction of the rows in device memory.
 template <int OTHER, bool IS_ALONG_K>
@@ -54,6 +61,23 @@ struct Slab {
             const element* source = from.start + min(row, rows - 1) * from.stride + (bytes > 0 ? column : 0);
             // Only K needs zeros past its end. Results past the end of another axis are not stored.
             copy_chunk(address(slab, own_row, chunk), source, IS_ALONG_K || row < rows ? bytes : 0);
+        }
+    }
+
+    // The same for a step that lies within K, in fewer instructions.
+    static DEVICE void copy_whole(u32 slab, const Operand& from, int first_k, int first_other) {
+        constexpr int CHUNKS = COLUMNS / CHUNK;
+        const int chunk = threadIdx.x % CHUNKS, own_row = threadIdx.x / CHUNKS;
+        const int row = (IS_ALONG_K ? first_other : first_k) + own_row;
+        const int column = (IS_ALONG_K ? first_k : first_other) + chunk * CHUNK;
+        const element* source = from.start + row * from.stride + column;
+        const int bytes = IS_ALONG_K ? 16 : sizeof(element) * min(from.other - column, CHUNK);
+        UNROLL for (int i = 0; i < ROWS; i += THREADS / CHUNKS) {
+            // The swizzle repeats every eight rows, so along K the offsets are constants.
+            const u32 to = IS_ALONG_K ? address(slab, own_row, chunk) + i * STEP_BYTES : address(slab, own_row + i, chunk);
+            // What is left in place of a chunk outside reaches only results that are not stored.
+            copy_chunk_if((IS_ALONG_K ? row + i : column) < from.other, to, source, bytes);
+            source += THREADS / CHUNKS * from.stride;
         }
     }
 };
@@ -153,9 +177,11 @@ linear_mma(const element* input, const u8* stored, const element* second_input, 
     const Operand second[] = {{second_input, problem.second_input_stride, second_k, rows},
                               {second_weight, problem.second_weight_stride, second_k, columns}};
     Decoded decoded;
-    const auto start_loading = [&](u32 stage, const Operand (&operands)[2], int step, bool is_decoded) {
-        InputSlab::copy(stage, operands[0], step * STEP, tile.x);
+    const auto start_loading = [&](u32 stage, const Operand (&operands)[2], int step, bool is_decoded, bool is_whole) {
+        if (is_whole) InputSlab::copy_whole(stage, operands[0], step * STEP, tile.x);
+        else InputSlab::copy(stage, operands[0], step * STEP, tile.x);
         if (is_decoded) decoded.read(weights, problem, step * STEP, tile.y);
+        else if (is_whole) WeightSlab::copy_whole(stage + INPUT_BYTES, operands[1], step * STEP, tile.y);
         else WeightSlab::copy(stage + INPUT_BYTES, operands[1], step * STEP, tile.y);
     };
     const auto commit_copies = [] { asm volatile("cp.async.commit_group;" ::: "memory"); };
@@ -166,7 +192,7 @@ linear_mma(const element* input, const u8* stored, const element* second_input, 
 
     const u32 stages = shared_base();
     _Pragma("unroll 1") for (int step = 0; step < STAGES - 1; step++) {
-        start_loading(stages + step * STAGE_BYTES, first, step, IS_DECODED);
+        start_loading(stages + step * STAGE_BYTES, first, step, IS_DECODED, false);
         commit_copies();
         if (IS_DECODED) decoded.store(stages + step * STAGE_BYTES + INPUT_BYTES);
     }
@@ -186,10 +212,10 @@ linear_mma(const element* input, const u8* stored, const element* second_input, 
 
     // Multiplies the oldest stage, while step `next` of `operands` goes into the one before it. Each
     // part's fragments are loaded during the matmuls of the part before it.
-    const auto advance = [&](const Operand (&operands)[2], int next, bool has_next, bool is_decoded) {
+    const auto advance = [&](const Operand (&operands)[2], int next, bool has_next, bool is_decoded, bool is_whole) {
         const u32 filled = spent;
         odd.load(stage + own_input, stage + own_weight, 1);
-        if (has_next) start_loading(filled, operands, next, is_decoded);
+        if (has_next) start_loading(filled, operands, next, is_decoded, is_whole);
         commit_copies();
         even.multiply_into(sums);
         if (STEP_BYTES == 128) {
@@ -205,11 +231,13 @@ linear_mma(const element* input, const u8* stored, const element* second_input, 
         odd.multiply_into(sums);
         if (is_decoded) decoded.store(filled + INPUT_BYTES);
     };
-    _Pragma("unroll 1") for (int next = STAGES - 1; next * STEP < k; next++) advance(first, next, true, IS_DECODED);
+    _Pragma("unroll 1") for (int next = STAGES - 1; next * STEP < k; next++) {
+        advance(first, next, true, IS_DECODED, HAS_WHOLE_STEPS);
+    }
     // The ring drains. Stages past a short K hold zeros.
     const int second_steps = HAS_SECOND ? divide_up(second_k, STEP) : 0;
     _Pragma("unroll 1") for (int next = 0; next < second_steps + STAGES - 1; next++) {
-        advance(second, next, next < second_steps, false);
+        advance(second, next, next < second_steps, false, false);
     }
 
     UNROLL for (int j = 0; j < ACROSS; j++) {

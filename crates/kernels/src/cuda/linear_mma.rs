@@ -50,6 +50,10 @@ pub(super) fn launch<B: Buffer>(matmul: Matmul<B>) {
         ("WARP_TILE_COLUMNS", tile.warp[1]),
         ("STEP_BYTES", tile.step_bytes),
         ("IS_DECODED", is_decoded.into()),
+        (
+            "HAS_WHOLE_STEPS",
+            (layout.shape[0] * input.dtype.size()).is_multiple_of(tile.step_bytes).into(),
+        ),
     ]));
 
     let second_weight =

@@ -113,6 +113,8 @@ fn check_matmuls(card: Card, dtypes: &[DType]) {
         let random = &mut Random(seed);
         let dtype = random.pick(dtypes);
         let (depth, columns) = (random.length(300).max(2), random.length(400).max(2));
+        // Whole steps along K are copied by other code.
+        let depth = depth.next_multiple_of(random.pick(&[1, 64]));
         let (batch, rows) = (random.pick(&[1, 1, 3]), 9 + random.length(300));
         let input = factor(Operand::random(random, &[batch, rows, depth], dtype, Random::value));
         let weight = matrix(random, [depth, columns], dtype);
