@@ -113,6 +113,16 @@ pub(super) fn on_cuda<B: Backend>(
 }
 
 #[cfg(feature = "wgpu")]
+pub(super) fn explicit_on_wgpu<B: Backend>(
+    op: Op,
+    floats: Vec<OffloadTensor<B>>,
+) -> Vec<OffloadTensor<B>> {
+    let mut operands = LeasedOperands::of(floats.iter().map(Operand::Float), Aliasing::Never);
+    let floats = floats.into_iter().map(|it| operands.take(it)).collect();
+    kernels::wgpu::run::<B>(op, floats).into_iter().map(OffloadTensor::from_inner).collect()
+}
+
+#[cfg(feature = "wgpu")]
 fn on_wgpu<B: Backend>(x: OffloadTensor<B>, weight: StoredWeight<B>) -> FloatTensor<B> {
     let StoredWeight { bytes, host, layout, lease: _lease } = weight;
     with_floats([x], Aliasing::Never, |[x]| kernels::wgpu::matvec::<B>(x, host, bytes, layout))

@@ -18,11 +18,18 @@ type Launchers = BTreeMap<TypeId, Option<&'static (dyn Any + Send + Sync)>>;
 
 static LAUNCHERS: RwLock<Launchers> = RwLock::new(BTreeMap::new());
 
+/// A backend's kernel for an op.
+pub enum Chosen {
+    Cuda(Kernel),
+    /// wgpu has one kernel for each op that it covers.
+    Wgpu(Op),
+}
+
 /// Runs kernels on the tensors of `B`.
 pub trait Launcher<B: Backend>: Send + Sync {
-    fn choose(&self, device: &B::Device, op: &Op) -> Option<Kernel>;
+    fn choose(&self, device: &B::Device, op: &Op) -> Option<Chosen>;
 
-    fn run(&self, kernel: Kernel, operands: Vec<FloatTensor<B>>) -> Vec<FloatTensor<B>>;
+    fn run(&self, kernel: Chosen, operands: Vec<FloatTensor<B>>) -> Vec<FloatTensor<B>>;
 
     fn has_adapter(&self, weight: &FloatTensor<B>) -> bool;
 
@@ -55,7 +62,7 @@ pub(crate) fn of<B: Backend>(device: &B::Device) -> Option<&'static dyn Launcher
 }
 
 /// A kernel that has been chosen for an op.
-pub(crate) struct Call<B: Backend>(&'static dyn Launcher<B>, Kernel);
+pub(crate) struct Call<B: Backend>(&'static dyn Launcher<B>, Chosen);
 
 impl<B: Backend> Call<B> {
     /// Returns `None` if the portable form must run.

@@ -36,6 +36,7 @@ macro_rules! fused_and_unfused {
     )*};
 }
 
+mod explicit;
 mod failures;
 mod numbers;
 mod races;
@@ -63,8 +64,17 @@ fn open<B: Backend>(config: OffloadConfig) -> Offload<B> {
     offload
 }
 
+fn is_fused<B: Backend>() -> bool {
+    TypeId::of::<B>() == TypeId::of::<Fused>()
+}
+
+/// For a small model in two budgets. Under Fusion a fence can part a multiply from its add, which a
+/// GPU would have rounded once.
+fn across_budgets<B: Backend>() -> Tolerance {
+    if is_fused::<B>() { Tolerance(1e-5) } else { Tolerance::NONE }
+}
+
 fn rig<B: Backend>() -> Rig<B> {
-    let is_fused = TypeId::of::<B>() == TypeId::of::<Fused>();
-    let tolerance = if is_fused { Tolerance::FUSED } else { Tolerance::NONE };
+    let tolerance = if is_fused::<B>() { Tolerance::FUSED } else { Tolerance::NONE };
     Rig { open: Box::new(open), tolerance }
 }
