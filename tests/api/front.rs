@@ -14,6 +14,8 @@ use burn_store::SafetensorsStore;
 
 use crate::{CPU, Offloaded};
 
+pub const IS_CUDA: bool = false;
+
 pub type Offload = burn_offload::Offload<Flex>;
 pub type Tensor<const D: usize, K = Float> = burn::tensor::Tensor<Offloaded, D, K>;
 pub type Embedding = nn::Embedding<Offloaded>;

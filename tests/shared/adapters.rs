@@ -8,8 +8,8 @@ use burn_offload::{Adapter, Error, Mapping, ModelOptions, StorageFormat};
 use tempfile::TempDir;
 
 use crate::front::{
-    Embedding, File, LayerNorm, Linear, Tensor, device, formats, forward_in_tiles, saved, store_of,
-    values,
+    Embedding, File, IS_CUDA, LayerNorm, Linear, Tensor, device, formats, forward_in_tiles, saved,
+    store_of, values,
 };
 use crate::offload;
 
@@ -42,7 +42,8 @@ pub fn adapter(layers: &[(&str, usize, [usize; 2])]) -> (Adapter, TempDir) {
 
 #[track_caller]
 pub fn assert_close<const D: usize>(found: Tensor<D>, expected: Tensor<D>) {
-    let tolerance = Tolerance::rel_abs(1e-4, 1e-4);
+    // CUDA cuts the operands of a matmul to TF32, and each sum here has some tens of terms.
+    let tolerance = Tolerance::rel_abs(1e-4, if IS_CUDA { 2e-2 } else { 1e-4 });
     found.into_data().assert_approx_eq::<f32>(&expected.into_data(), tolerance);
 }
 
@@ -98,7 +99,9 @@ fn adapters_stack_change_strength_and_leave_the_base_as_it_was_in_every_format()
 
 #[test]
 fn an_adapter_counts_towards_the_budget_until_it_is_removed() {
-    const FACTOR_BYTES: u64 = 4 * 2 * (RANK * 64) as u64;
+    /// CUDA pads each of the narrow factor's rows to 16 bytes.
+    const NARROW_ROW: usize = if IS_CUDA { 4 } else { RANK };
+    const FACTOR_BYTES: u64 = 4 * ((RANK + NARROW_ROW) * 64) as u64;
     let ((adapter, _folder), offload) = (adapter(&[("0", 1, [64, 64])]), offload(2 * BUDGET));
     let mut model =
         offload.apply::<[Linear; 1]>([LinearConfig::new(64, 64).init(&device())]).unwrap();

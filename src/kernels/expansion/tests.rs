@@ -21,7 +21,7 @@ fn the_gpu_expands_to_the_bits_of_the_host() {
 #[test]
 #[ignore = "needs a CUDA card"]
 fn the_gpu_expands_blocks_to_the_bits_of_the_host() {
-    check_blocks::<cubecl::cuda::CudaRuntime>();
+    check_blocks::<cubecl::cuda::CudaRuntime>(0.0);
 }
 
 #[cfg(feature = "wgpu")]
@@ -37,7 +37,8 @@ fn wgpu_expands_to_the_bits_of_the_host() {
 #[ignore = "needs a wgpu adapter"]
 fn wgpu_expands_blocks_to_the_bits_of_the_host() {
     crate::tests::wgpu::start();
-    check_blocks::<cubecl::wgpu::WgpuRuntime>();
+    // Vulkan may take a subnormal scale as zero. MXFP4's largest code makes the most of one.
+    check_blocks::<cubecl::wgpu::WgpuRuntime>(6.0 * f32::MIN_POSITIVE);
 }
 
 fn targets(shape: &Shape) -> Vec<Target> {
@@ -88,13 +89,14 @@ fn expanded<R: CubeRuntime>(form: &Form, stored: &[u8]) -> [TensorData; 2] {
 }
 
 /// Any NaN equals any other.
-fn first_difference([found, expected]: &[TensorData; 2]) -> Option<(usize, (f32, f32))> {
+fn differences([found, expected]: &[TensorData; 2]) -> impl Iterator<Item = (usize, (f32, f32))> {
     let is_same = |(a, b): (f32, f32)| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan());
-    found.iter().zip(expected.iter()).enumerate().find(|(_, pair)| !is_same(*pair))
+    found.iter().zip(expected.iter()).enumerate().filter(move |(_, pair)| !is_same(*pair))
 }
 
 /// The fixture's blocks, which the host expands as the `gguf` package does, and then random ones.
-fn check_blocks<R: CubeRuntime>() {
+/// Values up to `may_flush` may come out as zeros.
+fn check_blocks<R: CubeRuntime>(may_flush: f32) {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/gguf/blocks.gguf");
     let (fixture, mut faults) = (Checkpoint::open(path).unwrap(), Vec::new());
     for (_, kind) in BLOCK_TYPES {
@@ -105,7 +107,11 @@ fn check_blocks<R: CubeRuntime>() {
             let shape = [301, 3 * kind.elements as usize].into();
             let layout = Layout::new(shape, dtype.to_core(), Padding::Pitched(512));
             let form = Form::packed(layout, Codec::Blocks(kind));
-            let fault = first_difference(&expanded::<R>(&form, &blocks[..form.byte_len()]));
+            let both = expanded::<R>(&form, &blocks[..form.byte_len()]);
+            let is_flushed = |(found, expected): (f32, f32)| {
+                found == 0.0 && expected != 0.0 && expected.abs() <= may_flush
+            };
+            let fault = differences(&both).find(|&(_, pair)| !is_flushed(pair));
             faults.extend(fault.map(|fault| (kind, dtype, fault)));
         }
     }
@@ -133,7 +139,7 @@ fn check<R: CubeRuntime>() {
                 let both = expanded::<R>(&form, &pages);
                 let agrees = match target {
                     Target::Lossless => both[0].as_bytes() == both[1].as_bytes(),
-                    Target::Cast(..) => first_difference(&both).is_none(),
+                    Target::Cast(..) => differences(&both).next().is_none(),
                 };
                 assert!(agrees, "{target:?} to {layout:?}");
                 checked += 1;
@@ -157,6 +163,6 @@ fn check_rotated<R: CubeRuntime>(group: usize) {
     for dtype in [DType::F32, DType::BF16, DType::F16] {
         let layout = Layout::new(shape.clone(), dtype.to_core(), Padding::Pitched(512));
         let both = expanded::<R>(&Form::packed(layout, Codec::Cast(cast)), &stored);
-        assert_eq!(first_difference(&both), None, "groups of {group} to {dtype:?}");
+        assert_eq!(differences(&both).next(), None, "groups of {group} to {dtype:?}");
     }
 }

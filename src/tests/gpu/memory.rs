@@ -130,8 +130,11 @@ fn short_lived_threads_leave_no_pools_behind<B: Backend<Device = CudaDevice>>() 
     };
     let idle = used(&offload);
     let most = (0..REQUESTS / AT_ONCE).map(round).max().unwrap() - idle;
-    println!("The driver's figure rose by at most {} MiB", most / MIB);
-    assert!(most <= AT_ONCE as u64 * POOL + SLACK);
+    assert!(
+        most <= AT_ONCE as u64 * POOL + SLACK,
+        "the driver's figure rose by {} MiB",
+        most / MIB
+    );
 }
 
 fn nothing_grows_in_a_soak<B: Backend<Device = CudaDevice>>() {

@@ -26,7 +26,7 @@ fn a_tensor_that_does_not_fit_fails_reads_until_a_release<B: Backend>() {
             offload.load(config.init(&device), &mut Weights::of(&reference).store()).unwrap();
 
         let largest = client().properties().memory.max_page_size as usize;
-        let huge = Tensor::<OffloadBackend<B>, 2>::empty([largest / 256 + 1, 64], &device);
+        let huge = Tensor::<OffloadBackend<B>, 2>::empty([largest / 128, 64], &device);
         // Once the failure is known, an op on a weight panics.
         let read = thread::scope(|scope| {
             let model = model.clone();

@@ -2,9 +2,9 @@
 
 use burn::prelude::*;
 use burn_offload_models::StackConfig;
-use burn_offload_support::testing::{Weights, formats, is_same, round_to_bf16};
+use burn_offload_support::testing::{Weights, formats, round_to_bf16};
 
-use super::{MIB, Unfused, open, rig, start};
+use super::{MIB, Unfused, across_budgets, open, rig, start};
 use crate::tests::rig::Tolerance;
 use crate::tests::{any_gpu, budget, foreign, ops, views, wave, with_burns_kernels};
 use crate::{ModelOptions, OffloadBackend, StorageFormat};
@@ -43,10 +43,15 @@ fn few_rows_read_packed_weights_and_the_budget_changes_no_bit<B: Backend>() {
         let before = launches();
         for rows in [1, 8, 9] {
             let found = model.forward(wave([rows, 24], 0));
-            assert!(is_same(found.clone(), resident.forward(wave([rows, 24], 0))), "{format:?}");
+            let in_a_roomy_budget = resident.forward(wave([rows, 24], 0)).into_data();
+            across_budgets::<B>().check(
+                &[found.to_data()],
+                &[in_a_roomy_budget],
+                &format!("{format:?}"),
+            );
             // Only a format that rounds, with few rows, may add in an order of its own.
             let is_exact = rows == 9 || format == StorageFormat::Lossless;
-            let tolerance = if is_exact { Tolerance::NONE } else { Tolerance(1e-5) };
+            let tolerance = if is_exact { across_budgets::<B>() } else { Tolerance(1e-5) };
             let expected = dense.forward(wave([rows, 24], 0)).into_data();
             tolerance.check(&[found.into_data()], &[expected], &format!("{format:?}"));
         }

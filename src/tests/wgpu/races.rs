@@ -6,7 +6,7 @@ use burn::prelude::*;
 use burn_offload_models::StackConfig;
 use burn_offload_support::testing::{Weights, round_to_bf16};
 
-use super::{MIB, in_ram, open, rig};
+use super::{MIB, across_budgets, in_ram, open, rig};
 use crate::tests::aliases::check_kept_results;
 use crate::tests::spy::{self, Fences};
 use crate::tests::{abuse, any_gpu, budget, wave};
@@ -39,13 +39,20 @@ fn the_release_fence_is_what_keeps_numbers_right<B: Backend>() {
             };
             thread::scope(|scope| {
                 let threads = [model.clone(), model].map(|model| scope.spawn(move || run(model)));
-                threads.map(|it| it.join().unwrap())
+                threads.map(|it| it.join().unwrap()).concat()
             })
         };
         let expected = outputs(open(budget(MIB)));
-        assert!(outputs(open(budget(bytes))) == expected, "wrong numbers in {format:?}");
+        across_budgets::<B>().check(
+            &outputs(open(budget(bytes))),
+            &expected,
+            &format!("{format:?}"),
+        );
         let unfenced = outputs(spy::offload(Fences::Ignored, &in_ram(budget(bytes))));
-        assert!(unfenced != expected, "no race showed without the fence, in {format:?}");
+        let all = |it: &[TensorData]| Vec::from_iter(it.iter().flat_map(TensorData::iter::<f32>));
+        let is_close =
+            std::iter::zip(all(&unfenced), all(&expected)).all(|(a, b)| (a - b).abs() < 0.01);
+        assert!(!is_close, "no race showed without the fence, in {format:?}");
     }
 }
 

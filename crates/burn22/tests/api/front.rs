@@ -15,6 +15,8 @@ use burn_offload_22::{StorageFormat, ops};
 use burn_store::{ModuleSnapshot, SafetensorsStore};
 pub use file::{File, index_of};
 
+pub const IS_CUDA: bool = cfg!(feature = "cuda");
+
 pub type Subject = crate::Stack;
 
 #[derive(Module, Debug)]

@@ -3,7 +3,7 @@
 use burn::module::Param;
 use burn::nn::{EmbeddingConfig, Linear, LinearConfig, LinearLayout};
 use burn::tensor::activation::{sigmoid, silu, softmax};
-use burn::tensor::{DType, Int, Tensor, Tolerance, module};
+use burn::tensor::{DType, Device, Int, Tensor, Tolerance, module};
 use burn_offload_22::ops::{
     Activation, ExpertLayer, Experts, Matrix, Routing, embedding, linear, routed_experts,
 };
@@ -11,7 +11,7 @@ use burn_offload_22::{Checkpoint, Kernels, ModelOptions, StorageFormat, set_kern
 
 use crate::alone::alone;
 use crate::formats::BLOCKS;
-use crate::front::{formats, forward_in_tiles, values};
+use crate::front::{IS_CUDA, formats, forward_in_tiles, values};
 use crate::shared::adapters::{adapter, delta, matrix};
 use crate::{assert_panics, device, offload};
 
@@ -23,8 +23,14 @@ fn assert_close<const D: usize>(found: Tensor<D>, expected: Tensor<D>) {
     let scale = expected.iter::<f32>().fold(0.0, |most, it| it.abs().max(most));
     assert!(scale > 0.0 && scale.is_finite());
     // A GPU may round the operands of Burn's matmul to TF32.
-    let share = if cfg!(feature = "cuda") { 2e-3 } else { 2e-5 };
+    let share = if IS_CUDA { 2e-3 } else { 2e-5 };
     found.into_data().assert_approx_eq::<f32>(&expected, Tolerance::absolute(share * scale));
+}
+
+/// On the CPU, as a GPU's matmul may cut its operands to TF32.
+fn exact_product(x: Tensor<2>, weight: Tensor<2>) -> Tensor<2> {
+    let [x, weight] = [x, weight].map(|it| Tensor::<2>::from_data(it.into_data(), &Device::flex()));
+    Tensor::from_data(x.matmul(weight).into_data(), &device())
 }
 
 fn param<const D: usize>(seed: usize, shape: [usize; D]) -> Param<Tensor<D>> {
@@ -48,8 +54,16 @@ fn a_matrix_runs_whole_or_in_tiles_in_every_format_and_layout() {
             });
             for rows in [1, 3, 40] {
                 let x = matrix(9, [rows, 40]);
-                for model in [&roomy, &tight] {
-                    assert_close(forward_in_tiles(model, x.clone()), roomy.forward(x.clone()));
+                let bias = roomy.bias.as_ref().unwrap().val().unsqueeze();
+                let expected = exact_product(x.clone(), roomy.weight.val()) + bias;
+                for found in [&roomy, &tight].map(|it| forward_in_tiles(it, x.clone())) {
+                    if IS_CUDA && rows == 40 {
+                        // TF32 rounds each of the 40 terms, whose sum mostly cancels.
+                        let tolerance = Tolerance::absolute(40.0 / 2048.0);
+                        found.into_data().assert_approx_eq::<f32>(&expected.to_data(), tolerance);
+                    } else {
+                        assert_close(found, expected.clone());
+                    }
                 }
             }
             let report = offload.report();
@@ -91,8 +105,8 @@ fn few_rows_read_ggufs_blocks_in_either_direction_with_no_expansion() {
         let report = offload.report();
         assert!(report.peak_weight_bytes < 4 << 10 && report.kernels["matvec"] >= 2, "{report}");
         let expected = [
-            matrix(1, [2, 256]).matmul(weight.val().transpose()),
-            matrix(1, [2, 6]).matmul(weight.val()),
+            exact_product(matrix(1, [2, 256]), weight.val().transpose()),
+            exact_product(matrix(1, [2, 6]), weight.val()),
         ];
         for (found, expected) in found.into_iter().zip(expected) {
             // The file has some blocks whose scales are not finite.
@@ -201,6 +215,7 @@ fn experts_in_any_arrangement_move_only_when_chosen() {
         let report = offload.report();
         assert!(report.peak_weight_bytes <= bytes && !report.limit.contains("val()"), "{report}");
         assert!(bytes == ROOMY || report.cache_hit_rate.is_some(), "{report}");
+        assert_eq!(report.kernels.contains_key("routed_experts"), IS_CUDA, "{report}");
     }
 }
 
