@@ -81,12 +81,11 @@ fn launch_all(dtype: DType) {
         launch_attention();
     }
     B::set_kernels(&DEVICE, Kernels::Own);
-    drop(conv2d(
-        empty([1, 16, 8, 8]),
-        empty([8, 16, 3, 3]),
-        None,
-        ConvOptions::new([1; 2], [1; 2], [1; 2], 1),
-    ));
+    // Each number of filters takes another tile.
+    for filters in [8, 64, 96, 128] {
+        let options = ConvOptions::new([1; 2], [1; 2], [1; 2], 1);
+        drop(conv2d(empty([1, 16, 8, 8]), empty([filters, 16, 3, 3]), None, options));
+    }
     let options = ConvOptions::new([1; 3], [1; 3], [1; 3], 1);
     drop(conv3d(empty([1, 16, 3, 8, 8]), empty([8, 16, 3, 3, 3]), None, options));
     for bias in [None, Some(empty([WIDTH]))] {
@@ -155,6 +154,7 @@ fn launch_explicit_ops(half: DType) {
         let empty = |shape: [usize; 2]| Tensor::<B, 2>::empty(shape, (&DEVICE, dtype));
         let (x, gain) = (empty([1, 64]), || Tensor::empty([64], (&DEVICE, dtype)));
         drop(ops::add_rms_norm(x.clone(), ops::swiglu(x.clone(), x.clone()), gain(), 1e-5));
+        drop(ops::rms_norm(empty([1, WIDTH]), Tensor::empty([WIDTH], (&DEVICE, dtype)), 1e-5));
         drop(ops::PairRotation::new([0.0; 32], 64, &DEVICE).apply_normed(x.clone(), gain(), 1e-5));
         let (mut cache, rotation) =
             (ops::KvCache::new([None]), ops::Rotation::new(&[1.0; 32], 1.0, &[0]));

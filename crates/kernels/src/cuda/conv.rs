@@ -4,6 +4,7 @@ use burn_offload_core::tensor::DType;
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::launch::{AMPERE, COMMON, Launch, Program, element_type};
+use super::tensor::CHUNK;
 use super::{Buffer, Described, Output, Tensor};
 use crate::op::{are_half_precision, fits_an_int};
 use crate::{ConvOp, Spec};
@@ -11,11 +12,14 @@ use crate::{ConvOp, Spec};
 pub(super) static PROGRAM: Program =
     Program::new(Conv::NAME, &[COMMON, AMPERE, include_str!("conv_mma.cu")]);
 
-/// A tile has this many pixels, and as many filters.
-const TILE: usize = 128;
+const TILE_PIXELS: usize = 128;
+/// A tile's filters are a multiple of the first, up to the second.
+const MIN_TILE_FILTERS: usize = 32;
+const MAX_TILE_FILTERS: usize = 128;
 const STAGES: usize = 3;
-const STEP_CHANNELS: usize = 64;
-/// With fewer channels than this, most of a step's work would be on zeros.
+/// How much of K a stage holds.
+const STEP: usize = 64;
+/// With fewer channels than this, much of the work could be on padding.
 const MIN_CHANNELS: usize = 16;
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -93,7 +97,8 @@ impl Conv {
         };
         let axes = (0..op.stride.len()).map(axis).collect::<Option<_>>()?;
         let conv = Self { batch, filters, channels, axes };
-        (fits_an_int(conv.pixels()) && fits_an_int(conv.tiles())).then_some(conv)
+        let k = channels.next_multiple_of(CHUNK) * weight.shape[2..].iter().product::<usize>();
+        (fits_an_int(k) && fits_an_int(conv.pixels()) && fits_an_int(conv.tiles())).then_some(conv)
     }
 
     pub fn launch<B: Buffer>(
@@ -117,14 +122,20 @@ impl Conv {
                 .map(|axis| tensor.broadcast_stride(axis) as i64);
             Strides { outer, frame, row, column }
         };
-        let own_defines = [("TILE", TILE), ("STAGES", STAGES), ("IS_3D", is_3d.into())];
+        let own_defines = [
+            ("TILE_PIXELS", TILE_PIXELS),
+            ("TILE_FILTERS", self.tile_filters()),
+            ("STAGES", STAGES),
+            ("IS_3D", is_3d.into()),
+        ];
         B::launch(Launch {
             program: &PROGRAM,
             defines: [&own_defines[..], &[element_type(input.dtype)]].concat(),
             blocks: self.tiles(),
             threads: 256,
             // Both operands of each stage, and room to align them.
-            shared_bytes: STAGES * 2 * TILE * STEP_CHANNELS * input.dtype.size() + 1024,
+            shared_bytes: STAGES * (TILE_PIXELS + self.tile_filters()) * STEP * input.dtype.size()
+                + 1024,
             maps: Vec::new(),
             buffers: &[&input, &weight, bias.as_ref().unwrap_or(&input), output]
                 .map(|it| &it.buffer),
@@ -147,8 +158,14 @@ impl Conv {
         self.axes.iter().fold(self.batch, |it, axis| it.saturating_mul(axis.output as usize))
     }
 
+    /// As few as give the fewest tiles, so that little work goes to filters past the last.
+    fn tile_filters(&self) -> usize {
+        let across = self.filters.div_ceil(MAX_TILE_FILTERS);
+        self.filters.div_ceil(across).next_multiple_of(MIN_TILE_FILTERS)
+    }
+
     fn tiles(&self) -> usize {
-        self.pixels().div_ceil(TILE) * self.filters.div_ceil(TILE)
+        self.pixels().div_ceil(TILE_PIXELS) * self.filters.div_ceil(MAX_TILE_FILTERS)
     }
 }
 

@@ -17,7 +17,7 @@ fn rms_norms_are_right() {
     for seed in 0..cases(30) {
         let random = &mut Random(seed);
         let (dtype, most) = (random.pick(&FLOATS), random.pick(&[300, 9000]));
-        let shape = [1 + random.below(2), 1 + random.below(4), random.length(most).max(2)];
+        let shape = [1 + random.below(2), 1 + random.below(11), random.length(most).max(2)];
         // Squares of these are beyond f16.
         let [input, addend] =
             [(); 2].map(|()| Operand::random(random, &shape, dtype, |it| 900.0 * it.value()));
