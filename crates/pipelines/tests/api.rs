@@ -133,3 +133,32 @@ fn a_picture_is_cancelled_after_its_present_step() {
     assert_eq!(steps, 1);
     pipeline.draw(&kite(), |_| {}).unwrap();
 }
+
+#[test]
+fn a_videos_decoding_stops_at_a_cancel_or_a_failed_write_and_the_next_is_whole() {
+    const FRAMES: usize = 33;
+    let mut options = DiffusionOptions::new(format!("{FIXTURES}/diffusion/wan"));
+    options.run.processor = Processor::Cpu;
+    let (mut pipeline, mut request) = (DiffusionPipeline::load(options, |_| {}).unwrap(), kite());
+    (request.frames, request.steps) = (Some(FRAMES), Some(1));
+    let latents = pipeline.denoise(&request, |_| {}).unwrap();
+    let mut decode = |at_the_second: &dyn Fn(&Cancel) -> Result<(), Error>| {
+        let (cancel, mut frames) = (Cancel::default(), Vec::new());
+        let write = |frame| {
+            frames.push(frame);
+            if frames.len() == 2 { at_the_second(&cancel) } else { Ok(()) }
+        };
+        (pipeline.decode(&latents, &cancel, |_| {}, write), frames)
+    };
+
+    let (outcome, before_cancel) = decode(&|cancel| {
+        cancel.cancel();
+        Ok(())
+    });
+    assert!(matches!(outcome, Err(Error::Cancelled)));
+    let (outcome, before_failure) = decode(&|_| Err(Error::Failed("the disk is full".to_owned())));
+    assert!(outcome.unwrap_err().to_string().contains("the disk is full"));
+    let (outcome, all) = decode(&|_| Ok(()));
+    outcome.unwrap();
+    assert!(all.len() == FRAMES && before_cancel == all[..2] && before_failure == all[..2]);
+}

@@ -8,7 +8,7 @@ use burn_offload_models::vae::{VaeConfig, VaeDecoder};
 use super::components::{Component, Components, VAE};
 use super::configs::{Reader, must_match};
 use super::stages::Run;
-use super::tensors::finite;
+use super::tensors::{check_finite, read_in_f32};
 use super::{DiffusionSettings, Latents, Picture};
 
 #[derive(Clone)]
@@ -55,7 +55,10 @@ impl<B: Backend> Autoencoder<B> {
     /// From what the last step gave, in f32.
     pub fn latents(&self, denoised: Tensor<B, 4>) -> Result<Latents> {
         let VaeConfig { scaling_factor, shift_factor, .. } = self.config;
-        finite("latents have", denoised / scaling_factor + shift_factor.unwrap_or(0.0)).map(Latents)
+        let latents =
+            Latents(read_in_f32(denoised / scaling_factor + shift_factor.unwrap_or(0.0))?);
+        check_finite("latents have", latents.values())?;
+        Ok(latents)
     }
 
     pub fn decode(&self, latents: &Latents, run: &mut Run<B>) -> Result<Picture> {
@@ -63,7 +66,8 @@ impl<B: Backend> Autoencoder<B> {
         let [_, _, rows, columns] = latents.dims(config.latent_channels)?;
         let tile_values = config.tile_values(rows * columns * config.latent_pixels().pow(2));
         run.stage(VAE, |run| {
-            Picture::of(decoder.forward(run.upload(latents.0.clone()), tile_values))
+            let tiles = decoder.forward(run.upload(latents.0.clone()), tile_values);
+            Picture::of(tiles.into_iter().map(read_in_f32).collect::<Result<Vec<_>>>()?)
         })
     }
 }

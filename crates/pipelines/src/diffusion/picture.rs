@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use burn::prelude::*;
+use burn::tensor::TensorData;
 use burn_offload_core::storage::replace_file;
 use image::ExtendedColorType::Rgb8;
 use image::codecs::jpeg::JpegEncoder;
 
-use super::tensors::finite;
+use super::tensors::check_finite;
 use crate::Error;
 use crate::error::caught;
 
@@ -27,12 +27,13 @@ pub struct Picture {
 }
 
 impl Picture {
-    /// Each tile is `[rows, width, 3]`, with values from -1 to 1.
-    pub(super) fn of<B: Backend>(tiles: Vec<Tensor<B, 3>>) -> Result<Self> {
-        let (mut rgb, width) = (Vec::new(), tiles[0].dims()[1]);
+    /// Each tile is `[rows, width, 3]` in f32, with values from -1 to 1.
+    pub(super) fn of(tiles: impl IntoIterator<Item = TensorData>) -> Result<Self> {
+        let (mut rgb, mut width) = (Vec::new(), 0);
         for tile in tiles {
-            let data = finite("picture has", tile)?;
-            let values = data.as_slice::<f32>().expect("they were read as f32");
+            let values = tile.as_slice::<f32>().expect("they were read as f32");
+            check_finite("picture has", values)?;
+            width = tile.shape[1];
             // The conversion clamps, and rounds down.
             rgb.extend(values.iter().map(|it| (it * 127.5 + 128.0) as u8));
         }

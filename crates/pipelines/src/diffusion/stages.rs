@@ -1,15 +1,20 @@
 //! Runs each of a pipeline's models in turn, on any backend.
 
-use std::sync::{Mutex, PoisonError};
+use std::panic::resume_unwind;
+use std::sync::{Mutex, PoisonError, mpsc};
+use std::thread;
 use std::time::Instant;
 
 use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::{DType, Distribution};
 
-use super::tensors::{Conditioning, Inputs};
+use super::tensors::{Conditioning, Inputs, read_in_f32};
 use super::{DiffusionSettings, Latents, Picture};
 use crate::{Cancel, Event};
+
+/// How many of a video's frames may wait to be written.
+const FRAMES_AHEAD: usize = 4;
 
 pub(super) type OnPicture<'a> = &'a mut dyn FnMut(Picture) -> Result<()>;
 
@@ -53,10 +58,7 @@ impl<B: Backend> Run<'_, B> {
         self.watcher.cancel.check()?;
         (self.watcher.on_event)(Event::StageStarted { model });
         let (start, outcome) = (Instant::now(), work(self)?);
-        // The next model's activations have other sizes, and could not reuse this one's memory.
-        B::sync(&self.device)?;
-        B::memory_cleanup(&self.device);
-        B::sync(&self.device)?;
+        free_activations::<B>(&self.device)?;
         (self.watcher.on_event)(Event::StageEnded { model, time: start.elapsed() });
         Ok(outcome)
     }
@@ -75,10 +77,48 @@ impl<B: Backend> Run<'_, B> {
         Ok(outcome)
     }
 
+    /// Hands out `total` frames, which `decoded` makes a few at a time. That runs on a thread of its
+    /// own: CubeCL queues only a few ops ahead, so the GPU would otherwise wait while frames are written.
+    pub fn frames(
+        &mut self,
+        total: usize,
+        decoded: impl Iterator<Item = Vec<Tensor<B, 3>>> + Send,
+        on_picture: OnPicture,
+    ) -> Result<()> {
+        let (Watcher { cancel, on_event }, device) = (&mut self.watcher, &self.device);
+        thread::scope(|scope| {
+            let (sender, receiver) = mpsc::sync_channel(FRAMES_AHEAD);
+            let decoder = scope.spawn(move || {
+                for frame in decoded.flatten() {
+                    // It fails once the receiver has met an error, which is the one to report.
+                    if sender.send(read_in_f32(frame)?).is_err() {
+                        break;
+                    }
+                }
+                free_activations::<B>(device)
+            });
+            let written = receiver.into_iter().zip(1..).try_for_each(|(frame, done)| {
+                cancel.check()?;
+                on_picture(Picture::of([frame])?)?;
+                on_event(Event::Frame { done, total });
+                Ok(())
+            });
+            written.and(decoder.join().unwrap_or_else(|panic| resume_unwind(panic)))
+        })
+    }
+
     /// In the type that the models compute in.
     pub fn upload<const D: usize>(&self, data: TensorData) -> Tensor<B, D> {
         Tensor::from_data(data, (&self.device, self.dtype))
     }
+}
+
+/// Empties the calling thread's pool. The next model's activations have other sizes, and could not
+/// reuse that memory.
+fn free_activations<B: Backend>(device: &B::Device) -> Result<()> {
+    B::sync(device)?;
+    B::memory_cleanup(device);
+    Ok(B::sync(device)?)
 }
 
 pub(super) trait AnyStages: Send {
@@ -116,7 +156,7 @@ impl<B: Backend> AnyStages for Stages<B> {
             shapes.extend(of_prompt);
         }
         let mut random = seeded_noise::<B>(seed, &shapes, &run.device)?;
-        let drawn = random.remove(0).cast(DType::F32).try_into_data()?;
+        let drawn = read_in_f32(random.remove(0))?;
         let noise = noise.unwrap_or(TensorData { shape: noise_shape.into(), ..drawn });
 
         let embeddings = match conditioning {

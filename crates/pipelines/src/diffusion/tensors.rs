@@ -103,16 +103,11 @@ fn shaped(data: TensorData, name: &str, shape: &[usize]) -> Result<TensorData> {
     Ok(TensorData { shape: shape.to_vec().into(), ..data })
 }
 
-/// Reads a result in f32. `subject` is for the error, as in "picture has".
-pub(super) fn finite<B: Backend, const D: usize>(
-    subject: &str,
-    tensor: Tensor<B, D>,
-) -> Result<TensorData> {
-    let data = tensor.cast(DType::F32).try_into_data()?;
-    check_finite(subject, data.as_slice().expect("it was cast"))?;
-    Ok(data)
+pub(super) fn read_in_f32<B: Backend, const D: usize>(tensor: Tensor<B, D>) -> Result<TensorData> {
+    Ok(tensor.cast(DType::F32).try_into_data()?)
 }
 
+/// `subject` is for the error, as in "picture has".
 pub(super) fn check_finite(subject: &str, values: &[f32]) -> Result<()> {
     ensure!(
         values.iter().fold(true, |all, value| all & value.is_finite()),

@@ -18,8 +18,7 @@ use super::configs::{
 use super::family::Family;
 use super::stages::{Models, OnPicture, Run};
 use super::tensors::{Embedding, check_finite};
-use super::{DiffusionSettings, Latents, Picture, tokens};
-use crate::Event;
+use super::{DiffusionSettings, Latents, tokens};
 
 /// Their names in the report.
 const UMT5: &str = "UMT5";
@@ -207,31 +206,15 @@ impl<B: Backend> Models<B> for Loaded<B> {
     fn decode(&self, latents: &Latents, run: &mut Run<B>, on_picture: OnPicture) -> Result<()> {
         let (decoder, config) = (self.vae.as_ref().expect("it was loaded"), &self.configs.vae);
         let [_, channels, frames, rows, columns] = latents.dims(config.z_dim)?;
-        let (total, mut done) = (config.frames_of(frames), 0);
-        run.stage(VAE, |run| {
-            let (mut history, mut pictures) = (History::default(), Vec::new());
-            for frame in 0..=frames {
-                run.watcher.cancel.check()?;
-                let planes = latents.values().chunks(rows * columns).skip(frame).step_by(frames);
-                let data = || {
-                    TensorData::new(planes.flatten().copied().collect(), [channels, rows, columns])
-                };
-                // The device works on these while the last ones are written.
-                let queued =
-                    (frame < frames).then(|| decoder.forward(run.upload(data()), &mut history));
-                for picture in pictures {
-                    on_picture(picture)?;
-                    done += 1;
-                    (run.watcher.on_event)(Event::Frame { done, total });
-                }
-                pictures = queued
-                    .into_iter()
-                    .flatten()
-                    .map(|it| Picture::of(vec![it]))
-                    .collect::<Result<_>>()?;
-            }
-            Ok(())
-        })
+        let (decoder, mut history) = (decoder.clone(), History::default());
+        let (device, dtype) = (run.device.clone(), run.dtype);
+        let decoded = (0..frames).map(move |frame| {
+            let planes = latents.values().chunks(rows * columns).skip(frame).step_by(frames);
+            let data =
+                TensorData::new(planes.flatten().copied().collect(), [channels, rows, columns]);
+            decoder.forward(Tensor::from_data(data, (&device, dtype)), &mut history)
+        });
+        run.stage(VAE, |run| run.frames(config.frames_of(frames), decoded, on_picture))
     }
 }
 
