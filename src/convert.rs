@@ -90,6 +90,7 @@ pair!(
         store: it.store.to_core(),
         level: it.level.to_core(),
         mode: it.mode.to_core(),
+        has_global_scale: false,
     },
     |it| burn_quantization::QuantScheme {
         value: it.value.to_burn(),

@@ -55,11 +55,14 @@ fn backwards<A: Copy, B: PartialEq>(pairs: &[(A, B)], own: B) -> A {
     pairs.iter().find(|pair| pair.1 == own).expect("it came from one of Burn's").0
 }
 
-/// Returns `None` for a quantized type with two levels of scales, a lookup table, or values that are
-/// packed along another axis than the last.
+/// Returns `None` for a quantized type with a lookup table, which Burn cannot upload, or with values
+/// that are packed along another axis than the last.
 pub(crate) fn to_core(dtype: DType) -> Option<core::DType> {
     let DType::QFloat(scheme) = dtype else { return forwards(&DTYPES, dtype) };
-    (scheme.num_levels() == 1 && scheme.mode == QuantMode::Symmetric).then_some(())?;
+    let has_global_scale = scheme.num_levels() > 1;
+    // Burn's tensors have a global scale only in f32.
+    let is_known = !has_global_scale || scheme.tensor_scale() == Some(ScaleDtype::F32);
+    (is_known && scheme.mode == QuantMode::Symmetric).then_some(())?;
     let block = scheme.block_size().map(|it| core::BlockSize::new(it.as_slice()));
     Some(core::DType::QFloat(core::QuantScheme {
         value: forwards(&VALUES, scheme.value)?,
@@ -67,6 +70,7 @@ pub(crate) fn to_core(dtype: DType) -> Option<core::DType> {
         store: forwards(&STORES, scheme.store)?,
         level: block.map_or(core::QuantLevel::Tensor, core::QuantLevel::Block),
         mode: core::QuantMode::Symmetric,
+        has_global_scale,
     }))
 }
 
@@ -74,6 +78,7 @@ pub(crate) fn to_burn(dtype: core::DType) -> DType {
     let core::DType::QFloat(own) = dtype else { return backwards(&DTYPES, dtype) };
     let (value, store) = (backwards(&VALUES, own.value), backwards(&STORES, own.store));
     let scheme = QuantScheme::default().with_value(value).with_store(store);
+    let scheme = if own.has_global_scale { scheme.per_tensor(ScaleDtype::F32) } else { scheme };
     let scale = backwards(&SCALES, own.param);
     DType::QFloat(match own.level {
         core::QuantLevel::Tensor => scheme.per_tensor(scale),

@@ -66,17 +66,21 @@ impl Reader {
                 Metadata::new(axes.arrange(&layout.shape), axes.arrange(&layout.strides()));
             return CubeTensor::new(client, handle, metadata, device, to_burn(layout.dtype));
         };
-        // Burn puts these offsets in the place of the handle's own.
-        let Handle { offset_start, offset_end, .. } = view(scales);
-        let scales = QParamTensor {
-            offset_start: offset_start.unwrap_or(0) as usize,
-            offset_end: offset_end.unwrap_or(0) as usize,
-            metadata: Metadata::new(scales.layout.shape.to_vec(), scales.layout.strides()),
-            dtype: to_burn(scales.layout.dtype),
+        let of_scales = |part: &Part| {
+            // Burn puts these offsets in the place of the handle's own.
+            let Handle { offset_start, offset_end, .. } = view(part);
+            QParamTensor {
+                offset_start: offset_start.unwrap_or(0) as usize,
+                offset_end: offset_end.unwrap_or(0) as usize,
+                metadata: Metadata::new(part.layout.shape.to_vec(), part.layout.strides()),
+                dtype: to_burn(part.layout.dtype),
+            }
         };
+        let qparams =
+            QParams { scales: of_scales(scales), global: form.parts.get(2).map(of_scales) };
         let metadata = Metadata::new(layout.shape.to_vec(), values.layout.strides());
         let tensor = CubeTensor::new(client, view(values), metadata, device, to_burn(layout.dtype));
-        CubeTensor { qparams: Some(QParams { scales, global: None }), ..tensor }
+        CubeTensor { qparams: Some(qparams), ..tensor }
     }
 }
 

@@ -76,7 +76,10 @@ fn the_device_expands_ggufs_blocks_to_the_bits_of_the_gguf_package() {
 fn weights_that_burn_has_quantized_stream_save_and_load() {
     const TIGHT: u64 = 3 * MATRIX_BYTES;
     let scheme = QuantScheme::default();
-    for scheme in [scheme, scheme.with_value(QuantValue::Q4S).per_block([16], ScaleDtype::F32)] {
+    let in_blocks = scheme.with_value(QuantValue::Q4S).per_block([16], ScaleDtype::F32);
+    for scheme in
+        [scheme, in_blocks, scheme.per_block([16], ScaleDtype::F16).per_tensor(ScaleDtype::F32)]
+    {
         let mut quantizer = Quantizer::new(Calibration::MinMax, scheme);
         let blank = || Stack { layers: [(); 24].map(|()| Stack::blank().layers.remove(0)).into() };
         let mut resident = blank();

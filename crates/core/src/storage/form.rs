@@ -40,7 +40,7 @@ pub struct Form {
     /// The tensor that an op gets. Of a quantized one, only the shape and the type mean anything.
     pub layout: Layout,
     codec: Option<Codec>,
-    /// The values, and then the scales if there are any.
+    /// The values, and then each level of scales.
     pub parts: Vec<Part>,
 }
 
@@ -83,12 +83,20 @@ impl Form {
         let values = Layout::new(words, word, padding);
         // Burn does not agree with itself on where the scales begin otherwise.
         (values.data_bytes() > 0 && values.data_bytes().is_multiple_of(4)).then_some(())?;
-        let scales = Part {
-            start: values.device_bytes() as usize,
-            layout: Layout::new(scheme.scales_shape(&shape)?, scale, padding),
+        let scales = Layout::new(scheme.scales_shape(&shape)?, scale, padding);
+        let global = scheme.has_global_scale.then(|| Layout::new([1].into(), DType::F32, padding));
+        let mut end = 0;
+        let place = |layout: Layout| {
+            let start = end;
+            end += layout.device_bytes() as usize;
+            Part { start, layout }
         };
-        let layout = Layout::new(shape, DType::QFloat(scheme), padding);
-        Some(Self { layout, codec: None, parts: vec![Part { start: 0, layout: values }, scales] })
+        let parts = [values, scales].into_iter().chain(global).map(place).collect();
+        Some(Self {
+            layout: Layout::new(shape, DType::QFloat(scheme), padding),
+            codec: None,
+            parts,
+        })
     }
 
     /// The form of a tensor as Burn holds it.

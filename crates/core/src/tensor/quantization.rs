@@ -12,6 +12,9 @@ pub struct QuantScheme {
     pub store: QuantStore,
     pub level: QuantLevel,
     pub mode: QuantMode,
+    /// Whether one more scale, in f32, multiplies those of the blocks. Only Burn 0.22 has that.
+    #[serde(skip)]
+    pub has_global_scale: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
