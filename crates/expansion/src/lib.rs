@@ -1,5 +1,6 @@
 //! CubeCL kernels that read packed weights: one expands a weight, and one multiplies a few rows by it.
-//! Their source is compiled for the CubeCL of each Burn, and tested by each of the two front ends.
+//! The feature `wgpu` adds a norm and attention. Their source is compiled for the CubeCL of each Burn,
+//! and tested by each of the two front ends.
 
 #![cfg(any(feature = "cubecl10", feature = "cubecl11"))]
 #![deny(clippy::undocumented_unsafe_blocks)]

@@ -2,6 +2,9 @@
 
 #[path = "blocks.rs"]
 mod blocks;
+#[cfg(feature = "wgpu")]
+#[path = "explicit/mod.rs"]
+pub mod explicit;
 #[path = "kernel.rs"]
 mod kernel;
 #[path = "matvec.rs"]
@@ -16,6 +19,10 @@ use cubecl::server::Handle;
 use cubecl10 as cubecl;
 
 type Buffer<T> = Array<T>;
+#[cfg(feature = "wgpu")]
+type Client = ComputeClient<cubecl::wgpu::WgpuRuntime>;
+#[cfg(feature = "wgpu")]
+type Argument = ArrayArg<cubecl::wgpu::WgpuRuntime>;
 
 /// Expands the bytes of `form` into `output`, with the strides that an upload would give them.
 pub fn expand<R: Runtime>(client: &ComputeClient<R>, form: &Form, stored: Handle, output: Handle) {

@@ -2,6 +2,9 @@
 
 #[path = "blocks.rs"]
 mod blocks;
+#[cfg(feature = "wgpu")]
+#[path = "explicit/mod.rs"]
+pub mod explicit;
 #[path = "kernel.rs"]
 mod kernel;
 #[path = "matvec.rs"]
@@ -16,6 +19,10 @@ use cubecl::server::Handle;
 use cubecl11 as cubecl;
 
 type Buffer<T> = [T];
+#[cfg(feature = "wgpu")]
+type Client = cubecl::client::Client;
+#[cfg(feature = "wgpu")]
+type Argument = BufferArg;
 
 /// Expands the bytes of `form` into `output`, with the strides that an upload would give them.
 pub fn expand(client: &cubecl::client::Client, form: &Form, stored: Handle, output: Handle) {

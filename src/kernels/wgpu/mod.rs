@@ -1,9 +1,6 @@
 //! Runs this crate's kernels as ops of either of Burn's wgpu backends: the product of a few rows and
 //! a packed weight, and the explicit ops that would otherwise take most of a token's launches.
 
-mod attention;
-mod norm;
-mod store_keys;
 #[cfg(test)]
 mod tests;
 
@@ -16,11 +13,10 @@ use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
 use burn_cubecl::tensor::CubeTensor;
 use burn_offload_core::device::Stored;
 use burn_offload_core::storage::HostWeight;
-use burn_offload_core::tensor as core;
+use burn_offload_expansion::v10::explicit;
 use burn_offload_expansion::{MAX_ROWS, v10};
 use burn_offload_kernels::cpu::MATVEC;
 use burn_offload_kernels::{LinearOp, Op, WeightLayout};
-use cubecl::prelude::ArrayArg;
 use cubecl::server::Handle;
 use cubecl::wgpu::WgpuRuntime;
 
@@ -29,9 +25,6 @@ use crate::device::cube::{BackendKind, custom_op};
 
 type Kind = BackendKind<WgpuRuntime>;
 type Tensor = CubeTensor<WgpuRuntime>;
-
-/// The kernels count elements in 32 bits.
-const MAX_ELEMENTS: usize = 1 << 29;
 
 /// Whether the device is wgpu's, and is set to this crate's kernel for a weight that rounds.
 pub(crate) fn is_served<B: Backend>(device: &B::Device) -> bool {
@@ -71,64 +64,27 @@ pub(crate) fn matvec<B: Backend>(
 
 /// Whether [`run`] covers an explicit op, and the device is set to use it.
 pub(crate) fn serves<B: Backend>(device: &B::Device, op: &Op) -> bool {
-    let is_covered = |dtype, len| dtype == core::DType::F32 && (1..=MAX_ELEMENTS).contains(&len);
     Kind::device_of::<B>(device).is_some()
         && state::setting::<B>(device).takes_own(Kind::is_fused::<B>())
-        && match op {
-            Op::RmsNorm(op) => {
-                is_covered(op.input.dtype, op.input.shape.num_elements())
-                    && op.gain.dtype == op.input.dtype
-                    && op.input.shape.ends_with(&op.gain.shape)
-                    && op.addend.iter().all(|it| *it == op.input)
-            }
-            Op::CachedAttention(op) => {
-                is_covered(op.dtype, op.tokens * op.heads * op.head_size)
-                    && op.visible.iter().all(|it| attention::covers(op, it))
-            }
-            _ => false,
-        }
+        && explicit::covers(op)
 }
 
 pub(crate) fn run<B: Backend>(op: Op, operands: Vec<FloatTensor<B>>) -> Vec<FloatTensor<B>> {
-    // Each output has the shape of one of the operands.
-    let (name, shapes): (_, &[usize]) = match &op {
-        Op::RmsNorm(op) => ("rms_norm", if op.addend.is_some() { &[0, 0] } else { &[0] }),
-        Op::CachedAttention(op) if op.visible.is_some() => ("cached_attention", &[0, 3, 4]),
-        Op::CachedAttention(_) => ("store_keys", &[0, 3, 4]),
-        _ => unreachable!("wgpu has no kernel for {op:?}"),
-    };
+    let ((name, shapes), device) = (explicit::describe(&op), B::float_device(&operands[0]));
     let outputs = shapes.iter().map(|&it| (operands[it].shape(), DType::F32)).collect();
-    let device = B::float_device(&operands[0]);
     count::<B>(&device, name);
     let launch = move |inputs: Vec<Tensor>| {
-        let inputs = Vec::from_iter(inputs.into_iter().map(into_contiguous));
-        match &op {
-            Op::RmsNorm(op) => norm::launch(op, &inputs),
-            Op::CachedAttention(op) => {
-                let mut inputs = inputs.iter();
-                let mut outputs = store_keys::launch(op, &mut inputs);
-                if let Some(visible) = &op.visible {
-                    let visibility = inputs.next().expect("it follows the rotation");
-                    outputs[0] =
-                        attention::launch((op, visible), &outputs, visibility, inputs.next());
-                }
-                outputs.into()
-            }
-            _ => unreachable!("it has no name"),
-        }
+        let device = inputs[0].device.clone();
+        let from_cube = |it| {
+            let Tensor { client, handle, meta, dtype, .. } = into_contiguous(it);
+            assert!(dtype == DType::F32, "an operand of `{name}` is not in f32");
+            explicit::Tensor { client, handle, shape: meta.shape().to_vec() }
+        };
+        let to_cube = |explicit::Tensor { client, handle, shape }| {
+            Tensor::new_contiguous(client, device.clone(), shape.into(), handle, DType::F32)
+        };
+        let inputs = Vec::from_iter(inputs.into_iter().map(from_cube));
+        explicit::launch(&op, &inputs).into_iter().map(to_cube).collect()
     };
     custom_op::<B, WgpuRuntime>(name, &device, operands, None, outputs, launch)
-}
-
-fn empty_like(tensor: &Tensor) -> Tensor {
-    let Tensor { client, device, dtype, .. } = tensor;
-    empty_device_contiguous_dtype(client.clone(), device.clone(), tensor.shape(), *dtype)
-}
-
-/// For a contiguous tensor.
-fn argument(tensor: &Tensor) -> ArrayArg<WgpuRuntime> {
-    let (len, bytes) = (tensor.meta.num_elements(), tensor.handle.size_in_used());
-    assert!(tensor.dtype == DType::F32 && 4 * len as u64 <= bytes, "an operand is not in f32");
-    // SAFETY: the handle has that many elements.
-    unsafe { ArrayArg::from_raw_parts(tensor.handle.clone(), len) }
 }

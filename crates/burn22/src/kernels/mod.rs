@@ -4,17 +4,17 @@
 mod card;
 #[cfg(feature = "cuda")]
 mod cuda;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 use std::collections::BTreeMap;
 
+use burn::backend::DispatchTensor;
 use burn::tensor::Device;
 use burn_offload_core::device::Stored;
-use burn_offload_kernels::{Devices, Kernels, Setting, WeightLayout};
-
-#[cfg(not(feature = "cuda"))]
-pub(crate) use absent::{choose, run};
-#[cfg(feature = "cuda")]
-pub(crate) use {card::choose, cuda::run};
+#[cfg(feature = "wgpu")]
+use burn_offload_expansion::v11::explicit;
+use burn_offload_kernels::{Devices, Kernels, Op, Setting, WeightLayout};
 
 /// A weight as it is stored, or without a layout the memory of a bank.
 pub(crate) type StoredOperand = (Stored, Option<WeightLayout>);
@@ -43,19 +43,58 @@ pub(crate) fn launches(device: &Device) -> BTreeMap<String, u64> {
     DEVICES.launches(key(device))
 }
 
-#[cfg(not(feature = "cuda"))]
-mod absent {
-    use burn::backend::DispatchTensor;
-    use burn::tensor::Device;
-    use burn_offload_kernels::{Kernel, Op};
+/// A device's kernel for an op. A build for the CPU has none.
+pub(crate) enum Chosen {
+    #[cfg(feature = "cuda")]
+    Cuda(burn_offload_kernels::Kernel),
+    /// wgpu has one kernel for each op that it covers.
+    #[cfg(feature = "wgpu")]
+    Wgpu(Op),
+}
 
-    use super::StoredOperand;
-
-    pub fn choose(_: &Device, _: impl FnOnce() -> Option<Op>) -> Option<Kernel> {
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+impl Chosen {
+    /// Returns `None` if the portable form must run.
+    pub fn of(device: &Device, op: impl FnOnce() -> Option<Op>) -> Option<Self> {
+        #[cfg(feature = "wgpu")]
+        if wgpu::is_served(device) {
+            return op().filter(explicit::covers).map(Self::Wgpu);
+        }
+        #[cfg(feature = "cuda")]
+        return card::choose(device, op).map(Self::Cuda);
+        #[cfg(not(feature = "cuda"))]
         None
     }
 
-    pub fn run(_: Kernel, _: Vec<DispatchTensor>, _: Option<StoredOperand>) -> Vec<DispatchTensor> {
-        unreachable!("no kernel is chosen without CUDA")
+    pub fn name(&self) -> &'static str {
+        match *self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(ref kernel) => kernel.name(),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu(ref op) => explicit::describe(op).0,
+        }
+    }
+
+    pub fn reads_packed(&self) -> bool {
+        match *self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(ref kernel) => kernel.reads_packed(),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu(_) => false,
+        }
+    }
+
+    /// `stored` is the second operand, which `operands` then lacks.
+    pub fn run(
+        self,
+        operands: Vec<DispatchTensor>,
+        stored: Option<StoredOperand>,
+    ) -> Vec<DispatchTensor> {
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(kernel) => cuda::run(kernel, operands, stored),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu(op) => wgpu::run(op, operands),
+        }
     }
 }

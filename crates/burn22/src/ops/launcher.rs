@@ -1,20 +1,20 @@
-//! How an op reaches its CUDA kernel. The ops that are shared with Burn 0.21 rely on these names.
+//! How an op reaches its kernel. The ops that are shared with Burn 0.21 rely on these names.
 
 pub(super) use burn::backend::DispatchTensor as FloatTensor;
 use burn::tensor::{DType, Device, Tensor};
 use burn_offload_core::tensor as core;
-use burn_offload_kernels::{Kernel, Op, Spec};
+use burn_offload_kernels::{Op, Spec};
 
 use crate::convert::to_core;
-use crate::kernels::{self, StoredOperand};
+use crate::kernels::{self, Chosen, StoredOperand};
 
 /// A kernel that has been chosen for an op.
-pub(super) struct Call(Kernel, Device);
+pub(super) struct Call(Chosen, Device);
 
 impl Call {
     /// Returns `None` if the portable form must run.
     pub fn of(device: &Device, op: impl FnOnce() -> Option<Op>) -> Option<Self> {
-        Some(Self(kernels::choose(device, op)?, device.clone()))
+        Some(Self(Chosen::of(device, op)?, device.clone()))
     }
 
     pub fn reads_packed(&self) -> bool {
@@ -38,7 +38,7 @@ impl Call {
             kernel.name()
         );
         kernels::count(&device, kernel.name());
-        kernels::run(kernel, operands, stored)
+        kernel.run(operands, stored)
     }
 }
 

@@ -5,8 +5,8 @@ use burn::tensor::ops::{AttentionModuleOptions, ConvOptions};
 use burn::tensor::{Bool, DType, Device, Tensor, Tolerance, module};
 use burn_offload_22::ops::{self, DeltaInputs, DeltaNet, DeltaState, Heads, KvCache, Rotation};
 
-use crate::device;
 use crate::front::values;
+use crate::{BUDGET, device, offload};
 
 const HEAD: usize = 64;
 
@@ -33,6 +33,13 @@ fn assert_close<const D: usize>(found: Tensor<D>, expected: Tensor<D>) {
     };
     let tolerance = Tolerance::absolute(share * expected.clone().abs().max().into_scalar::<f32>());
     found.cast(DType::F32).into_data().assert_approx_eq::<f32>(&expected.into_data(), tolerance);
+}
+
+/// On Flex, the ops have only their portable forms.
+#[track_caller]
+fn assert_ran_on_a_gpu(kernel: &str) {
+    let ran = offload(BUDGET).report().kernels;
+    assert_eq!(ran.contains_key(kernel), cfg!(any(feature = "cuda", feature = "wgpu")), "{ran:?}");
 }
 
 fn hidden(tokens: usize, is_hidden: impl Fn(usize, usize) -> bool) -> Tensor<4, Bool> {
@@ -98,6 +105,7 @@ fn a_cache_gives_in_passes_what_attention_gives_at_once() {
         let expected = expected.swap_dims(1, 2).reshape([TOKENS, 4 * HEAD]);
         assert_close(Tensor::cat(passes.into(), 0), expected);
     }
+    assert_ran_on_a_gpu("cached_attention");
 }
 
 #[test]
@@ -111,6 +119,7 @@ fn a_norm_and_a_gate_are_right() {
         let (found_sum, found) = ops::add_rms_norm(x, addend, upload(&gain, dtype), 1e-6);
         assert_close(ops::swiglu(found_sum, found), silu(sum.clone()) * normed.clone());
     }
+    assert_ran_on_a_gpu("rms_norm");
 }
 
 #[test]

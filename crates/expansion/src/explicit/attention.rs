@@ -1,12 +1,10 @@
 //! Attention of a few queries over a KV cache, in f32. The keys are split so that they fill the GPU,
 //! and a second launch joins the splits.
 
-use burn_backend::DType;
-use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
 use burn_offload_kernels::{CachedAttentionOp, VisibleKeys};
 use cubecl::prelude::*;
 
-use super::{Tensor, argument, empty_like};
+use super::{Buffer, Tensor, cubecl, shared_floats};
 
 /// The keys of a split, and the units of a cube.
 const SPLIT: u32 = 64;
@@ -50,14 +48,12 @@ pub(super) fn launch(
     sinks: Option<&Tensor>,
 ) -> Tensor {
     let ([splits, rows], cube) = (cubes(op, visible), CubeDim::new_1d(SPLIT));
-    let (client, shape) = (&queries.client, [rows, splits, op.head_size + 2].into());
-    let partials =
-        empty_device_contiguous_dtype(client.clone(), queries.device.clone(), shape, DType::F32);
+    let (client, partials) = (&queries.client, queries.empty(vec![rows, splits, op.head_size + 2]));
     let problem = ProblemLaunch::new(
         op.heads as u32,
         op.kv_heads as u32,
         op.head_size as u32,
-        keys.meta.shape()[1] as u32,
+        keys.shape[1] as u32,
         visible.slots.start as u32,
         visible.slots.len() as u32,
         visible.branch_start as u32,
@@ -67,21 +63,21 @@ pub(super) fn launch(
         client,
         CubeCount::new_2d(splits as u32, rows as u32),
         cube,
-        argument(queries),
-        argument(keys),
-        argument(values),
-        argument(visibility),
-        argument(&partials),
+        queries.argument(),
+        keys.argument(),
+        values.argument(),
+        visibility.argument(),
+        partials.argument(),
         problem,
     );
-    let output = empty_like(queries);
+    let output = queries.empty_like();
     attention_join::launch(
         client,
         CubeCount::new_1d(rows as u32),
         cube,
-        argument(&partials),
-        argument(sinks.unwrap_or(queries)),
-        argument(&output),
+        partials.argument(),
+        sinks.unwrap_or(queries).argument(),
+        output.argument(),
         splits as u32,
         op.head_size as u32,
         sinks.is_some(),
@@ -95,11 +91,11 @@ pub(super) fn launch(
 /// for each key from `branch_start` on follows, which is not zero if it sees that key too.
 #[cube(launch)]
 fn attention_split(
-    queries: &Array<f32>,
-    keys: &Array<f32>,
-    values: &Array<f32>,
-    visibility: &Array<f32>,
-    partials: &mut Array<f32>,
+    queries: &Buffer<f32>,
+    keys: &Buffer<f32>,
+    values: &Buffer<f32>,
+    visibility: &Buffer<f32>,
+    partials: &mut Buffer<f32>,
     problem: &Problem,
 ) {
     let (row, size, first_key) = (CUBE_POS_Y, problem.size, CUBE_POS_X * SPLIT);
@@ -119,14 +115,14 @@ fn attention_split(
             * keys[(first + UNIT_POS * size + column) as usize];
     }
     let score = select(is_visible, dot * problem.scale, HIDDEN);
-    let mut scores = SharedMemory::<f32>::new(SPLIT as usize);
+    let mut scores = shared_floats(SPLIT as usize);
     scores[UNIT_POS as usize] = score;
     sync_cube();
     let mut peak = score;
     for other in 0..SPLIT {
         peak = f32::max(peak, scores[other as usize]);
     }
-    let mut weights = SharedMemory::<f32>::new(SPLIT as usize);
+    let mut weights = shared_floats(SPLIT as usize);
     weights[UNIT_POS as usize] = select(is_visible, f32::exp(score - peak), 0f32);
     sync_cube();
 
@@ -155,9 +151,9 @@ fn attention_split(
 /// A cube takes one head of one token. A sink is one more score, whose value is zero.
 #[cube(launch)]
 fn attention_join(
-    partials: &Array<f32>,
-    sinks: &Array<f32>,
-    output: &mut Array<f32>,
+    partials: &Buffer<f32>,
+    sinks: &Buffer<f32>,
+    output: &mut Buffer<f32>,
     splits: u32,
     size: u32,
     #[comptime] has_sinks: bool,

@@ -3,7 +3,7 @@
 use burn_offload_kernels::RmsNormOp;
 use cubecl::prelude::*;
 
-use super::{Tensor, argument, empty_like};
+use super::{Buffer, Tensor, cubecl, shared_floats};
 
 const UNITS: u32 = 256;
 /// The units' sums are added in two stages of this many.
@@ -12,19 +12,19 @@ const GROUP: u32 = UNITS.isqrt();
 /// Gives the norm, and then the sum if there is an addend.
 pub(super) fn launch(op: &RmsNormOp, inputs: &[Tensor]) -> Vec<Tensor> {
     let (input, gain, addend) = (&inputs[0], &inputs[1], inputs.get(2));
-    let (width, client) = (gain.meta.num_elements(), &input.client);
-    let (rows, cube) = (input.meta.num_elements() / width, CubeDim::new_1d(UNITS));
+    let (width, client) = (gain.len(), &input.client);
+    let (rows, cube) = (input.len() / width, CubeDim::new_1d(UNITS));
     // No buffer may be bound twice for writing, so an unused sum needs one of its own.
-    let [output, sum] = [input, addend.unwrap_or(gain)].map(empty_like);
+    let [output, sum] = [input, addend.unwrap_or(gain)].map(Tensor::empty_like);
     rms_norm::launch(
         client,
         cubecl::calculate_cube_count_elemwise(client, rows * UNITS as usize, cube),
         cube,
-        argument(input),
-        argument(gain),
-        argument(addend.unwrap_or(input)),
-        argument(&output),
-        argument(&sum),
+        input.argument(),
+        gain.argument(),
+        addend.unwrap_or(input).argument(),
+        output.argument(),
+        sum.argument(),
         op.norm.epsilon as f32,
         f32::from(op.norm.adds_one),
         addend.is_some(),
@@ -35,11 +35,11 @@ pub(super) fn launch(op: &RmsNormOp, inputs: &[Tensor]) -> Vec<Tensor> {
 #[cube(launch)]
 #[allow(clippy::too_many_arguments)]
 fn rms_norm(
-    input: &Array<f32>,
-    gain: &Array<f32>,
-    addend: &Array<f32>,
-    output: &mut Array<f32>,
-    sum: &mut Array<f32>,
+    input: &Buffer<f32>,
+    gain: &Buffer<f32>,
+    addend: &Buffer<f32>,
+    output: &mut Buffer<f32>,
+    sum: &mut Buffer<f32>,
     epsilon: f32,
     gain_offset: f32,
     #[comptime] has_addend: bool,
@@ -52,8 +52,8 @@ fn rms_norm(
         let x = value(input, addend, first + column, has_addend);
         squares += x * x;
     }
-    let mut of_units = SharedMemory::<f32>::new(UNITS as usize);
-    let mut of_groups = SharedMemory::<f32>::new(GROUP as usize);
+    let mut of_units = shared_floats(UNITS as usize);
+    let mut of_groups = shared_floats(GROUP as usize);
     of_units[unit] = squares;
     sync_cube();
     if UNIT_POS < GROUP {
@@ -80,6 +80,11 @@ fn rms_norm(
 }
 
 #[cube]
-fn value(input: &Array<f32>, addend: &Array<f32>, at: usize, #[comptime] has_addend: bool) -> f32 {
+fn value(
+    input: &Buffer<f32>,
+    addend: &Buffer<f32>,
+    at: usize,
+    #[comptime] has_addend: bool,
+) -> f32 {
     if has_addend { input[at] + addend[at] } else { input[at] }
 }

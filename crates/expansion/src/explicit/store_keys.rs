@@ -4,7 +4,7 @@
 use burn_offload_kernels::CachedAttentionOp;
 use cubecl::prelude::*;
 
-use super::{Tensor, argument, empty_like};
+use super::{Buffer, Tensor, cubecl};
 
 const UNITS: u32 = 256;
 
@@ -32,15 +32,15 @@ pub(super) fn launch<'a>(
     // An absent operand is not read, so any tensor can stand in for it.
     let present = [op.norm.is_some(), op.norm.is_some(), op.has_rotation];
     let [query_gain, key_gain, rotation] = present.map(|it| if it { next() } else { queries });
-    let (client, output, cube) = (&queries.client, empty_like(queries), CubeDim::new_1d(UNITS));
+    let (client, output, cube) = (&queries.client, queries.empty_like(), CubeDim::new_1d(UNITS));
     let kv_heads = op.first_slot.map_or(0, |_| op.kv_heads);
     let units = op.tokens * (op.heads + 2 * kv_heads) * op.head_size;
     let problem = ProblemLaunch::new(
         op.heads as u32,
         kv_heads as u32,
         op.head_size as u32,
-        if op.has_rotation { rotation.meta.shape()[1] as u32 / 2 } else { 0 },
-        cached_keys.meta.shape()[1] as u32,
+        if op.has_rotation { rotation.shape[1] as u32 / 2 } else { 0 },
+        cached_keys.shape[1] as u32,
         op.first_slot.unwrap_or(0) as u32,
         op.norm.map_or(0.0, |it| it.epsilon as f32),
         op.value_epsilon.unwrap_or(0.0) as f32,
@@ -50,15 +50,15 @@ pub(super) fn launch<'a>(
         client,
         cubecl::calculate_cube_count_elemwise(client, units, cube),
         cube,
-        argument(queries),
-        argument(keys),
-        argument(values),
-        argument(query_gain),
-        argument(key_gain),
-        argument(rotation),
-        argument(cached_keys),
-        argument(cached_values),
-        argument(&output),
+        queries.argument(),
+        keys.argument(),
+        values.argument(),
+        query_gain.argument(),
+        key_gain.argument(),
+        rotation.argument(),
+        cached_keys.argument(),
+        cached_values.argument(),
+        output.argument(),
         problem,
         op.norm.is_some(),
         op.value_epsilon.is_some(),
@@ -69,15 +69,15 @@ pub(super) fn launch<'a>(
 #[cube(launch)]
 #[allow(clippy::too_many_arguments)]
 fn store_keys(
-    queries: &Array<f32>,
-    keys: &Array<f32>,
-    values: &Array<f32>,
-    query_gain: &Array<f32>,
-    key_gain: &Array<f32>,
-    rotation: &Array<f32>,
-    cached_keys: &mut Array<f32>,
-    cached_values: &mut Array<f32>,
-    output: &mut Array<f32>,
+    queries: &Buffer<f32>,
+    keys: &Buffer<f32>,
+    values: &Buffer<f32>,
+    query_gain: &Buffer<f32>,
+    key_gain: &Buffer<f32>,
+    rotation: &Buffer<f32>,
+    cached_keys: &mut Buffer<f32>,
+    cached_values: &mut Buffer<f32>,
+    output: &mut Buffer<f32>,
     problem: &Problem,
     #[comptime] has_norms: bool,
     #[comptime] has_value_norm: bool,
@@ -115,9 +115,9 @@ fn store_keys(
 #[cube]
 #[allow(clippy::too_many_arguments)]
 fn prepared(
-    heads: &Array<f32>,
-    gain: &Array<f32>,
-    rotation: &Array<f32>,
+    heads: &Buffer<f32>,
+    gain: &Buffer<f32>,
+    rotation: &Buffer<f32>,
     problem: &Problem,
     token: u32,
     first: u32,
@@ -143,7 +143,7 @@ fn prepared(
 }
 
 #[cube]
-fn rms(heads: &Array<f32>, first: u32, size: u32, epsilon: f32) -> f32 {
+fn rms(heads: &Buffer<f32>, first: u32, size: u32, epsilon: f32) -> f32 {
     let mut squares = 0f32;
     for at in first..first + size {
         squares += heads[at as usize] * heads[at as usize];
