@@ -1,16 +1,14 @@
-//! Gives a registered model's parameters their hooks, and takes them away again.
+//! Gives a registered model's parameters their hooks.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use burn::module::{Module, Param};
 use burn::tensor::Device;
-use burn_offload_core::error::NewError;
 use burn_offload_core::model::{Position, refused};
 use burn_offload_core::runtime::ModelHandle;
 use burn_offload_core::storage::SaveGuard;
 
-use super::hooks::{Hooks, change_terms};
 use super::values::Values;
 use super::walk::{Change, Float, identity, walk};
 use crate::device::Onloaded;
@@ -72,22 +70,4 @@ impl Change for Installer<'_> {
             }
         }
     }
-}
-
-pub(crate) fn restore<M: Module>(model: M) -> Result<M, Refused<M>> {
-    if let Some((path, name)) = Hooks::of(&model).foreign.first() {
-        let cause = format!(
-            "restoring would also merge the reparameterization `{name}` of `{path}`. If that is \
-             meant, call `Module::materialize`"
-        );
-        return Err(refused(Error::load(cause), model));
-    }
-    // Adapters are taken off meanwhile, or they would be merged into the base.
-    let mut adapters = HashMap::new();
-    let bare = change_terms(model, |path, terms| {
-        adapters.insert(path.to_owned(), std::mem::take(terms));
-    });
-    Ok(change_terms(bare.materialize(), |path, terms| {
-        *terms = adapters.remove(path).unwrap_or_default()
-    }))
 }

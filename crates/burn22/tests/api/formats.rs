@@ -106,7 +106,9 @@ fn weights_that_burn_has_quantized_stream_save_and_load() {
             assert!(report.streamed_bytes > report.stored_bytes, "{report}");
             let error = offload.export(&model, "never written").unwrap_err().to_string();
             assert!(error.contains("`layers.") && error.contains("BurnpackStore"), "{error}");
-            assert!(offload.restore(model).unwrap().outputs() == resident.outputs());
+            let restored = offload.restore(model).unwrap();
+            assert!(matches!(restored.layers[0].weight.val().dtype(), DType::QFloat(_)));
+            assert!(restored.outputs() == resident.outputs(), "{scheme:?}");
         }
     }
 }
