@@ -11,7 +11,9 @@ use burn_offload_support::testing::{File, values};
 use cubecl::cuda::CudaDevice;
 
 use super::{DEVICE, MIB};
-use crate::tests::explicit::*;
+use crate::tests::explicit::experts::*;
+use crate::tests::explicit::kv_cache::*;
+use crate::tests::explicit::pair_rotation::check_pair_rotation;
 use crate::tests::spy::{self, Fences};
 use crate::tests::{budget, delta};
 use crate::{

@@ -129,11 +129,11 @@ fn short_lived_threads_leave_no_pools_behind<B: Backend<Device = CudaDevice>>() 
         used(&offload)
     };
     let idle = used(&offload);
-    let most = (0..REQUESTS / AT_ONCE).map(round).max().unwrap() - idle;
+    let rises = Vec::from_iter((0..REQUESTS / AT_ONCE).map(|it| round(it).saturating_sub(idle)));
     assert!(
-        most <= AT_ONCE as u64 * POOL + SLACK,
-        "the driver's figure rose by {} MiB",
-        most / MIB
+        rises.iter().all(|&it| it <= AT_ONCE as u64 * POOL + SLACK),
+        "after each round, the driver's figure had risen by so many MiB: {:?}",
+        Vec::from_iter(rises.iter().map(|it| it / MIB))
     );
 }
 

@@ -13,7 +13,7 @@ use rayon::prelude::*;
 
 use super::{Run, StandIn};
 use crate::tests::budget;
-use crate::tests::explicit::Arrangement;
+use crate::tests::explicit::experts::Arrangement;
 use crate::tests::gpu::{DEVICE, Unfused};
 use crate::{
     Adapter, Checkpoint, Kernels, ModelOptions, Offload, OffloadBackend, StorageFormat, ops,

@@ -7,7 +7,8 @@ use burn_offload_support::testing::alone::alone;
 use super::{MIB, open};
 use crate::ops::{Gain, add_rms_norm, rms_norm};
 use crate::tests::budget;
-use crate::tests::explicit::{CacheTwins, assert_rows_close, dot, noise, tensor};
+use crate::tests::explicit::kv_cache::CacheTwins;
+use crate::tests::explicit::{assert_rows_close, dot, noise, tensor};
 use crate::{Kernels, Offload, OffloadBackend};
 
 fused_and_unfused!(norms_are_right_in_one_launch, attention_over_a_cache_is_right);

@@ -5,7 +5,8 @@ use burn_offload_kernels::{Activation, BankLayout, ExpertsOp, ExpertsStep};
 
 use super::*;
 use crate::convert::ToCore;
-use crate::tests::explicit::{assert_rows_close, mixture};
+use crate::tests::explicit::assert_rows_close;
+use crate::tests::explicit::experts::mixture;
 use crate::tests::stored::{FORMATS, StoredMatrix};
 
 const TABLE_BYTES: usize = 1024;
