@@ -1,7 +1,5 @@
 //! The wgpu transport, for which a software Vulkan driver will do.
 
-use std::any::TypeId;
-
 use burn::prelude::*;
 use burn_cubecl::CubeBackend;
 use cubecl::Runtime;
@@ -9,8 +7,10 @@ use cubecl::client::ComputeClient;
 use cubecl::wgpu::WgpuRuntime;
 
 use super::rig::{Rig, Tolerance};
+use crate::device::cube::BackendKind;
 use crate::{MemorySize, Offload, OffloadBackend, OffloadConfig, TransportKind};
 
+type Kind = BackendKind<WgpuRuntime>;
 type Unfused = CubeBackend<WgpuRuntime, f32, i32, u32>;
 type Fused = burn_fusion::Fusion<Unfused>;
 
@@ -64,17 +64,13 @@ fn open<B: Backend>(config: OffloadConfig) -> Offload<B> {
     offload
 }
 
-fn is_fused<B: Backend>() -> bool {
-    TypeId::of::<B>() == TypeId::of::<Fused>()
-}
-
 /// For a small model in two budgets. Under Fusion a fence can part a multiply from its add, which a
 /// GPU would have rounded once.
 fn across_budgets<B: Backend>() -> Tolerance {
-    if is_fused::<B>() { Tolerance(1e-5) } else { Tolerance::NONE }
+    if Kind::is_fused::<B>() { Tolerance(1e-5) } else { Tolerance::NONE }
 }
 
 fn rig<B: Backend>() -> Rig<B> {
-    let tolerance = if is_fused::<B>() { Tolerance::FUSED } else { Tolerance::NONE };
+    let tolerance = if Kind::is_fused::<B>() { Tolerance::FUSED } else { Tolerance::NONE };
     Rig { open: Box::new(open), tolerance }
 }

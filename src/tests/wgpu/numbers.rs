@@ -11,7 +11,7 @@ use crate::{ModelOptions, OffloadBackend, StorageFormat};
 
 fused_and_unfused!(
     burns_kernels_give_every_format_the_bits_of_its_rounded_weights,
-    few_rows_read_packed_weights_and_the_budget_changes_no_bit,
+    few_rows_read_packed_weights_in_any_budget,
     quantized_weights_give_the_resident_numbers,
     slices_and_tiles_give_the_resident_numbers,
     ops_that_burn_gets_wrong_are_right,
@@ -29,7 +29,7 @@ fn burns_kernels_give_every_format_the_bits_of_its_rounded_weights<B: Backend>()
     with_burns_kernels::<B>(|| any_gpu::check_formats(&rig::<B>()));
 }
 
-fn few_rows_read_packed_weights_and_the_budget_changes_no_bit<B: Backend>() {
+fn few_rows_read_packed_weights_in_any_budget<B: Backend>() {
     let (config, device) = (StackConfig { blocks: 6, width: 24, hidden: 44 }, Default::default());
     let weights = Weights::of(&round_to_bf16(config.init::<B>(&device)));
     for format in formats() {
