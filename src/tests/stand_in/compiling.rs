@@ -154,6 +154,7 @@ fn launch_explicit_ops(half: DType) {
         let empty = |shape: [usize; 2]| Tensor::<B, 2>::empty(shape, (&DEVICE, dtype));
         let (x, gain) = (empty([1, 64]), || Tensor::empty([64], (&DEVICE, dtype)));
         drop(ops::add_rms_norm(x.clone(), ops::swiglu(x.clone(), x.clone()), gain(), 1e-5));
+        drop(ops::rms_norm(empty([1, WIDTH]), Tensor::empty([WIDTH], (&DEVICE, dtype)), 1e-5));
         drop(ops::PairRotation::new([0.0; 32], 64, &DEVICE).apply_normed(x.clone(), gain(), 1e-5));
         let (mut cache, rotation) =
             (ops::KvCache::new([None]), ops::Rotation::new(&[1.0; 32], 1.0, &[0]));

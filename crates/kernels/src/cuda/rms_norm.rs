@@ -13,15 +13,19 @@ pub(super) static PROGRAM: Program =
 
 const THREAD_VALUES: usize = 4;
 const MAX_THREADS: usize = 1024;
+const WARP: usize = 32;
+/// Rows that need only a warp share a block, as blocks of one warp would leave the card half empty.
+const NARROW_ROWS: usize = 8;
 
 pub(super) fn threads_for_a_row(width: usize) -> usize {
-    width.div_ceil(THREAD_VALUES).next_multiple_of(32).min(MAX_THREADS)
+    width.div_ceil(THREAD_VALUES).next_multiple_of(WARP).min(MAX_THREADS)
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Problem {
     width: i64,
+    rows: i64,
     input_stride: i64,
     addend_stride: i64,
     output_stride: i64,
@@ -50,17 +54,22 @@ impl RmsNorm {
         let (output, width) = (outputs[0].as_matrix(self.name()), input.shape[1]);
         let has_addend = ("HAS_ADDEND", self.0.addend.is_some().into());
         let adds_one = ("ADDS_ONE", self.0.norm.adds_one.into());
+        let (rows, row_threads) = (input.shape[0], threads_for_a_row(width));
+        let block_rows = if row_threads == WARP { NARROW_ROWS } else { 1 };
+        let is_narrow = ("IS_NARROW", (block_rows > 1).into());
         B::launch(Launch {
             program: &PROGRAM,
-            defines: [&any_element_type(input.dtype)[..], &[has_addend, adds_one]].concat(),
-            blocks: input.shape[0],
-            threads: threads_for_a_row(width),
+            defines: [&any_element_type(input.dtype)[..], &[has_addend, adds_one, is_narrow]]
+                .concat(),
+            blocks: rows.div_ceil(block_rows),
+            threads: block_rows * row_threads,
             shared_bytes: 0,
             maps: Vec::new(),
             buffers: &[input, gain, addend, &output, outputs.get(1).unwrap_or(&output)]
                 .map(|it| &it.buffer),
             problem: cast_slice(&[Problem {
                 width: width as i64,
+                rows: rows as i64,
                 input_stride: input.strides[0] as i64,
                 addend_stride: addend.strides[0] as i64,
                 output_stride: output.strides[0] as i64,
