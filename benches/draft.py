@@ -1,6 +1,7 @@
 """Runs `generate` on ten prompts with a draft and without, and compares tokens, passes and times.
 
-A time is that of the reply after its first token. Other flags go to the program.
+A time is that of a token after the reply's first, in the fastest of several runs that take turns.
+Other flags go to the program.
 
 Build the program first: cargo build --release -p burn-offload-cli
 """
@@ -32,6 +33,10 @@ class Run:
     passes: int
     seconds: float
 
+    @property
+    def token_ms(self) -> float:
+        return 1e3 * self.seconds / (len(self.tokens) - 1)
+
 
 def run(command: list[str]) -> Run:
     result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
@@ -46,6 +51,7 @@ def main() -> None:
     parser.add_argument("--budget", default="1GiB")
     parser.add_argument("--max-tokens", default="48")
     parser.add_argument("--prompts", type=int, default=len(PROMPTS), help="take only the first so many")
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--program", default="target/release/burn-offload")
     args, others = parser.parse_known_args()
 
@@ -58,13 +64,14 @@ def main() -> None:
     pairs = []
     print("| Prompt | Tokens | Passes | With the draft | Without | The same |\n|---|---|---|---|---|---|")
     for prompt in PROMPTS[: args.prompts]:
-        drafted, plain = (run([*common, "--prompt", prompt, *flags]) for flags in [drafting, []])
+        rounds = [[run([*common, "--prompt", prompt, *flags]) for flags in [drafting, []]] for _ in range(args.repeats)]
+        drafted, plain = (min(runs, key=lambda it: it.token_ms) for runs in zip(*rounds, strict=True))
         pairs.append((drafted, plain))
-        times = f"{drafted.seconds:.2f} s | {plain.seconds:.2f} s"
-        print(f"| {prompt} | {len(plain.tokens)} | {drafted.passes} | {times} | {drafted.tokens == plain.tokens} |", flush=True)
-    gain = statistics.mean(plain.passes / drafted.passes for drafted, plain in pairs)
-    speed_up = sum(plain.seconds for _, plain in pairs) / sum(drafted.seconds for drafted, _ in pairs)
-    print(f"A pass gives {gain:.2f} tokens on average, and the draft makes the replies {speed_up:.2f} times as fast.")
+        times = f"{drafted.token_ms:.2f} ms | {plain.token_ms:.2f} ms"
+        print(f"| {prompt} | {len(drafted.tokens)} | {drafted.passes} | {times} | {drafted.tokens == plain.tokens} |", flush=True)
+    gain = statistics.mean(len(drafted.tokens) / drafted.passes for drafted, _ in pairs)
+    speeds = [plain.token_ms / drafted.token_ms for drafted, plain in pairs]
+    print(f"A pass gives {gain:.2f} tokens. With the draft, the speed is {statistics.mean(speeds):.2f} × and at worst {min(speeds):.2f} ×.")
     sys.exit(any(drafted.tokens != plain.tokens for drafted, plain in pairs))
 
 
