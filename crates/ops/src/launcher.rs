@@ -80,6 +80,11 @@ impl<B: Backend> Call<B> {
     }
 }
 
+/// Whether Flex does the work, directly or behind decorators.
+pub(crate) fn is_flex<B: Backend>(device: &B::Device) -> bool {
+    B::name(device).contains("flex")
+}
+
 pub(crate) fn has_adapter<B: Backend>(weight: &Tensor<B, 2>) -> bool {
     of::<B>(&weight.device()).is_some_and(|it| it.has_adapter(&unwrap(weight.clone())))
 }

@@ -1,5 +1,6 @@
 //! How an op reaches its kernel. The ops that are shared with Burn 0.21 rely on these names.
 
+use burn::backend::DispatchDevice;
 pub(super) use burn::backend::DispatchTensor as FloatTensor;
 use burn::tensor::{DType, Device, Tensor};
 use burn_offload_core::tensor as core;
@@ -40,6 +41,10 @@ impl Call {
         kernels::count(&device, kernel.name());
         kernel.run(operands, stored)
     }
+}
+
+pub(super) fn is_flex(device: &Device) -> bool {
+    matches!(device.clone().without_autodiff().as_dispatch(), DispatchDevice::Flex(_))
 }
 
 /// `val()` merges a weight's adapter into the tensor that it gives.

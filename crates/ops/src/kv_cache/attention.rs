@@ -11,9 +11,13 @@ use burn_offload_kernels::{AttentionOp, CachedAttentionOp, Norm, Op, Spec, Visib
 
 use super::Heads;
 use super::visibility::{Block, Visibility};
-use crate::launcher::{Call, FloatTensor, float_type, unwrap, wrap};
+use crate::launcher::{Call, FloatTensor, float_type, is_flex, unwrap, wrap};
 use crate::layers::normalized;
 use crate::rms_norm;
+
+/// On Flex, so many tokens attend together. Few keep their scores in the processor's cache, and
+/// skip most of the keys that they cannot see.
+const FLEX_BLOCK: usize = 128;
 
 pub(super) struct Pass<'a, B: Backend> {
     pub heads: Heads<'a, B>,
@@ -157,15 +161,18 @@ impl<B: Backend> Pass<'_, B> {
         // With an explicit scale, the plain backend skips minutes of tuning for flash kernels.
         let options =
             AttentionModuleOptions { scale: Some(self.heads.scale), ..Default::default() };
+        // Flex's attention copies all the keys and uses one core. Its matmuls do neither.
+        let takes_matmuls = queries.dtype() == DType::F32 && is_flex::<B>(&self.device);
         let mix = |Block { tokens: own, slots, is_hidden }: &Block<B>| {
             let slots = self.within_layer(slots);
-            let [keys, values] = stored.clone().map(|it| part(it, &slots).unsqueeze());
+            // A part that is reshaped afterwards would be copied.
+            let [keys, values] = stored.clone().map(|it| part(it.unsqueeze(), &slots));
             // The query heads that share a key head count as one with more queries.
             let shape = [1, kv_heads, heads / kv_heads * own.len(), size];
             let queries = part(queries.clone(), own).reshape(shape);
-            let mixed = match self.heads.sinks.clone() {
-                Some(sinks) => self.attend_with_sinks([queries, keys, values], is_hidden, sinks),
-                None => attention(queries, keys, values, Some(is_hidden.clone()), None, options),
+            let mixed = match takes_matmuls || self.heads.sinks.is_some() {
+                true => self.attend_with_matmuls([queries, keys, values], is_hidden),
+                false => attention(queries, keys, values, Some(is_hidden.clone()), None, options),
             };
             mixed
                 .reshape([heads, own.len(), size])
@@ -173,24 +180,29 @@ impl<B: Backend> Pass<'_, B> {
                 .reshape([own.len(), heads * size])
         };
         let max_scores = self.score_bytes / (heads * score_bytes);
-        match self.visibility.blocks(max_scores, [kv_heads, heads / kv_heads], &self.device) {
+        let max_tokens = if takes_matmuls { FLEX_BLOCK } else { usize::MAX };
+        let groups = [kv_heads, heads / kv_heads];
+        match self.visibility.blocks(max_tokens, max_scores, groups, &self.device) {
             [only] => mix(only),
             blocks => Tensor::cat(blocks.iter().map(mix).collect(), 0),
         }
     }
 
-    /// Burn's attention has no sinks. Each key head has the queries of its heads, head by head.
-    fn attend_with_sinks(
+    /// Unlike Burn's attention it takes sinks. Each key head has the queries of its heads, head by
+    /// head.
+    fn attend_with_matmuls(
         &self,
         [queries, keys, values]: [Tensor<B, 4>; 3],
         is_hidden: &Tensor<B, 4, Bool>,
-        sinks: Tensor<B, 1>,
     ) -> Tensor<B, 4> {
         let ([_, kv_heads, rows, count], heads) = (is_hidden.dims(), self.counts[0]);
         let scores = (queries * self.heads.scale).matmul(keys.transpose()).cast(DType::F32);
+        let scores = scores.mask_fill(is_hidden.clone(), f32::NEG_INFINITY);
+        let Some(sinks) = self.heads.sinks.clone() else {
+            return softmax(scores, 3).cast(values.dtype()).matmul(values);
+        };
         let sinks =
             sinks.cast(DType::F32).unsqueeze_dim::<2>(1).repeat_dim(1, rows * kv_heads / heads);
-        let scores = scores.mask_fill(is_hidden.clone(), f32::NEG_INFINITY);
         let scores = Tensor::cat(vec![scores, sinks.reshape([1, kv_heads, rows, 1])], 3);
         softmax(scores, 3).narrow(3, 0, count).cast(values.dtype()).matmul(values)
     }
@@ -206,11 +218,11 @@ impl<B: Backend> Pass<'_, B> {
     }
 }
 
-/// A range of the second axis. All of it needs no op.
-fn part<B: Backend>(tensor: Tensor<B, 3>, range: &Range<usize>) -> Tensor<B, 3> {
-    if range.len() == tensor.dims()[1] {
+/// A range of the last axis but one. All of it needs no op.
+fn part<B: Backend, const D: usize>(tensor: Tensor<B, D>, range: &Range<usize>) -> Tensor<B, D> {
+    if range.len() == tensor.dims()[D - 2] {
         tensor
     } else {
-        tensor.narrow(1, range.start, range.len())
+        tensor.narrow(D - 2, range.start, range.len())
     }
 }

@@ -72,9 +72,11 @@ impl<B: Backend> Visibility<B> {
         self.table.get_or_init(upload).clone()
     }
 
-    /// Each block has at most about `max_scores` for each head. `group` heads share a key head.
+    /// Each block has at most `max_tokens`, and about `max_scores` for each head. `group` heads share
+    /// a key head.
     pub fn blocks(
         &self,
+        max_tokens: usize,
         max_scores: usize,
         [kv_heads, group]: [usize; 2],
         device: &B::Device,
@@ -99,7 +101,7 @@ impl<B: Backend> Visibility<B> {
         self.blocks.get_or_init(|| {
             let (count, keys) = (self.sights.len(), self.slots().len().next_multiple_of(GRANULE));
             let most = self.window.map_or(usize::MAX, |it| it.max(MIN_WINDOWED_BLOCK));
-            let size = 1 << (max_scores / keys).clamp(1, most).ilog2();
+            let size = 1 << (max_scores / keys).clamp(1, most.min(max_tokens)).ilog2();
             (0..count).step_by(size).map(|first| block(first..count.min(first + size))).collect()
         })
     }
