@@ -98,6 +98,26 @@ fn a_device_that_refuses_any_one_call_gives_no_number() {
     }
 }
 
+#[cfg(feature = "fusion")]
+#[test]
+fn burns_ops_between_products_of_many_rows_are_fused() {
+    const BLOCKS: usize = 6;
+    if is_alone() {
+        let (device, _offload) = open();
+        let norm = burn::nn::RmsNormConfig::new(WIDTH).init(&device);
+        let weight = Param::from_tensor(ones([WIDTH; 2], &device));
+        let product = |x| ops::linear(x, &weight, None);
+        let block = |x: Tensor<2>, _| {
+            x.clone() + product(burn::tensor::activation::gelu(product(norm.forward(x))))
+        };
+        return drop((0..BLOCKS).fold(ones([256, WIDTH], &device), block).into_data());
+    }
+    let run = Run::of(&mut StandIn::with_compiler().command(HOPPER));
+    assert_eq!(run.count("launch linear_wgmma"), 2 * BLOCKS);
+    // Unfused, a block has 16.
+    assert!(run.count("launch") <= 7 * BLOCKS, "{:?}", run.calls);
+}
+
 #[test]
 #[ignore = "needs NVRTC and its headers; `scripts/check_kernels.sh` fetches them"]
 fn kernels_compile_and_get_their_arguments() {

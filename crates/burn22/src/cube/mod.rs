@@ -9,7 +9,7 @@ mod stub;
 use burn::backend::{
     BackendTensor, DispatchDevice, DispatchTensor, DispatchTensorKind, TensorMetadata,
 };
-use burn::tensor::{DType, Device, Tensor};
+use burn::tensor::{DType, Device, StreamId, Tensor};
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{Cube, CubeDevice};
 
@@ -31,6 +31,11 @@ pub(crate) fn device_of(device: &Device) -> Option<&CubeDevice> {
 pub(crate) fn strides_of<const D: usize>(tensor: &Tensor<D>) -> Option<Vec<usize>> {
     let meta = Cube::resolve(primitive(tensor)?).meta;
     (!meta.is_tiled()).then(|| meta.strides().to_vec())
+}
+
+/// Launches the ops that Fusion has queued for this thread. It does not wait for the GPU.
+pub(crate) fn drain(device: &Device) {
+    device_of(device).inspect(|it| Cube::drained(it, StreamId::current(), || ()));
 }
 
 pub(crate) fn wrap(tensor: CubeTensor) -> DispatchTensor {

@@ -13,6 +13,10 @@ use crate::cube::{self, StoredWeight};
 use crate::kernels;
 use crate::weight::{Registration, lease_as_stored, onload};
 
+/// From so many rows on, unfused ops around a product cost more than a wait for Fusion's thread.
+#[cfg(feature = "cube")]
+const MIN_ROWS_TO_DRAIN: usize = 256;
+
 /// A matrix of `[in, out]`: a weight of the rank `R`, or an index of its first axis.
 pub(super) struct Operand<'a, const R: usize> {
     pub weight: &'a Registration,
@@ -54,10 +58,21 @@ fn call<const D: usize>(
     weight: Option<Spec>,
     bias: &Option<Tensor<1>>,
 ) -> Option<Call> {
-    Call::of(&x.device(), || {
+    let call = Call::of(&x.device(), || {
         let (input, bias) = (spec(x)?, optional_spec(bias)?);
         Some(Op::Linear(LinearOp { input, weight: weight?, lora: None, bias }))
-    })
+    })?;
+    // Fusion cannot join this product with anything, yet its search for chains of ops runs on past
+    // it, overflows, and then fuses none of them. A drain ends the search here.
+    #[cfg(feature = "cube")]
+    if rows_of(x) >= MIN_ROWS_TO_DRAIN {
+        cube::drain(&x.device());
+    }
+    Some(call)
+}
+
+fn rows_of<const D: usize>(x: &Tensor<D>) -> usize {
+    x.dims()[..D - 1].iter().product()
 }
 
 impl<const R: usize> Operand<'_, R> {
@@ -105,7 +120,7 @@ impl<const R: usize> Operand<'_, R> {
     }
 
     fn has_few_rows<const D: usize>(&self, x: &Tensor<D>) -> bool {
-        let (rows, device) = (x.dims()[..D - 1].iter().product::<usize>(), x.device());
+        let (rows, device) = (rows_of(x), x.device());
         reads_packed(self.weight.host().form(), &device)
             && (1..=max_rows(&device)).contains(&rows)
             && float_type(x.dtype()).is_some()
