@@ -108,8 +108,8 @@ fn an_expansion_that_finds_the_card_full_is_an_error<B: Backend<Device = CudaDev
 fn short_lived_threads_leave_no_pools_behind<B: Backend<Device = CudaDevice>>() {
     const AT_ONCE: usize = 4;
     const REQUESTS: usize = 200;
-    /// A request's activations take between half of this and all of it.
-    const POOL: u64 = 56 * MIB;
+    /// CubeCL keeps up to 128 streams, and the driver takes half a MiB for each.
+    const STREAMS: u64 = 64 * MIB;
     let config = StackConfig { blocks: 6, width: 256, hidden: 1024 };
     let (offload, tolerance) =
         (Offload::<B>::new(&DEVICE, budget(4 * MIB)).unwrap(), rig::<B>().tolerance);
@@ -126,12 +126,15 @@ fn short_lived_threads_leave_no_pools_behind<B: Backend<Device = CudaDevice>>() 
         for thread in threads {
             tolerance.check(&[thread.join().unwrap()], &expected, "a request");
         }
+        // The next op on a weight frees the pools of the threads that have ended.
+        serve(&model);
         used(&offload)
     };
+    serve(&model);
     let idle = used(&offload);
     let rises = Vec::from_iter((0..REQUESTS / AT_ONCE).map(|it| round(it).saturating_sub(idle)));
     assert!(
-        rises.iter().all(|&it| it <= AT_ONCE as u64 * POOL + SLACK),
+        rises.iter().all(|&it| it <= STREAMS + SLACK),
         "after each round, the driver's figure had risen by so many MiB: {:?}",
         Vec::from_iter(rises.iter().map(|it| it / MIB))
     );
