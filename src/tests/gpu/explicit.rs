@@ -260,22 +260,21 @@ fn the_fence_is_what_lets_threads_share_a_bank<B: Backend<Device = CudaDevice>>(
                 let outputs = Vec::from_iter(passes.into_iter().map(|it| layer.run(it, true)));
                 Vec::from_iter(outputs.into_iter().map(Tensor::into_data))
             };
-            let work = [vec![long; 6], short];
-            let expected = work.clone().map(|passes| run(layer.clone(), passes));
-            assert_eq!(offload.report().cache_bytes / (2 * EXPERT_BYTES), PER_TOKEN as u64);
-            let found = thread::scope(|scope| {
-                let start = |passes| {
-                    let layer = layer.clone();
-                    scope.spawn(move || run(layer, passes))
-                };
-                work.map(start).map(|thread| thread.join().unwrap())
+            let [long, short] = [vec![long; 24], short].map(|passes| {
+                let (layer, expected) = (layer.clone(), run(layer.clone(), passes.clone()));
+                move || {
+                    let found = run(layer.clone(), passes.clone());
+                    std::iter::zip(&found, &expected).filter(|(found, it)| found != it).count()
+                }
             });
-            found
-                .concat()
-                .iter()
-                .zip(expected.concat())
-                .filter(|(found, it)| **found != *it)
-                .count()
+            assert_eq!(offload.report().cache_bytes / (2 * EXPERT_BYTES), PER_TOKEN as u64);
+            let long = thread::spawn(long);
+            // The short passes could all end before the first long one has planned, so they repeat.
+            let mut wrong = short();
+            while !long.is_finished() {
+                wrong += short();
+            }
+            wrong + long.join().unwrap()
         };
         // The cache holds exactly one token's choice.
         let config = budget(2 * EXPERT_BYTES * PER_TOKEN as u64 + 40_000);
