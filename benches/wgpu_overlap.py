@@ -9,7 +9,7 @@ from itertools import groupby
 
 import wgpu
 
-BYTES, ROUNDS, REPEATS = 64 << 20, 16, 12
+BYTES, ROUNDS, REPEATS = 64 << 20, 16, 8
 COMPUTE = """
 @group(0) @binding(0) var<storage, read_write> weights: array<f32>;
 @group(0) @binding(1) var<storage, read_write> sums: array<f32>;
@@ -33,8 +33,13 @@ class Kernel:
     groups: int
 
 
-# A buffer stands for a copy into it.
-Work = Kernel | wgpu.GPUBuffer
+@dataclass
+class Copy:
+    source: wgpu.GPUBuffer
+    target: wgpu.GPUBuffer
+
+
+Work = Kernel | Copy
 
 adapter = wgpu.gpu.request_adapter_sync(power_preference="high-performance")
 device = adapter.request_device_sync(required_features=["mappable-primary-buffers"])
@@ -56,11 +61,11 @@ def record(works: list[Work]) -> wgpu.GPUCommandBuffer:
     # Adjacent kernels share a pass, as in CubeCL.
     for is_pass, run in groupby(works, lambda it: isinstance(it, Kernel)):
         if not is_pass:
-            for target in run:
-                encoder.copy_buffer_to_buffer(host, 0, target, 0, BYTES)
+            for copy in (it for it in run if isinstance(it, Copy)):
+                encoder.copy_buffer_to_buffer(copy.source, 0, copy.target, 0, BYTES)
             continue
         kernels = encoder.begin_compute_pass()
-        for it in run:
+        for it in (it for it in run if isinstance(it, Kernel)):
             kernels.set_pipeline(it.pipeline)
             kernels.set_bind_group(0, it.bindings)
             kernels.dispatch_workgroups(it.groups)
@@ -83,12 +88,14 @@ def milliseconds(works: list[Work]) -> float:
     return 1e3 * (many - few) / REPEATS
 
 
-window, sums, host = buffer(), buffer(), buffer(wgpu.BufferUsage.MAP_READ)
+window, sums, hosts = buffer(), buffer(), [buffer(wgpu.BufferUsage.MAP_READ) for _ in range(ROUNDS)]
 compute = kernel(COMPUTE, 4096, window, sums)
 places = {"The window, which the kernels read": [window] * ROUNDS, "A buffer for each weight": [buffer() for _ in range(ROUNDS)]}
 print(f"{adapter.summary}\n\n| A weight moves by | Into | Moves alone | Kernels alone | Both |\n|---|---|---|---|---|")
 for place, targets in places.items():
-    for way, moves in {"A copy": targets, "A kernel": [kernel(FETCH, 64, host, it) for it in targets]}.items():
+    ends = list(zip(hosts, targets, strict=True))
+    ways: dict[str, list[Work]] = {"A copy": [Copy(*it) for it in ends], "A kernel": [kernel(FETCH, 64, *it) for it in ends]}
+    for way, moves in ways.items():
         both = [work for move in moves for work in (compute, move, compute)]
         times = map(milliseconds, [moves, [compute] * 2 * ROUNDS, both])
         print(f"| {way} | {place} | " + " | ".join(f"{it:.1f} ms" for it in times) + " |")
