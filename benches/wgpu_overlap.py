@@ -97,5 +97,5 @@ for place, targets in places.items():
     ways: dict[str, list[Work]] = {"A copy": [Copy(*it) for it in ends], "A kernel": [kernel(FETCH, 64, *it) for it in ends]}
     for way, moves in ways.items():
         both = [work for move in moves for work in (compute, move, compute)]
-        times = map(milliseconds, [moves, [compute] * 2 * ROUNDS, both])
+        times = [milliseconds(moves), milliseconds([compute] * 2 * ROUNDS), milliseconds(both)]
         print(f"| {way} | {place} | " + " | ".join(f"{it:.1f} ms" for it in times) + " |")
