@@ -4,6 +4,7 @@ Each round runs two kernels, of which the second needs the first, and moves one 
 """
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -56,7 +57,7 @@ def kernel(code: str, groups: int, *buffers: wgpu.GPUBuffer) -> Kernel:
     return Kernel(pipeline, device.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries), groups)
 
 
-def record(works: list[Work]) -> wgpu.GPUCommandBuffer:
+def record(works: Sequence[Work]) -> wgpu.GPUCommandBuffer:
     encoder = device.create_command_encoder()
     # Adjacent kernels share a pass, as in CubeCL.
     for is_pass, run in groupby(works, lambda it: isinstance(it, Kernel)):
@@ -73,7 +74,7 @@ def record(works: list[Work]) -> wgpu.GPUCommandBuffer:
     return encoder.finish()
 
 
-def seconds(works: list[Work], repeats: int) -> float:
+def seconds(works: Sequence[Work], repeats: int) -> float:
     submissions = [record(works) for _ in range(repeats)]
     start = time.perf_counter()
     for it in submissions:
@@ -82,7 +83,7 @@ def seconds(works: list[Work], repeats: int) -> float:
     return time.perf_counter() - start
 
 
-def milliseconds(works: list[Work]) -> float:
+def milliseconds(works: Sequence[Work]) -> float:
     """A difference, which leaves out the read at the end."""
     few, many = (min(seconds(works, repeats) for _ in range(2)) for repeats in (2, 2 + REPEATS))
     return 1e3 * (many - few) / REPEATS
