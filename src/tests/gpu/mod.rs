@@ -1,7 +1,5 @@
 //! The CUDA transport on a real card. `CONTRIBUTING.md` has the commands.
 
-use std::any::TypeId;
-
 use burn::prelude::*;
 use burn_cubecl::CubeBackend;
 use burn_offload_models::Zoo;
@@ -9,6 +7,7 @@ use burn_offload_support::testing::{Weights, zoo};
 use cubecl::cuda::{CudaDevice, CudaRuntime};
 
 use super::rig::{Rig, Tolerance};
+use crate::device::cube::BackendKind;
 
 pub(super) type Unfused = CubeBackend<CudaRuntime, f32, i32, u8>;
 pub(super) type Fused = burn_fusion::Fusion<Unfused>;
@@ -49,7 +48,7 @@ fn resident_outputs<B: Backend<Device = CudaDevice>>() -> (Vec<TensorData>, Weig
 }
 
 fn is_fused<B: Backend>() -> bool {
-    TypeId::of::<B>() == TypeId::of::<Fused>()
+    BackendKind::<CudaRuntime>::is_fused::<B>()
 }
 
 fn tolerance(last_bit_may_differ: bool) -> Tolerance {
