@@ -114,7 +114,7 @@ fn burns_ops_between_products_of_many_rows_are_fused() {
     }
     let run = Run::of(&mut StandIn::with_compiler().command(HOPPER));
     assert_eq!(run.count("launch linear_wgmma"), 2 * BLOCKS);
-    // Unfused, a block has 16. Two more fill the norm's gain and make the last sum.
+    // Unfused, a block has up to 16. Two more fill the norm's gain and make the last sum.
     assert_eq!(run.count("launch"), 7 * BLOCKS + 2, "{:?}", run.calls);
 }
 

@@ -13,7 +13,7 @@ use crate::cube::{self, StoredWeight};
 use crate::kernels;
 use crate::weight::{Registration, lease_as_stored, onload};
 
-/// From so many rows on, unfused ops around a product cost more than a wait for Fusion's thread.
+/// A drain waits for Fusion's thread, so products with fewer rows than this, as in decoding, skip it.
 #[cfg(feature = "cube")]
 const MIN_ROWS_TO_DRAIN: usize = 256;
 
@@ -62,8 +62,8 @@ fn call<const D: usize>(
         let (input, bias) = (spec(x)?, optional_spec(bias)?);
         Some(Op::Linear(LinearOp { input, weight: weight?, lora: None, bias }))
     })?;
-    // Fusion cannot join this product with anything, yet its search for chains of ops runs on past
-    // it, overflows, and then fuses none of them. A drain ends the search here.
+    // Fusion's search for ops to join runs on past this product, and once it has too many chains it
+    // fuses none of them. Draining its queue ends the search here.
     #[cfg(feature = "cube")]
     if rows_of(x) >= MIN_ROWS_TO_DRAIN {
         cube::drain(&x.device());

@@ -15,9 +15,9 @@ use crate::launcher::{Call, FloatTensor, float_type, is_flex, unwrap, wrap};
 use crate::layers::normalized;
 use crate::rms_norm;
 
-/// On Flex, so many tokens attend together. Few keep their scores in the processor's cache, and
-/// skip most of the keys that they cannot see.
-const FLEX_BLOCK: usize = 128;
+/// The most tokens that attend together on Flex, Burn's CPU backend. A small block's scores stay in
+/// the processor's cache, and it computes none for the keys that come after it.
+const MAX_FLEX_BLOCK: usize = 128;
 
 pub(super) struct Pass<'a, B: Backend> {
     pub heads: Heads<'a, B>,
@@ -162,15 +162,15 @@ impl<B: Backend> Pass<'_, B> {
         let options =
             AttentionModuleOptions { scale: Some(self.heads.scale), ..Default::default() };
         // Flex's attention copies all the keys and uses one core. Its matmuls do neither.
-        let takes_matmuls = queries.dtype() == DType::F32 && is_flex::<B>(&self.device);
+        let is_f32_on_flex = queries.dtype() == DType::F32 && is_flex::<B>(&self.device);
         let mix = |Block { tokens: own, slots, is_hidden }: &Block<B>| {
             let slots = self.within_layer(slots);
-            // A part that is reshaped afterwards would be copied.
+            // The batch axis comes first, as Flex copies a slice to reshape it.
             let [keys, values] = stored.clone().map(|it| part(it.unsqueeze(), &slots));
             // The query heads that share a key head count as one with more queries.
             let shape = [1, kv_heads, heads / kv_heads * own.len(), size];
             let queries = part(queries.clone(), own).reshape(shape);
-            let mixed = match takes_matmuls || self.heads.sinks.is_some() {
+            let mixed = match is_f32_on_flex || self.heads.sinks.is_some() {
                 true => self.attend_with_matmuls([queries, keys, values], is_hidden),
                 false => attention(queries, keys, values, Some(is_hidden.clone()), None, options),
             };
@@ -180,7 +180,7 @@ impl<B: Backend> Pass<'_, B> {
                 .reshape([own.len(), heads * size])
         };
         let max_scores = self.score_bytes / (heads * score_bytes);
-        let max_tokens = if takes_matmuls { FLEX_BLOCK } else { usize::MAX };
+        let max_tokens = if is_f32_on_flex { MAX_FLEX_BLOCK } else { usize::MAX };
         let groups = [kv_heads, heads / kv_heads];
         match self.visibility.blocks(max_tokens, max_scores, groups, &self.device) {
             [only] => mix(only),
@@ -188,8 +188,8 @@ impl<B: Backend> Pass<'_, B> {
         }
     }
 
-    /// Unlike Burn's attention it takes sinks. Each key head has the queries of its heads, head by
-    /// head.
+    /// Attention with its scores written out, which unlike Burn's op can add sinks. Each key head has
+    /// the queries of its heads, head by head.
     fn attend_with_matmuls(
         &self,
         [queries, keys, values]: [Tensor<B, 4>; 3],
